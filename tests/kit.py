@@ -1,0 +1,177 @@
+"""Tiny offline models, data and trainers for the tests."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from trainer_plugins import DevicePlacementCallback, DevicePlacementConfig
+from trainer_plugins._repair.repairer import Repairer
+from trainer_plugins._repair.watch import Watch
+from trainer_plugins._report import Report
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+CPU = torch.device("cpu")
+SYMBOLS = ["[PAD]", "[END]", "[?]", *" abcdefghijklmnopqrstuvwxyz"]
+VOCABULARY = len(SYMBOLS)
+REFUSAL = "same device|on cpu|CPU|Tensor.cpu|device type"
+_outputs = tempfile.TemporaryDirectory()
+
+
+def tokenizer():
+    core = Tokenizer(models.WordLevel({s: i for i, s in enumerate(SYMBOLS)}, unk_token="[?]"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(SYMBOLS[:3])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        model_input_names=["input_ids", "attention_mask"],
+        **dict(zip(("pad_token", "eos_token", "unk_token"), SYMBOLS, strict=False)),
+    )
+
+
+def texts(count=16):
+    words = ["move", "every", "tensor", "to", "the", "right", "device", "first"]
+    return [" ".join(words[(i + j * 3) % 8] for j in range(1 + i % 4)) for i in range(count)]
+
+
+def llama(head="ForCausalLM", seed=0, **changes):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    config = transformers.LlamaConfig(**sizes | ids | {"num_attention_heads": 2} | changes)
+    torch.manual_seed(seed)
+    return getattr(transformers, f"Llama{head}")(config)
+
+
+def save_checkpoint(directory):
+    llama().save_pretrained(directory)
+    tokenizer().save_pretrained(directory)
+    return str(directory)
+
+
+def examples(count=16, ragged=False):
+    generator = torch.Generator().manual_seed(5)
+    lengths = [3 + i * 5 % 9 if ragged else 6 for i in range(count)]
+    return [{"input_ids": torch.randint(3, VOCABULARY, (n,), generator=generator)} for n in lengths]
+
+
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    labels = ids.masked_fill(ids == 0, -100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def arguments(device, kind=transformers.TrainingArguments, **changes):
+    """`device=None` leaves the choice to the trainer, as a user's script does."""
+    fields = {field.name for field in dataclasses.fields(kind)}
+    settings = {
+        "output_dir": tempfile.mkdtemp(dir=_outputs.name),
+        "use_cpu" if "use_cpu" in fields else "no_cuda": device == CPU,
+        **{"max_steps": 3, "learning_rate": 0.01, "logging_steps": 1, "optim": "adamw_torch"},
+        **{"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "bf16": False},
+        **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        "dataloader_pin_memory": device != CPU,
+    }
+    if kind is transformers.TrainingArguments:
+        settings["remove_unused_columns"] = False
+    args = kind(**settings | changes)
+    args._n_gpu = min(args.n_gpu, 1)
+    return args
+
+
+def trainer(
+    device,
+    *,
+    cls=transformers.Trainer,
+    model=None,
+    collator=collate,
+    data=None,
+    callbacks=None,
+    **changes,
+):
+    data = examples() if data is None else data
+    args = arguments(device, **changes)
+    return cls(model or llama(), args, collator, data, eval_dataset=data, callbacks=callbacks)
+
+
+def with_loss(loss):
+    """A Trainer class whose loss is `loss(trainer, model, inputs)`."""
+
+    class OwnLossTrainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            value = loss(self, model, inputs)
+            return (value, {"loss": value}) if return_outputs else value
+
+    return OwnLossTrainer
+
+
+def weighted_loss(trainer, model, inputs):
+    logps = model(input_ids=inputs["input_ids"]).logits.log_softmax(-1)[..., 3].cpu()
+    weights = inputs["attention_mask"].float()
+    return (-logps * weights).mean()
+
+
+def history(trainer, keys=("loss", "grad_norm", "eval_loss")):
+    return [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return history(trainer)
+
+
+def assert_repaired(build, device, *, run=trained, fails_with=REFUSAL, **options):
+    """`build(device, callbacks)` fails without the plugin, and with it gives the CPU's numbers."""
+    expected = run(build(CPU, []))
+    with pytest.raises((RuntimeError, TypeError, ValueError, AssertionError), match=fails_with):
+        run(build(device, []))
+    callback = DevicePlacementCallback(**options)
+    assert len(expected) > 0
+    assert run(build(device, [callback])) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    return callback.report.findings
+
+
+@contextlib.contextmanager
+def repairing(device, **options):
+    """The repairs alone, with no trainer. Yields the report."""
+    repairer = Repairer(DevicePlacementConfig(**options), Report(), lambda finding: None)
+    repairer.home = device
+    with Watch(repairer):
+        yield repairer.report
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""} | environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+def command(*arguments, **options):
+    return python("-m", "trainer_plugins", *arguments, **options)
+
+
+def torchrun(*arguments, **options):
+    launcher = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return python("-m", "torch.distributed.run", *launcher, *arguments, **options)
+
+
+def check(directory, *arguments, **options):
+    """The finished `check` process, and the findings that it stored."""
+    done = command("check", "--json", directory / "found.json", *arguments, **options)
+    return done, json.loads((directory / "found.json").read_text())["findings"]

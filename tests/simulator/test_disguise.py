@@ -1,0 +1,154 @@
+"""Code that was written for a GPU runs as it is."""
+
+import io
+
+import pytest
+import torch
+import transformers
+from test_lifecycle import in_a_thread
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import kit
+from trainer_plugins.simulator import SimulatorError, simulate
+
+
+@pytest.fixture(autouse=True)
+def cuda(no_leaked_state):
+    with simulate(as_cuda=True):
+        yield
+
+
+def reloaded(tensor, **options):
+    buffer = io.BytesIO()
+    torch.save(tensor, buffer)
+    assert b"sim" not in buffer.getvalue()
+    return torch.load(io.BytesIO(buffer.getvalue()), **options)
+
+
+def with_second_current():
+    with torch.cuda.device(1):
+        return torch.ones(1).cuda()
+
+
+def under_a_default_device():
+    with torch.device("cuda:1"):
+        return torch.ones(1) + nn.Linear(1, 1).weight
+
+
+@pytest.mark.parametrize(
+    ("make", "index"),
+    [
+        (lambda: torch.ones(1).cuda(), 0),
+        (lambda: torch.ones(1).cuda(1), 1),
+        (lambda: torch.ones(1).to("cuda", torch.half), 0),
+        (lambda: torch.ones(1).to(device=torch.device("cuda", 1)), 1),
+        (lambda: torch.ones(1).to(1), 1),
+        (lambda: torch.tensor([1], device="cuda:1"), 1),
+        (lambda: torch.as_tensor([1], device=0), 0),
+        (lambda: torch.zeros_like(torch.ones(1), device="cuda"), 0),
+        (lambda: torch.ones(1).type("torch.cuda.HalfTensor"), 0),
+        (lambda: torch.ones(1).type(torch.cuda.FloatTensor), 0),
+        (lambda: torch.cuda.FloatTensor([1]), 0),
+        (lambda: torch.rand(1, device="cuda", generator=torch.Generator(device="cuda")), 0),
+        (lambda: nn.Linear(1, 1).cuda().weight, 0),
+        (lambda: nn.Linear(1, 1).to("cuda:1").weight, 1),
+        (lambda: nn.Linear(1, 1, device="cuda").weight, 0),
+        (lambda: nn.DataParallel(nn.Linear(1, 1)).cuda()(torch.ones(2, 1)), 0),
+        (lambda: nn.DataParallel(nn.Linear(1, 1), device_ids=[0, 1]).cuda()(torch.ones(2, 1)), 0),
+        (lambda: reloaded(torch.ones(1, device="cuda:1")), 1),
+        (lambda: reloaded(torch.ones(1), map_location="cuda"), 0),
+        (lambda: in_a_thread(torch.ones(1).cuda), 0),
+        (lambda: torch.compile(lambda: torch.ones(1, device="cuda"), fullgraph=True)(), 0),
+        (with_second_current, 1),
+        (under_a_default_device, 1),
+    ],
+)
+def test_ways_to_name_a_gpu(make, index):
+    tensor = make()
+    assert tensor.is_cuda
+    assert tensor.device == torch.device("sim", index)
+
+
+def test_the_usual_questions():
+    assert (torch.cuda.is_available(), torch.cuda.device_count(), torch.cuda.current_device()) == (
+        True,
+        2,
+        0,
+    )
+    assert torch.cuda.get_device_properties(0).total_memory > torch.cuda.max_memory_allocated()
+    assert torch.cuda.is_bf16_supported()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        end.record()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    assert start.elapsed_time(end) >= 0
+
+
+def test_cuda_in_recomputation():
+    x = torch.ones(1, device="cuda", requires_grad=True)
+    checkpoint(lambda x: (x * torch.ones(1).cuda()).square(), x, use_reentrant=False).backward()
+    assert x.grad.item() == 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_mixed_precision_loop(legacy):
+    layer = nn.Linear(2, 2).cuda()
+    optimizer, before = torch.optim.AdamW(layer.parameters(), fused=True), layer.weight.clone()
+    scaler = torch.cuda.amp.GradScaler(8.0) if legacy else torch.amp.GradScaler(init_scale=8.0)
+    with torch.cuda.amp.autocast() if legacy else torch.autocast("cuda"):
+        assert torch.is_autocast_enabled()
+        output = layer(torch.ones(2).cuda())
+    scaler.scale(output.float().sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (output.dtype, scaler.get_scale()) == (torch.float16, 8)
+    assert not torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_trainer_in_mixed_precision(precision):
+    trainer = kit.trainer(None, optim="adamw_torch_fused", tf32=True, **{precision: True})
+    seen = []
+    trainer.model.lm_head.register_forward_hook(
+        lambda module, args, output: seen.append(output.dtype)
+    )
+    trainer.train()
+    assert set(seen) == {torch.bfloat16 if precision == "bf16" else torch.float16}
+    assert transformers.TrainingArguments(trainer.args.output_dir).n_gpu == 1
+
+
+@pytest.mark.parametrize(
+    ("device_map", "indices"),
+    [
+        ("auto", {0}),
+        ("cuda", {0}),
+        ({"": "cuda:1"}, {1}),
+        ({"": torch.device("cuda", 0)}, {0}),
+        ({"model": 0, "lm_head": "cuda:1"}, {0, 1}),
+    ],
+)
+def test_device_maps_and_flash_attention(device_map, indices, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        kit.save_checkpoint(tmp_path),
+        device_map=device_map,
+        attn_implementation="flash_attention_2",
+    )
+    ids = torch.tensor([[3, 4]])
+    assert {p.device.index for p in model.parameters()} >= indices
+    assert model.config._attn_implementation == "sdpa"
+    torch.testing.assert_close(model(ids.to(model.device)).logits.cpu(), kit.llama()(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"deepspeed": {"zero_optimization": {}}}, "DeepSpeed"),
+        ({"optim": "paged_adamw_8bit"}, "bitsandbytes"),
+    ],
+)
+def test_what_needs_a_real_gpu_is_named(settings, name):
+    with pytest.raises(SimulatorError, match=f"{name} cannot be simulated"):
+        kit.arguments(None, **settings)

@@ -1,0 +1,43 @@
+"""What the simulated devices remember."""
+
+import dataclasses
+
+NAME = "sim"
+
+
+class SimulatorError(RuntimeError):
+    """Something that the simulator cannot do. It says nothing about the script on a real GPU."""
+
+
+class Refusal(RuntimeError):
+    """An operation that CUDA or NCCL refuses, in their words."""
+
+
+@dataclasses.dataclass
+class Counts:
+    """Work that the simulated devices have done since the last `reset()`."""
+
+    host_to_device: int = 0
+    device_to_host: int = 0
+    device_to_device: int = 0
+    syncs: int = 0
+    kernels: int = 0
+
+    @property
+    def copies(self) -> int:
+        return self.host_to_device + self.device_to_host + self.device_to_device
+
+    def reset(self) -> None:
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, 0)
+
+
+@dataclasses.dataclass
+class _Machine:
+    devices: int = 0  # none outside simulate(), so that the process looks as it did before
+    current: int = 0
+    forked: bool = False
+
+
+counts = Counts()
+machine = _Machine()

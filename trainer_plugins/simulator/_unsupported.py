@@ -1,0 +1,67 @@
+"""Libraries that need a real GPU, and so get a message in place of a stack trace."""
+
+import re
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._patching import Patches
+from ._state import SimulatorError
+
+_WAYS_AROUND = {
+    "bitsandbytes": "Check the script without quantisation or an 8-bit optimizer",
+    "DeepSpeed": "Check the script without its DeepSpeed config; --ranks N runs it under DDP",
+    "vLLM": "Check the script with use_vllm=False",
+    "Triton": "Check the script with its Triton kernels turned off",
+    "liger_kernel": "It is written in Triton: check the script with use_liger_kernel=False",
+    "flash_attn": "Ask transformers for it with attn_implementation, which then runs as SDPA",
+}
+
+
+def _cannot_simulate(name: str) -> SimulatorError:
+    return SimulatorError(f"{name} cannot be simulated: it needs a real GPU. {_WAYS_AROUND[name]}.")
+
+
+def as_simulator_error(error: BaseException) -> SimulatorError | None:
+    """What to say instead of `error`, if the simulation is its cause and not the script."""
+    if isinstance(error, SimulatorError):
+        return error
+    folders = {
+        part
+        for frame in traceback.extract_tb(error.__traceback__)
+        for part in Path(frame.filename).parts[-4:-1]
+    }
+    for name in _WAYS_AROUND:
+        is_missing = isinstance(error, ImportError) and re.search(rf"\b{name}\b", str(error), re.I)
+        if is_missing or name.lower() in folders:
+            return _cannot_simulate(name)
+    return as_simulator_error(error.__cause__) if error.__cause__ else None
+
+
+def refuse_early(patches: Patches) -> None:
+    patches.wrap_when_imported(
+        "transformers.training_args", "TrainingArguments", "__post_init__", _arguments
+    )
+    patches.wrap_when_imported(
+        "transformers.modeling_utils", "PreTrainedModel", "from_pretrained", _load
+    )
+
+
+def _arguments(original: Callable[..., None], args: Any) -> None:
+    for name, is_used in {
+        "DeepSpeed": args.deepspeed,
+        "vLLM": getattr(args, "use_vllm", False),
+        "liger_kernel": getattr(args, "use_liger_kernel", False),
+        "bitsandbytes": re.search("bnb|paged|(?<!torch_)8bit", str(args.optim).lower()),
+    }.items():
+        if is_used:
+            raise _cannot_simulate(name)
+    original(args)
+
+
+def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_quantised = kwargs.get("load_in_4bit") or kwargs.get("load_in_8bit")
+    if is_quantised or type(kwargs.get("quantization_config")).__name__ == "BitsAndBytesConfig":
+        raise _cannot_simulate("bitsandbytes")
+    return original(*args, **kwargs)
