@@ -1,0 +1,123 @@
+import pytest
+import torch
+from accelerate import cpu_offload, dispatch_model
+from torch import nn
+
+import kit
+from trainer_plugins import DeviceMismatchError, DevicePlacementCallback
+from trainer_plugins.simulator import counts
+
+
+def distil(trainer, model, inputs):
+    with torch.inference_mode():
+        target = trainer.teacher(input_ids=inputs["input_ids"]).logits
+    return (model(input_ids=inputs["input_ids"]).logits - target.clone()).square().mean()
+
+
+def test_a_forgotten_teacher_moves_once_and_outside_inference_mode(device):
+    teachers = []
+
+    def build(device, callbacks):
+        trainer = kit.trainer(device, cls=kit.with_loss(distil), callbacks=callbacks)
+        trainer.teacher = kit.llama(seed=1)
+        teachers.append(trainer.teacher)
+        return trainer
+
+    (finding,) = kit.assert_repaired(build, device)
+    assert (finding.kind, finding.count, finding.function) == ("module", 1, "distil")
+    assert finding.fix.endswith("trainer.teacher.to(accelerator.device)")
+    assert all(p.device == device and not p.is_inference() for p in teachers[-1].parameters())
+
+
+def test_running_statistics_move_with_their_module(device):
+    norm, expected, x = nn.BatchNorm1d(2), nn.BatchNorm1d(2), torch.randn(4, 2)
+    expected(x)
+    with kit.repairing(device):
+        norm(x.to(device))
+    torch.testing.assert_close(norm.state_dict(), expected.to(device).state_dict())
+
+
+def test_a_recurrent_module_moves(device):
+    lstm, x = nn.LSTM(2, 3), torch.randn(4, 2)
+    expected = lstm(x)[0].detach()
+    with kit.repairing(device):
+        torch.testing.assert_close(lstm(x.to(device))[0].cpu(), expected, rtol=1e-3, atol=1e-3)
+
+
+class HostScorer(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.cpu()).to(x.device)
+
+
+def test_a_module_that_fetches_its_inputs_stays(device):
+    scorer = HostScorer(2, 2)
+    with kit.repairing(device) as report:
+        scorer(torch.ones(2, device=device))
+    assert scorer.weight.is_cpu
+    assert not report.findings
+
+
+def test_a_module_that_autograd_holds_stays_and_gets_its_gradients(device):
+    layer = nn.Linear(2, 1)
+    with kit.repairing(device):
+        (layer(torch.ones(2)) + layer(torch.ones(2, device=device))).backward()
+    assert layer.weight.grad.is_cpu
+    assert layer.weight.grad.tolist() == [[2, 2]]
+
+
+def test_optimizer_state_prevents_the_move(device):
+    layer = nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2)).backward()
+    optimizer.step()
+    with kit.repairing(device), pytest.raises(DeviceMismatchError, match="optimizer holds state"):
+        layer(torch.ones(2, device=device))
+    assert layer.weight.is_cpu
+
+
+def test_a_device_map_prevents_the_move(device):
+    model = dispatch_model(kit.llama(), {"": "cpu"})
+    with kit.repairing(device), pytest.raises(DeviceMismatchError, match="device_map"):
+        model(input_ids=torch.ones(1, 2, dtype=torch.long, device=device))
+
+
+def test_too_little_memory_prevents_the_move(device, monkeypatch):
+    monkeypatch.setattr(getattr(torch, device.type), "mem_get_info", lambda device: (-(2**40), 0))
+    with kit.repairing(device), pytest.raises(DeviceMismatchError, match="are free"):
+        nn.Linear(2, 1)(torch.ones(2, device=device))
+
+
+@pytest.mark.parametrize(
+    "offload",
+    [
+        lambda model, device: cpu_offload(model, device),
+        lambda model, device: dispatch_model(model, {"model": 0, "lm_head": "cpu"}),
+    ],
+)
+def test_an_offloaded_teacher_keeps_its_layout(offload, simulated_device):
+    def run(callbacks):
+        trainer = kit.trainer(simulated_device, cls=kit.with_loss(distil), callbacks=callbacks)
+        trainer.teacher = offload(kit.llama(seed=1), simulated_device)
+        counts.reset()
+        return kit.trained(trainer), counts.copies, [p.device for p in trainer.teacher.parameters()]
+
+    callback = DevicePlacementCallback()
+    assert run([callback]) == run([])
+    assert not callback.report.findings
+
+
+def test_a_split_model_stays_split_and_its_loss_comes_home(device, second_device):
+    def loss(trainer, model, inputs):
+        return model.lm_head(model.model(input_ids=inputs["input_ids"])[0]).square().mean()
+
+    models = []
+
+    def build(device, callbacks):
+        models.append(kit.llama())
+        if device != kit.CPU:
+            dispatch_model(models[-1], {"model": 0, "lm_head": 1})
+        return kit.trainer(device, cls=kit.with_loss(loss), model=models[-1], callbacks=callbacks)
+
+    (finding,) = kit.assert_repaired(build, device, fails_with="original device")
+    assert finding.kind == "loss"
+    assert models[-1].lm_head.weight.device == second_device

@@ -1,0 +1,1 @@
+"""Repairs of operations, collectives and modules. Knows torch only."""

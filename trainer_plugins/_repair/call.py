@@ -1,0 +1,81 @@
+"""A torch call, seen as tensors in slots."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Slot(NamedTuple):
+    """An argument's position or keyword, and the index within it if it is a list."""
+
+    key: int | str
+    index: int | None = None  # type: ignore[assignment]
+
+
+class Call(NamedTuple):
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def _values(self) -> dict[Any, Any]:
+        return dict(enumerate(self.args)) | self.kwargs
+
+    def tensors(self) -> dict[Slot, torch.Tensor]:
+        found = {}
+        for key, value in self._values().items():
+            if isinstance(value, torch.Tensor):
+                found[Slot(key)] = value
+            elif isinstance(value, list | tuple):
+                for index, item in enumerate(value):
+                    if isinstance(item, torch.Tensor):
+                        found[Slot(key, index)] = item
+        return found
+
+    def replacing(self, tensors: dict[Slot, torch.Tensor]) -> "Call":
+        values = self._values()
+        for (key, index), tensor in tensors.items():
+            if index is None:
+                values[key] = tensor
+            else:
+                items = [*values[key][:index], tensor, *values[key][index + 1 :]]
+                values[key] = items if isinstance(values[key], list) else tuple(items)
+        args = tuple(values.pop(position) for position in range(len(self.args)))
+        return Call(self.func, args, values)
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+
+class Plan(NamedTuple):
+    """How to make a call acceptable to the device."""
+
+    kind: str
+    operation: str
+    operands: dict[Slot, torch.Tensor]  # those that the device cares about
+    moves: dict[Slot, torch.device]
+    copy_back: tuple[Slot, ...] = ()  # moved operands that the call writes to
+    result_device: torch.device | None = None
+
+    def bytes_moved(self) -> int:
+        tensors = {id(self.operands[slot]): self.operands[slot] for slot in self.moves}
+        return sum(map(size_in_bytes, tensors.values()))
+
+    def move(self) -> dict[Slot, torch.Tensor]:
+        copies: dict[tuple[int, torch.device], torch.Tensor] = {}
+        for slot, device in self.moves.items():  # a tensor passed twice stays one tensor
+            if (id(self.operands[slot]), device) not in copies:
+                copies[id(self.operands[slot]), device] = self.operands[slot].to(device)
+        return {
+            slot: copies[id(self.operands[slot]), device] for slot, device in self.moves.items()
+        }
+
+    def write_back(self, moved: dict[Slot, torch.Tensor]) -> None:
+        for slot in self.copy_back:  # through `.data`, as the call itself would go unrecorded
+            self.operands[slot].data.copy_(moved[slot].data)
+
+
+def size_in_bytes(tensor: torch.Tensor) -> int:
+    if tensor.is_sparse:
+        return size_in_bytes(tensor._indices()) + size_in_bytes(tensor._values())
+    return tensor.numel() * tensor.element_size()

@@ -1,0 +1,143 @@
+"""Decides which tensors of a collective have to travel to this rank's device."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.overrides import handle_torch_function, has_torch_function
+
+from .._frames import layers_of
+from .._patching import Patches
+from .call import Call, Plan, Slot
+from .operations import is_distributed
+
+# Each collective, and the position of the argument that it writes to.
+_WRITTEN: dict[str, int | None] = {
+    **dict.fromkeys(("send", "isend")),
+    **dict.fromkeys(("recv", "irecv", "broadcast", "reduce", "scatter"), 0),
+    **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "all_to_all", "all_to_all_single"), 0),
+    **dict.fromkeys(("all_gather", "all_gather_single", "all_gather_into_tensor"), 0),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"), 0),
+    "gather": 1,
+}
+# The mode is handed the outermost decorator's function in some versions, an inner one in others.
+COLLECTIVES = {
+    layer: name
+    for name in _WRITTEN
+    if hasattr(dist, name)
+    for layer in layers_of(getattr(dist, name))
+}
+# The operators behind torch.distributed._functional_collectives, which return their result.
+_FUNCTIONAL = {
+    getattr(torch.ops._c10d_functional, name): name
+    for name in (
+        "all_reduce",
+        "all_gather_into_tensor",
+        "reduce_scatter_tensor",
+        "all_to_all_single",
+        "broadcast",
+    )
+    if hasattr(torch.ops._c10d_functional, name)
+}
+COLLECTIVES |= _FUNCTIONAL
+
+
+def backends(group: Any = None) -> dict[str, str]:
+    """The group's backend for each device type."""
+    pairs = dist.get_backend_config(group).split(",")
+    return dict(pair.split(":") for pair in pairs)
+
+
+def takes_host_tensors(group: Any = None) -> bool:
+    return "cpu" in backends(group)
+
+
+def has_one_backend_for_all(group: Any = None) -> bool:
+    """True for gloo. On `cuda:nccl,cpu:gloo`, ranks that disagree on the device would hang."""
+    return takes_host_tensors(group) and len(set(backends(group).values())) == 1
+
+
+@functools.cache
+def _parameters(func: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(func).parameters)
+
+
+def plan_collective(call: Call, home: torch.device, *, always_device: bool) -> Plan | None:
+    operands = call.tensors()
+    if all(tensor.device == home for tensor in operands.values()) or not is_distributed():
+        return None
+    if call.func in _FUNCTIONAL:
+        return _plan_functional(call, home)
+    name, parameters = COLLECTIVES[call.func], _parameters(call.func)
+    group = (dict(zip(parameters, call.args, strict=False)) | call.kwargs).get("group")
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    if has_one_backend_for_all(group):
+        if len({tensor.device for tensor in operands.values()}) == 1:
+            return None
+        home = torch.device("cpu")
+    elif takes_host_tensors(group) and not always_device:
+        return None
+    moves = {slot: home for slot, tensor in operands.items() if tensor.device != home}
+    position = _WRITTEN[name]
+    written = () if position is None else (position, parameters[position])
+    return Plan("collective", name, operands, moves, tuple(s for s in moves if s.key in written))
+
+
+def _plan_functional(call: Call, home: torch.device) -> Plan | None:
+    tensor, group = call.args[0], call.args[-1]
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    if takes_host_tensors(group) or tensor.is_meta:
+        return None
+    name = _FUNCTIONAL[call.func]
+    return Plan("collective", name, {Slot(0): tensor}, {Slot(0): home}, result_device=tensor.device)
+
+
+def is_coalescing() -> bool:
+    """Inside a batch of collectives there is no moment at which to copy a result back."""
+    return bool(getattr(dist.distributed_c10d._world, "pg_coalesce_state", None))
+
+
+class PendingWork:
+    """An asynchronous collective whose results are still to be copied back to the caller."""
+
+    def __init__(self, work: Any, write_back: Callable[[], None]) -> None:
+        self._work, self._write_back = work, functools.cache(write_back)
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._work.wait(*args, **kwargs)
+        self._write_back()
+        return result
+
+    def is_completed(self) -> bool:
+        return bool(self._work.is_completed() and self.wait() is not False)
+
+    def get_future(self) -> Any:
+        def finish(future: Any) -> Any:
+            value = future.wait()
+            self._write_back()
+            return value
+
+        return self._work.get_future().then(finish)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
+def expose_to_modes(patches: Patches) -> None:
+    """Before torch 2.13, most collectives do not tell a mode that they are called."""
+    for name in _WRITTEN.keys() - {"isend", "irecv"}:  # P2POp compares those two by identity
+        function = getattr(dist, name, None)
+        if function and "handle_torch_function" not in inspect.unwrap(function).__code__.co_names:
+            patches.wrap(dist, name, _through_modes)
+
+
+def _through_modes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    tensors = tuple(Call(original, args, kwargs).tensors().values())
+    if has_torch_function(tensors) and all(type(tensor) is torch.Tensor for tensor in tensors):
+        return handle_torch_function(original, tensors, *args, **kwargs)
+    return original(*args, **kwargs)

@@ -1,0 +1,148 @@
+"""Lets the mode step aside in library-only subtrees of a model, where it would cost the most.
+
+A gate sits in the slot that `Module.compile()` uses. Unlike a pair of hooks, it can use `finally`,
+it is left out of pickles and copies, and it does not turn off torch's fused attention paths.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from .._patching import Patches
+from . import trust
+from .compiled import is_tracing
+from .mode import RepairMode, run_under, swap_mode
+from .modules import tensors_of
+
+_SLOT = "_compiled_call_impl"
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+
+
+class Gates:
+    def __init__(self) -> None:
+        self._patches: dict[nn.Module, Patches] = {}
+
+    def install(self, roots: Iterable[nn.Module]) -> None:
+        """Gate the largest library-only subtrees of `roots`."""
+        stock: dict[nn.Module, bool] = {}
+        gated: dict[nn.Module, Gate] = {}
+
+        def is_stock(module: nn.Module) -> bool:
+            if module not in stock:
+                stock[module] = False  # in case it is its own descendant
+                children = [is_stock(child) for child in module.children()]
+                stock[module] = all(children) and trust.is_stock_itself(module)
+            return stock[module]
+
+        def visit(module: nn.Module, is_inside_gate: bool) -> None:
+            if module in visited or isinstance(vars(module).get(_SLOT), Gate):
+                return
+            visited.add(module)
+            # Inside a gate, only whole models get another: code calls `model.model(...)` and
+            # `model.forward(...)` directly. A gate on each layer would cost a call for each.
+            if is_inside_gate and (isinstance(module, _LISTS) or not _has_layers(module)):
+                return
+            if is_stock(module) and module._modules and not isinstance(module, _LISTS):
+                gated[module] = Gate(module, self)
+                self._patches.setdefault(module, Patches()).set(module, _SLOT, gated[module])
+                is_inside_gate = True
+            if not _is_compiled(module):
+                for child in module.children():
+                    visit(child, is_inside_gate)
+
+        visited: set[nn.Module] = set()
+        for root in roots:
+            visit(root, False)
+        for module in self._patches:  # adding a gate is itself a change
+            if isinstance(gate := vars(module).get(_SLOT), Gate):
+                gate.fingerprint = trust.Fingerprint(module)
+
+    def remove(self, modules: Iterable[nn.Module] | None = None) -> None:
+        for module in list(self._patches if modules is None else modules):
+            if module in self._patches:
+                self._patches.pop(module).undo()
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.ModuleList) for part in module.modules())
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    slot = vars(module).get(_SLOT)
+    return (
+        "_orig_mod" in module._modules
+        or (slot.compiled if isinstance(slot, Gate) else slot) is not None
+    )
+
+
+class Gate:
+    fingerprint: trust.Fingerprint | None = None
+
+    def __init__(self, module: nn.Module, gates: Gates) -> None:
+        self.module, self.gates = module, gates
+        self.compiled: Callable[..., Any] | None = vars(module).get(_SLOT)
+        self.verdicts = trust.verdicts_for(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # for the modules that copy all of their __dict__
+        return type(None), ()
+
+    def for_replica(self, replica: nn.Module) -> "Gate":
+        gate = object.__new__(Gate)
+        vars(gate).update(vars(self), module=replica, fingerprint=self.fingerprint)
+        return gate
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.compiled or self.module._call_impl
+        if is_tracing():
+            return call(*args, **kwargs)
+        mode, position = swap_mode(None)
+        if mode is None:
+            return call(*args, **kwargs)
+        try:
+            if self.fingerprint is None or self.fingerprint.has_changed():
+                return self._call_after_change(mode, call, args, kwargs)
+            signature = trust.signature(self.module, args, kwargs)
+            verdict = self.verdicts.get(signature)
+            if verdict is None and _is_compiled(self.module):
+                # A watched first call would compile it twice, so go by the devices alone.
+                devices = {t.device for t in tensors_of(self.module)} | {d for _, d in signature[1]}
+                verdict = self.verdicts[signature] = len(devices) <= 1
+            if verdict is None:
+                return self._probe(mode, signature, call, args, kwargs)
+            return call(*args, **kwargs) if verdict else run_under(mode, call, *args, **kwargs)
+        finally:
+            swap_mode(mode, position)
+
+    def _call_after_change(self, mode: RepairMode, call: Any, args: Any, kwargs: Any) -> Any:
+        if not getattr(self.module, "_is_replica", False):
+            self.gates.remove(self.module.modules())
+            self.gates.install([self.module])
+            call = vars(self.module).get(_SLOT) or call
+        return run_under(mode, call, *args, **kwargs)
+
+    def _probe(
+        self, mode: RepairMode, signature: trust.Signature, call: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Run watched, and trust such calls from now on if no repair and no user code came up."""
+        generation, before = trust.generation, (mode.repairer.interventions, mode.user_calls)
+        outer, mode.probed_frame = mode.probed_frame, sys._getframe()
+        try:
+            result = run_under(mode, call, *args, **kwargs)
+        finally:
+            mode.probed_frame = outer
+        if generation == trust.generation:
+            is_clean = before == (mode.repairer.interventions, mode.user_calls)
+            self.verdicts[signature] = is_clean
+            if not is_clean and not getattr(self.module, "_is_replica", False):
+                self.gates.install(self.module.children())
+        return result
+
+
+def rebind_in_replica(original: Callable[..., nn.Module], module: nn.Module) -> nn.Module:
+    """A replica starts as a copy of the module's __dict__, and must not run the original."""
+    replica = original(module)
+    if isinstance(gate := vars(replica).get(_SLOT), Gate):
+        vars(replica)[_SLOT] = gate.for_replica(replica)
+    return replica

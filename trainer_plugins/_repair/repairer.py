@@ -1,0 +1,209 @@
+"""Carries out repairs, and makes a finding of each."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from .._config import DevicePlacementConfig
+from .._frames import frames, is_stock, package_of
+from .._report import DeviceMismatchError, Finding, Report, own_ranks
+from . import collectives, modules, trust
+from .call import Call, Plan
+from .explain import Explanation, describe, explain, public_name, show
+from .operations import is_distributed, plan_operation
+from .source import Site
+
+# A frame of one of these means that backward will run this code again, or its counterpart.
+_REPLAYING_FILES = (os.path.join("utils", "checkpoint.py"), os.path.join("autograd", "function.py"))
+
+
+class Repairer:
+    # While `check` runs, the one repairer through which all findings go. It never gives up.
+    surveyor: ClassVar["Repairer | None"] = None
+
+    def __init__(
+        self, config: DevicePlacementConfig, report: Report, announce: Callable[[Finding], None]
+    ) -> None:
+        self.config, self.report, self._announce = config, report, announce
+        self.home = torch.device("cpu")  # this rank's device
+        self.is_on = True  # False once detached, for a mode that is still on the stack
+        self.interventions = 0
+        self.must_watch_backward = False
+        self._known: dict[tuple[Any, ...], Finding] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": {}}  # its keys hold code objects
+
+    def record(
+        self,
+        kind: str,
+        operation: str,
+        site: Site,
+        explanation: Callable[[], Explanation],
+        refusal: str | None = None,
+    ) -> None:
+        """Count a repair that is about to be made, or raise if it is not to be made."""
+        self.interventions += 1
+        if Repairer.surveyor not in (None, self):
+            Repairer.surveyor.record(kind, operation, site, explanation, refusal)
+        is_refused = refusal is not None or (self.config.strict and not Repairer.surveyor)
+        key = kind, operation, site, is_refused
+        if key in self._known and (Repairer.surveyor or not is_refused):
+            self._known[key].count += 1
+            return
+        problem, operands, fix = explanation()
+        user_file, user_line = site.user or (None, None)
+        finding = Finding(
+            kind=kind,
+            file=site.code.co_filename,
+            line=site.line,
+            operation=operation,
+            count=1,
+            fix=fix,
+            problem=f"{problem}, and {refusal}" if refusal else problem,
+            function=site.code.co_name,
+            source=site.text(),
+            operands=operands,
+            repaired=not is_refused,
+            library=site.library(),
+            user_file=user_file,
+            user_line=user_line,
+            ranks=own_ranks(),
+        )
+        self._known[key] = self.report._add(finding)
+        if self._known[key] is finding:
+            self._announce(finding)
+        if is_refused and not Repairer.surveyor:
+            raise DeviceMismatchError(str(finding))
+
+    def run(self, call: Call) -> Any:
+        """Run a call that may mix devices, repaired if the device would refuse it."""
+        if not self.is_on:
+            return call.run()
+        if call.func in collectives.COLLECTIVES:
+            return self._run_collective(call)
+        name = getattr(call.func, "__name__", "")
+        if name == "pin_memory":
+            return self._pin(call)
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            self.must_watch_backward |= not all(
+                map(is_stock, (*call.args[1:], *call.kwargs.values()))
+            )
+        elif name == "__set__" and call.func.__self__.__name__ == "data":  # type: ignore[attr-defined]
+            trust.forget_all()  # a parameter is changing its device
+        limit = self.config.max_copy_mib * 2**20
+        plan = plan_operation(call, self.home, limit)
+        if plan is not None and self._moved_a_module(plan):
+            plan = plan_operation(call, self.home, limit)
+        if call.kwargs.get("generator") is not None:
+            call = self._check_generator(call, plan)
+        if plan is None:
+            return call.run()
+
+        size = plan.bytes_moved()
+        refusal = None
+        if size > limit:
+            refusal = (
+                f"the repair would copy {size / 2**20:,.1f} MiB each time, over "
+                f"max_copy_mib={self.config.max_copy_mib:g}"
+            )
+        self._record_plan(call, plan, refusal)
+        moved = plan.move()
+        result = call.replacing(moved).run()
+        plan.write_back(moved)
+        return result if plan.result_device is None else result.to(plan.result_device)
+
+    def _record_plan(self, call: Call, plan: Plan, refusal: str | None) -> None:
+        site = Site.of_caller()
+        if not self.must_watch_backward:
+            frame: Any = sys._getframe(1)
+            while frame and not frame.f_code.co_filename.endswith(_REPLAYING_FILES):
+                frame = frame.f_back
+            self.must_watch_backward = frame is not None
+        name = public_name(plan.operation)
+        self.record(plan.kind, name, site, functools.partial(explain, call, plan, site), refusal)
+
+    def _run_collective(self, call: Call) -> Any:
+        # Ranks call accelerate's functions with tensors from wherever, and must still meet.
+        callers = (package_of(frame.f_code.co_filename) for frame in frames())
+        caller = next((p for p in callers if p not in ("trainer_plugins", "torch", "python")), None)
+        plan = collectives.plan_collective(call, self.home, always_device=caller == "accelerate")
+        if plan is None:
+            return call.run()
+        is_lost = plan.copy_back and collectives.is_coalescing()
+        self._record_plan(call, plan, "a batched result cannot be copied back" if is_lost else None)
+        moved = plan.move()
+        result = call.replacing(moved).run()
+        if plan.result_device is not None:
+            return torch.ops._c10d_functional.wait_tensor(result).to(plan.result_device)
+        if hasattr(result, "wait"):
+            return collectives.PendingWork(result, functools.partial(plan.write_back, moved))
+        plan.write_back(moved)
+        return result
+
+    def _moved_a_module(self, plan: Plan) -> bool:
+        on_host = [tensor for tensor in plan.operands.values() if tensor.is_cpu]
+        found = modules.forgotten_module(on_host) if on_host and plan.kind == "operation" else None
+        if found is None:
+            return False
+        module, frame = found
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or modules.is_in_a_graph(module):
+            return False  # the operation is repaired instead, and the module stays
+        site, name = Site.of_caller(frame.f_back), type(module).__name__
+        devices = [tensor.device for tensor in plan.operands.values() if not tensor.is_cpu]
+        device = self.home if self.home in devices or is_distributed() else devices[0]
+
+        def explanation() -> Explanation:
+            called = site.called_expression() or "module"
+            called = called.removesuffix(f".{frame.f_code.co_name}")
+            label, tensor = next(modules.named_tensors_of(module))
+            return Explanation(
+                f"{name} is on the host and got inputs on {show(devices[0])}",
+                [describe(label, tensor, device)],
+                f"move it once, where it is created: {called}.to(accelerator.device)",
+            )
+
+        obstacle = modules.obstacle(module, device)
+        self.record("module", name, site, explanation, obstacle and f"cannot be moved: {obstacle}")
+        modules.move(module, device)
+        trust.forget_all()
+        return True
+
+    def _check_generator(self, call: Call, plan: Plan | None) -> Call:
+        generator, tensors = call.kwargs["generator"], list(call.tensors().values())
+        if call.kwargs.get("device") is not None or not tensors:
+            device = torch.empty(0, device=call.kwargs.get("device")).device
+        elif plan is not None:
+            device = next(iter(plan.moves.values()))
+        else:
+            device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device)
+        if device.type in (generator.device.type, "meta"):
+            return call
+        name = call.func.__name__
+        explanation = Explanation(
+            f"{name}() draws on {show(device)} from a generator on {show(generator.device)}",
+            [],
+            "make the generator where the numbers are drawn, torch.Generator(tensor.device), "
+            "or draw on the generator's device and move the result",
+        )
+        refusal = "another generator would give other numbers"
+        self.record("generator", name, Site.of_caller(), lambda: explanation, refusal)
+        return call._replace(kwargs=call.kwargs | {"generator": None})  # only `check` gets here
+
+    def _pin(self, call: Call) -> Any:
+        tensor = call.args[0]
+        if tensor.is_cpu:
+            return call.run()
+        explanation = Explanation(
+            "pin_memory() got a tensor that is on the device already",
+            [describe("tensor", tensor)],
+            "return host tensors from the dataset and the collator, or wrap the collator in "
+            "DeviceCollator, or turn off pin_memory",
+        )
+        self.record("host", "pin_memory", Site.of_caller(), lambda: explanation)
+        return tensor

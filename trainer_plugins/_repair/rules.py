@@ -1,0 +1,102 @@
+"""What a device accepts and refuses, by the name of the operation."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These take tensors from any mix of devices.
+LEGAL = _names("""
+    to type_as view_as expand_as reshape_as resize_as_ resize_as copy_ copy _foreach_copy_ set_
+    module_load is_same_size is_set_to result_type new new_tensor tensor as_tensor asarray
+    atleast_1d atleast_2d atleast_3d broadcast_tensors pad_sequence slice_scatter select_scatter
+    fill fill_ narrow linspace logspace bernoulli_ ctc_loss sparse_coo_tensor
+    register_hook record_stream __get__ __deepcopy__ __setstate__
+    split pad interpolate resize unflatten
+""")
+
+# To these a 0-dim host tensor is an operand like any other. To the rest it is a number.
+NO_SCALARS = _names("""
+    cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag meshgrid
+    cartesian_prod mm bmm mv dot vdot matmul addmm addmv addbmm baddbmm linear
+    gather scatter scatter_add scatter_reduce take take_along_dim put masked_scatter masked_select
+    index_select index_add index_copy index_reduce repeat_interleave embedding
+    cross_entropy nll_loss binary_cross_entropy searchsorted bucketize equal isin
+""")
+# To these it is an operand in the first two places, and a number as the fill value.
+FILLS = _names("masked_fill index_fill")
+# These expand a 0-dim operand to the other's shape first, and then it is no number any more.
+EXPANDING = _names("mse_loss l1_loss smooth_l1_loss huber_loss")
+
+# Where these take a gradient for each of their first argument's tensors.
+GRADIENT_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
+    "backward": ("gradient", "grad_tensors"),
+    "grad": ("grad_outputs",),
+    "set_grad": (1,),
+}
+INDEXING = _names("__getitem__ __setitem__ index_put index_put_")
+LOOKUPS = _names("embedding embedding_bag")
+
+# Arguments that must be on the host, by position or keyword.
+HOST_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
+    "numpy": (0,),
+    "__array__": (0,),
+    "tensor_split": (1, "tensor_indices_or_sections"),
+    "_pack_padded_sequence": (1,),
+    "_pad_packed_sequence": (1,),
+}
+# Their packed form takes `batch_sizes` second, which belongs on the host.
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+# These update running statistics, and nothing in their names says so.
+NORMALISING = _names("batch_norm instance_norm native_batch_norm")
+
+_IN_PLACE_OPERATORS = _names("""
+    __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
+    __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setitem__
+""")
+# torch's private operators have rules of their own. These few stand behind public modules.
+_KNOWN_PRIVATE = _names("""
+    _pack_padded_sequence _pad_packed_sequence _transformer_encoder_layer_fwd
+    _native_multi_head_attention _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
+    _grouped_mm _weight_norm
+""")
+
+
+def writes_first_argument(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def operation_name(func: Any) -> str | None:
+    """The name under which `func` stands in these tables, or None if it is not ours to judge."""
+    if isinstance(func, torch._ops.OpOverload):
+        func = func.overloadpacket
+    name = getattr(func, "__name__", "")
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        is_torch = func._qualified_op_name.startswith("aten::")
+    else:
+        is_torch = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
+    is_private = name.startswith("_") and not name.startswith(("__", "_foreach_"))
+    if name == "__set__":
+        return "set_grad" if func.__self__.__name__ == "grad" else None
+    if not is_torch or name in LEGAL or (is_private and name not in _KNOWN_PRIVATE):
+        return None
+    return name.removeprefix("linalg_")
+
+
+@functools.cache
+def takes_one_tensor(name: str) -> bool:
+    """If so, any other tensor that it gets stands for a number, as in `x.view(n)`."""
+    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    for overload in packet.overloads():
+        arguments = getattr(packet, overload)._schema.arguments
+        types = [str(a.type) for a in arguments if "Tensor" in str(a.type) and not a.is_out]
+        if len(types) > 1 or any("List" in kind for kind in types):
+            return False
+    return True
