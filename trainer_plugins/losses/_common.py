@@ -1,0 +1,18 @@
+from collections.abc import Iterable
+
+import torch
+
+IGNORE_INDEX = -100
+
+
+def compute_device(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """The first accelerator among the tensors' devices, else the host."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def shape_error(
+    first: str, first_shape: object, second: str, second_shape: object, rule: str
+) -> ValueError:
+    return ValueError(
+        f"{first} has shape {first_shape} and {second} has shape {second_shape}: {rule}"
+    )
