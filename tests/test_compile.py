@@ -1,0 +1,70 @@
+import pytest
+import torch
+from test_trainer import EachStep, Scaled
+from torch._dynamo.utils import counters
+
+import kit
+from trainer_plugins import DevicePlacementCallback
+from trainer_plugins._kept import kept
+from trainer_plugins._repair.repairer import Repairer
+
+
+class LegalMixes(Scaled):
+    def forward(self, x):
+        order = torch.arange(16).flip(0)
+        return (self.inner(x) * self.scale[0])[..., order] + self.scale.to(x)
+
+
+def build(device, callbacks, layer=None, **changes):
+    torch._dynamo.reset()
+    counters.clear()
+    model = kit.llama(num_hidden_layers=1)
+    if layer:
+        model.model.norm = layer(model.model.norm)
+    settings = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 5}
+    return kit.trainer(device, model=model, callbacks=callbacks, **settings | changes)
+
+
+@pytest.fixture(autouse=True)
+def no_compile_flags_left(monkeypatch):
+    for name in ("ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize("layer", [None, LegalMixes])
+def test_no_more_graph_breaks_or_compilations(layer, device):
+    def run(callbacks):
+        losses = kit.trained(build(device, callbacks, layer))
+        return losses, sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]
+
+    expected = run([])
+    assert expected[2] > 0
+    assert run([DevicePlacementCallback(strict=True)]) == expected
+
+
+def test_a_mismatch_in_a_compiled_model_is_repaired_without_recompiling(device):
+    graphs = {}
+    count = EachStep(lambda model, step: graphs.update({step: counters["stats"]["unique_graphs"]}))
+    (finding,) = kit.assert_repaired(
+        lambda d, c: build(d, [*c, count], Scaled), device, fails_with="(?i)device"
+    )
+    assert (finding.count, finding.file) == (5, Scaled.forward.__code__.co_filename)
+    assert 0 < graphs[2] == graphs[5]
+    assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(Repairer.run)
+
+
+def test_a_kept_key_adds_no_graph_break(device):
+    torch._dynamo.reset()
+    lengths = kept(torch.ones(2))
+    compiled = torch.compile(
+        lambda x, lengths: x * lengths.to(x.device), backend="eager", fullgraph=True
+    )
+    assert compiled(torch.ones(2, device=device), lengths).tolist() == [1, 1]
+
+
+def test_a_mismatch_in_a_full_graph_is_explained(device):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda a, b: a * b, backend="eager", fullgraph=True)
+    with kit.repairing(device), pytest.raises(Exception, match="different devices"):
+        compiled(torch.ones(2), torch.ones(2, device=device))

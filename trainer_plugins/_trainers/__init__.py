@@ -1,0 +1,1 @@
+"""All knowledge of the internals of transformers, TRL and accelerate."""
