@@ -1,0 +1,161 @@
+"""The two runs of `align`. The parallel one records its steps, and the single one follows them."""
+
+import dataclasses
+import itertools
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+from .._patching import Patches
+from .._trainers.everywhere import attach_to_every_trainer, on_every_trainer
+from .._trainers.rehearsal import Rehearsal
+from .processes import Failure, JobError, load, save
+from .script import Script
+
+_MAX_GRADIENTS_SHOWN = 3
+
+
+@dataclasses.dataclass
+class ParallelRun:
+    script: Script
+    steps: int
+    ranks: int
+    on_cpu: bool
+    shared: Path
+
+    def __call__(self, directory: Path, rank: int) -> None:
+        if self.on_cpu:
+            os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+        import numpy
+        import torch
+
+        from .._trainers import recording
+
+        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            seed(0)  # for what a script draws before its trainer seeds
+        self._rank, self._step, self._runs = rank, 0, itertools.count()
+        recorder = recording.Recorder(self._before_step, self._after_backward)
+        with Patches() as patches:
+            Rehearsal(self.steps, directory / "output", self._adjust_arguments).install(patches)
+            recording.without_functional_dropout(patches)
+            # Only on request: the script is to be compared as it is.
+            if self.script.config_path and self.script.config:
+                attach_to_every_trainer(patches, self.script.config)
+            on_every_trainer(patches, lambda trainer, _: self._follow(trainer, recorder, patches))
+            self.script.run()
+        self._finish()
+
+    def _adjust_arguments(self, args: Any) -> None:
+        from .._trainers.recording import comparable_arguments
+
+        comparable_arguments(args)
+        args.use_cpu = self.on_cpu
+
+    def _follow(self, trainer: Any, recorder: Any, patches: Patches) -> None:
+        if not hasattr(trainer, "training_step"):
+            raise JobError(Failure(f"{type(trainer).__name__} is not a transformers Trainer"))
+        recorder.install(patches, trainer)
+        self._settle_batches(trainer, self.shared / f"batches.{next(self._runs)}")
+
+    def _settle_batches(self, trainer: Any, path: Path) -> None:
+        args = trainer.args
+        if trainer.accelerator.num_processes != self.ranks:
+            raise JobError(
+                Failure("the trainer did not become distributed, so there is nothing to compare")
+            )
+        if self._rank == 0:
+            size = args.per_device_train_batch_size * (
+                1 if trainer.accelerator.split_batches else self.ranks
+            )
+            save(path, size)
+
+    def _before_step(self, model: Any) -> None:
+        from .._trainers.recording import weights_of
+
+        weights = weights_of(model, trainable_only=self._step > 0)
+        if self._rank == 0:
+            save(self.shared / f"weights.{self._step}", weights)
+
+    def _after_backward(self, model: Any, record: Any) -> None:
+        from .._trainers.recording import gradients_of
+
+        gradients = gradients_of(model)
+        save(self.shared / f"record.{self._step}.{self._rank}", record)
+        if self._rank == 0:
+            save(self.shared / f"gradients.{self._step}", gradients)
+        self._step += 1
+
+    def _finish(self) -> None:
+        if not self._step:
+            raise JobError(Failure("no Trainer took a step. Is there a whole batch for each rank?"))
+
+
+@dataclasses.dataclass
+class SingleRun(ParallelRun):
+    rtol: float
+    atol: float
+
+    def __post_init__(self) -> None:
+        self._verdicts: list[tuple[str, list[str]]] = []
+
+    def _settle_batches(self, trainer: Any, path: Path) -> None:
+        trainer.args.per_device_train_batch_size = load(path)
+        trainer.args._n_gpu = min(trainer.args.n_gpu, 1)  # else nn.DataParallel takes the others
+
+    def _before_step(self, model: Any) -> None:
+        """Start from the parallel run's weights, or Adam would magnify rounding errors."""
+        from .._trainers.recording import load_weights
+
+        if (weights := load(self.shared / f"weights.{self._step}")) is None:
+            raise JobError(
+                Failure(f"the parallel run took {self._step} steps, and one process takes more")
+            )
+        load_weights(model, weights)
+
+    def _after_backward(self, model: Any, record: Any) -> None:
+        import torch
+
+        from .._trainers.recording import add_samples, gradients_of
+        from ..alignment._tensors import difference
+
+        parts = [load(self.shared / f"record.{self._step}.{rank}") for rank in range(self.ranks)]
+        samples: dict[str, tuple[int, int]] = {}
+        for part in parts:
+            add_samples(samples, part.samples)
+        if samples != record.samples:
+            raise JobError(
+                Failure(
+                    f"the two runs got different samples in step {self._step + 1}: the collator, "
+                    "sampler or dataset is random, or depends on the batch size"
+                )
+            )
+        loss = sum(part.loss for part in parts) / self.ranks
+        problems = [
+            difference("loss", torch.tensor(loss), torch.tensor(record.loss), self.rtol, self.atol)
+        ]
+        actual, expected = load(self.shared / f"gradients.{self._step}"), gradients_of(model)
+        gradients = [
+            problem
+            for name in expected | actual
+            if (
+                problem := difference(
+                    f"gradient of {name}",
+                    actual.get(name),
+                    expected.get(name),
+                    self.rtol,
+                    self.atol,
+                    True,
+                )
+            )
+        ]
+        problems += gradients[:_MAX_GRADIENTS_SHOWN]
+        if len(gradients) > _MAX_GRADIENTS_SHOWN:
+            problems.append(f"{len(gradients)} of {len(expected)} gradients differ")
+        losses = f"loss {loss:.6f} on {self.ranks} ranks, {record.loss:.6f} on one"
+        self._verdicts.append((losses, list(filter(None, problems))))
+        self._step += 1
+
+    def _finish(self) -> None:
+        super()._finish()
+        save(self.shared / "verdicts", self._verdicts)
