@@ -1,0 +1,35 @@
+"""python -m benchmarks [--rounds N] [NAME ...]: see docs/performance.md."""
+
+import argparse
+import platform
+
+import torch
+import transformers
+
+from . import batches, simulator, training
+
+BENCHMARKS = {
+    "step": training.healthy_step,
+    "layers": training.user_layers,
+    "place": batches.place_batches,
+    "repair": training.repaired_step,
+    "memory": training.memory,
+    "simulator": simulator.step,
+    "shrink": simulator.shrink,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}")
+parser.add_argument("--rounds", type=int, default=40, help="interleaved rounds (default: 40)")
+options = parser.parse_args()
+if unknown := set(options.names) - set(BENCHMARKS):
+    parser.error(f"no benchmark named {', '.join(unknown)}")
+
+transformers.logging.set_verbosity_error()
+hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+print(f"torch {torch.__version__}, transformers {transformers.__version__}, {hardware}")
+print("Ratios are medians of interleaved rounds, with a 95% interval for that median.")
+for name, benchmark in BENCHMARKS.items():  # in this order: the simulator displaces CUDA for good
+    if name in (options.names or BENCHMARKS):
+        for line in benchmark(options.rounds):
+            print(f"{name:10} {line}", flush=True)

@@ -1,0 +1,78 @@
+"""The simulator's own cost."""
+
+import contextlib
+import copy
+import functools
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+
+from trainer_plugins.simulator import simulate
+
+from .timing import duration, interleave, ratio
+
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+SCRIPT = """
+import torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(128256, (64, 128))]
+args = TrainingArguments("out", per_device_train_batch_size=2)
+Trainer(AutoModelForCausalLM.from_pretrained("llama"), args, train_dataset=data).train()
+"""
+
+
+def step(rounds):
+    def seconds(context):
+        with context() as device:
+            if device not in runs:
+                model = copy.deepcopy(distilgpt2).to(device)
+                runs[device] = model, torch.optim.AdamW(model.parameters(), fused=True)
+            model, optimizer = runs[device]
+            start = time.perf_counter()
+            model(ids.to(device), labels=ids.to(device)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return time.perf_counter() - start
+
+    distilgpt2 = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_layer=6)
+    )  # its architecture
+    ids, runs = torch.randint(50257, (4, 128)), {}
+    contexts = [lambda: contextlib.nullcontext("cpu"), simulate, lambda: simulate(as_cuda=True)]
+    cpu, plain, disguised = interleave(
+        [functools.partial(seconds, c) for c in contexts], max(rounds // 3, 1)
+    )
+    yield f"distilgpt2 at 4 x 128: {ratio(plain, cpu)} of the CPU's {duration(cpu)} step"
+    yield f"the same with the CUDA disguise: {ratio(disguised, cpu)}"
+
+
+def _resident_bytes(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
+    return 0
+
+
+def shrink(rounds):
+    with tempfile.TemporaryDirectory() as directory:
+        transformers.LlamaConfig(**LLAMA_70B).save_pretrained(Path(directory, "llama"))
+        Path(directory, "train.py").write_text(SCRIPT)
+        command = [sys.executable, "-m", "trainer_plugins", "check", "--shrink", "train.py"]
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(
+            command, cwd=directory, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        while process.poll() is None:
+            peak = max(peak, _resident_bytes(process))
+            time.sleep(0.02)
+    elapsed = time.perf_counter() - start
+    cost = f"{elapsed:.0f} s, {peak / 1e9:.2f} GB"
+    yield f"a 70B Llama at 2 x 128: {cost}, exit status {process.returncode}"
