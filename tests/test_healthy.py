@@ -68,6 +68,37 @@ def test_a_transformer_encoder_stays_on_its_fast_path(device):
     assert torch.equal(predictions([DevicePlacementCallback()]), expected)
 
 
+def library_layers():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(kit.VOCABULARY, 4), nn.Tanh())
+
+
+HELPERS = {
+    "scripted": lambda: torch.jit.script(library_layers()),
+    "traced": lambda: torch.jit.trace(library_layers(), torch.ones(kit.VOCABULARY)),
+    "partly_scripted": lambda: nn.Sequential(torch.jit.script(library_layers()), nn.Tanh()),
+    "fx": lambda: torch.fx.symbolic_trace(library_layers()),
+    "lazy": lambda: nn.Sequential(nn.Flatten(), nn.LazyBatchNorm1d(affine=False)),
+    "parametrized": lambda: nn.utils.parametrizations.spectral_norm(library_layers()[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("helper", HELPERS)
+def test_a_trainer_may_hold_any_kind_of_module(helper, device):
+    def loss(trainer, model, inputs):
+        return trainer.reward_funcs(model(inputs["input_ids"]).logits).sin().mean()
+
+    def run(callbacks):
+        trainer = kit.trainer(device, cls=kit.with_loss(loss), callbacks=callbacks)
+        trainer.reward_funcs = HELPERS[helper]().to(device)  # a list, where TRL uses this name
+        return kit.trained(trainer)
+
+    callback = DevicePlacementCallback()
+    assert run([callback]) == pytest.approx(run([]))
+    assert not callback.report.findings
+
+
 def calls_in_a_steady_step(trainer):
     package = Path(trainer_plugins.__file__).parent
     ours, simulator, calls = str(package), str(package / "simulator"), []

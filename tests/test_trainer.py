@@ -95,6 +95,11 @@ def test_a_users_layer_in_a_stock_model_that_goes_wrong_late(checkpointing, devi
     assert finding.count == (4 if checkpointing else 2)
 
 
+class Ramp(nn.Module):
+    def forward(self, x):
+        return x * torch.linspace(1, 2, x.shape[-1])
+
+
 SCALE = torch.linspace(1, 2, 16)
 LATE_CHANGES = {
     "hook": lambda mlp: mlp.register_forward_hook(lambda module, args, output: output * SCALE),
@@ -102,6 +107,15 @@ LATE_CHANGES = {
     "forward": lambda mlp: setattr(mlp, "forward", lambda x: x * SCALE),
     "host_layer": lambda mlp: setattr(mlp, "up_proj", nn.Linear(16, 24).requires_grad_(False)),
     "moved_layer": lambda mlp: mlp.gate_proj.cpu(),
+    "assigned_weight": lambda mlp: mlp.up_proj.load_state_dict(
+        {"weight": torch.ones(24, 16)}, assign=True
+    ),
+    "assigned_data": lambda mlp: setattr(mlp.up_proj.weight, "data", torch.ones(24, 16)),
+    "first_bias": lambda mlp: setattr(mlp.down_proj, "bias", nn.Parameter(SCALE, False)),
+    "parametrization": lambda mlp: nn.utils.parametrize.register_parametrization(
+        mlp.up_proj, "weight", Scaled(nn.Identity())
+    ),
+    "class": lambda mlp: setattr(mlp.act_fn, "__class__", Ramp),
 }
 
 
@@ -114,6 +128,49 @@ def test_a_stock_model_that_is_changed_after_it_was_trusted(change, device):
         return kit.trainer(device, model=model, callbacks=[*callbacks, late], max_steps=5)
 
     assert len(kit.assert_repaired(build, device)) == 1
+
+
+@pytest.mark.parametrize("owner", ["class", "instance"])
+def test_a_forward_that_is_replaced_after_it_was_trusted(owner, device, monkeypatch):
+    def build(device, callbacks):
+        monkeypatch.undo()
+        model = kit.llama()
+        norm = model.model.norm
+        if owner == "class":
+            change = type(norm), "forward", Ramp.forward
+        else:
+            norm.forward = norm.forward  # as mixed precision and accelerate's hooks leave it
+            change = norm, "forward", Ramp().forward
+        late = EachStep(lambda model, step: step == 3 and monkeypatch.setattr(*change))
+        return kit.trainer(device, model=model, callbacks=[*callbacks, late], max_steps=5)
+
+    assert len(kit.assert_repaired(build, device)) == 1
+
+
+def with_old_weights(model, ids, device):
+    weights = {"model.norm.weight": SCALE.to(device)}
+    return torch.func.functional_call(model, weights, (ids,)).logits
+
+
+def with_a_prefix(model, ids, device):
+    cache = transformers.DynamicCache()
+    for layer in range(2):
+        cache.update(*torch.ones(2, 2, 2, 3, 8, device=device), layer)
+    return model(ids, past_key_values=cache).logits
+
+
+@pytest.mark.parametrize("call", [with_old_weights, with_a_prefix])
+def test_host_tensors_that_reach_a_trusted_model_indirectly(call, device):
+    def loss(trainer, model, inputs):
+        ids = inputs["input_ids"]
+        with torch.no_grad():
+            target = call(model, ids, kit.CPU if trainer.state.global_step > 2 else ids.device)
+        return (model(ids).logits - target - 1).square().mean()
+
+    def build(device, callbacks):
+        return kit.trainer(device, cls=kit.with_loss(loss), callbacks=callbacks, max_steps=6)
+
+    assert kit.assert_repaired(build, device)
 
 
 def test_a_library_function_that_the_user_replaced(device, monkeypatch):

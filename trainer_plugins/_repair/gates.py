@@ -14,7 +14,6 @@ from .._patching import Patches
 from . import trust
 from .compiled import is_tracing
 from .mode import RepairMode, run_under, swap_mode
-from .modules import tensors_of
 
 _SLOT = "_compiled_call_impl"
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -103,12 +102,11 @@ class Gate:
         try:
             if self.fingerprint is None or self.fingerprint.has_changed():
                 return self._call_after_change(mode, call, args, kwargs)
-            signature = trust.signature(self.module, args, kwargs)
+            signature = trust.signature(self.module, self.fingerprint.layout(), args, kwargs)
             verdict = self.verdicts.get(signature)
             if verdict is None and _is_compiled(self.module):
                 # A watched first call would compile it twice, so go by the devices alone.
-                devices = {t.device for t in tensors_of(self.module)} | {d for _, d in signature[1]}
-                verdict = self.verdicts[signature] = len(devices) <= 1
+                verdict = self.verdicts[signature] = len(signature.devices()) <= 1
             if verdict is None:
                 return self._probe(mode, signature, call, args, kwargs)
             return call(*args, **kwargs) if verdict else run_under(mode, call, *args, **kwargs)
@@ -126,13 +124,13 @@ class Gate:
         self, mode: RepairMode, signature: trust.Signature, call: Any, args: Any, kwargs: Any
     ) -> Any:
         """Run watched, and trust such calls from now on if no repair and no user code came up."""
-        generation, before = trust.generation, (mode.repairer.interventions, mode.user_calls)
+        before = mode.repairer.interventions, mode.user_calls
         outer, mode.probed_frame = mode.probed_frame, sys._getframe()
         try:
             result = run_under(mode, call, *args, **kwargs)
         finally:
             mode.probed_frame = outer
-        if generation == trust.generation:
+        if self.fingerprint and self.fingerprint.layout() == signature.layout:  # else it has moved
             is_clean = before == (mode.repairer.interventions, mode.user_calls)
             self.verdicts[signature] = is_clean
             if not is_clean and not getattr(self.module, "_is_replica", False):

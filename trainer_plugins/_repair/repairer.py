@@ -12,7 +12,7 @@ from torch import nn
 from .._config import DevicePlacementConfig
 from .._frames import frames, is_stock, package_of
 from .._report import DeviceMismatchError, Finding, Report, own_ranks
-from . import collectives, modules, trust
+from . import collectives, modules
 from .call import Call, Plan
 from .explain import Explanation, describe, explain, public_name, show
 from .operations import is_distributed, plan_operation
@@ -94,8 +94,6 @@ class Repairer:
             self.must_watch_backward |= not all(
                 map(is_stock, (*call.args[1:], *call.kwargs.values()))
             )
-        elif name == "__set__" and call.func.__self__.__name__ == "data":  # type: ignore[attr-defined]
-            trust.forget_all()  # a parameter is changing its device
         limit = self.config.max_copy_mib * 2**20
         plan = plan_operation(call, self.home, limit)
         if plan is not None and self._moved_a_module(plan):
@@ -171,7 +169,6 @@ class Repairer:
         obstacle = modules.obstacle(module, device)
         self.record("module", name, site, explanation, obstacle and f"cannot be moved: {obstacle}")
         modules.move(module, device)
-        trust.forget_all()
         return True
 
     def _check_generator(self, call: Call, plan: Plan | None) -> Call:

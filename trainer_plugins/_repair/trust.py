@@ -1,83 +1,138 @@
 """Which modules can run unwatched: library code alone, seen to run clean on such inputs."""
 
-import itertools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from itertools import islice, repeat, starmap
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .._frames import is_stock, is_stock_class
-from .modules import tensors_of
 
-Signature = tuple[bool, frozenset[tuple[Any, torch.device]]]
+Layout = tuple[torch.device | None, ...]
+
+
+class Signature(NamedTuple):
+    """What two calls of a module must share for one to vouch for the other."""
+
+    training: bool
+    arguments: frozenset[tuple[Any, Any]]  # by key, the devices of tensors and the types of others
+    layout: Layout
+
+    def devices(self) -> set[torch.device]:
+        kinds = (*self.layout, *(kind for _, kind in self.arguments))
+        return {kind for kind in kinds if isinstance(kind, torch.device)}
+
+
 Verdicts = dict[Signature, bool]
 
 _GLOBAL_HOOKS = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
 )
-_verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Verdicts]] = (
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], Verdicts]] = (
     weakref.WeakKeyDictionary()
 )
-generation = 0  # how often all verdicts were dropped
 
 
 def verdicts_for(module: nn.Module) -> Verdicts:
-    """What is known of `module`, as long as it has the same parts on the same devices."""
-    layout = [*map(id, module.modules()), *(tensor.device for tensor in tensors_of(module))]
-    if module not in _verdicts or _verdicts[module][0] != layout:
-        _verdicts[module] = layout, {}
+    """What is known of `module`, as long as it has the same parts."""
+    parts = list(map(id, module.modules()))
+    if module not in _verdicts or _verdicts[module][0] != parts:
+        _verdicts[module] = parts, {}
     return _verdicts[module][1]
 
 
-def forget_all() -> None:
-    global generation
-    generation += 1
-    for _, verdicts in list(_verdicts.values()):
-        verdicts.clear()
-
-
-def signature(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
-    """The devices of a call's tensors, by argument."""
-    found, pending = set(), [*enumerate(args), *kwargs.items()]
-    for key, value in itertools.islice(pending, 10_000):  # grows as it goes; bounded for cycles
+def signature(
+    module: nn.Module, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Signature:
+    found: set[tuple[Any, Any]] = set()
+    pending = [*enumerate(args), *kwargs.items()]
+    for key, value in islice(pending, 10_000):  # grows as it goes; bounded for cycles
         if isinstance(value, torch.Tensor):
             found.add((key, value.device))
-        elif isinstance(value, tuple | list):
-            pending.extend(zip(itertools.repeat(key), value))
+            continue
+        found.add((key, type(value)))
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, (tuple, list)):
+            pending.extend(zip(repeat(key), value))
         elif isinstance(value, Mapping):
-            pending.extend(zip(itertools.repeat(key), value.values()))
-    return module.training, frozenset(found)
+            pending.extend(zip(repeat(key), value.values()))
+        elif not callable(value):  # a key-value cache, say
+            pending.extend(zip(repeat(key), getattr(value, "__dict__", {}).values()))
+    return Signature(module.training, frozenset(found), layout)
+
+
+def _functions_held(module: nn.Module) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, type)}
 
 
 def is_stock_itself(module: nn.Module) -> bool:
     """Whether no user code runs in `module`, leaving its children aside."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, *_GLOBAL_HOOKS)
-    attributes = [v for v in vars(module).values() if callable(v) and not isinstance(v, type)]
-    functions = (type(module).forward, *attributes, *(h for table in hooks for h in table.values()))
-    return is_stock_class(type(module)) and all(map(is_stock, functions))
+    if isinstance(module, torch.jit.ScriptModule):  # anyone's code, and not built like the others
+        return False
+    tables = (_functions_held(module), module._forward_hooks, module._forward_pre_hooks)
+    functions = [function for table in (*tables, *_GLOBAL_HOOKS) for function in table.values()]
+    return is_stock_class(type(module)) and all(map(is_stock, (type(module).forward, *functions)))
 
 
 class Fingerprint:
-    """Notices a hook, child or attribute added to a subtree, without a call for each module."""
+    """Notices changes to a subtree, without a Python call for each module."""
 
     def __init__(self, module: nn.Module) -> None:
-        parts = list(module.modules())
+        self._parts = parts = list(module.modules())
         self._attributes = list(map(vars, parts))
-        self._children = [part._modules for part in parts if part._modules]
-        self._structure = list(map(len, self._attributes)), list(map(dict.copy, self._children))
-        hooks = (
-            table for part in parts for table in (part._forward_hooks, part._forward_pre_hooks)
-        )
+        self._children = [p._modules for p in parts if p._modules or isinstance(p, _CONTAINERS)]
+        self._known_children = list(map(dict.copy, self._children))
+        self._known_shape = self._shape()
+
+        self._function_slots: list[tuple[Any, str, None]] = [
+            (cls, "forward", None) for cls in set(map(type, parts))
+        ]
+        self._function_slots += [(p, name, None) for p in parts for name in _functions_held(p)]
+        self._known_functions = list(starmap(getattr, self._function_slots))
+
+        hooks = (table for p in parts for table in (p._forward_hooks, p._forward_pre_hooks))
         self._hooks = [*_GLOBAL_HOOKS, *hooks]
         self._hook_counts, self._next_hook_id = list(map(len, self._hooks)), RemovableHandle.next_id
 
+        # By slot and not by tensor: assignment and functional_call put other tensors there.
+        self._tensor_slots = [
+            (table, name)
+            for part in parts
+            for table in (part._parameters, part._buffers, vars(part))
+            for name, value in table.items()
+            if table is not vars(part) or isinstance(value, torch.Tensor)
+        ]
+
+    def _shape(self) -> tuple[list[Any], ...]:
+        return list(map(type, self._parts)), list(map(len, self._attributes))
+
     def has_changed(self) -> bool:
+        """Whether other code may run in the subtree now."""
         if self._next_hook_id != RemovableHandle.next_id:  # a hook was registered, somewhere
             if list(map(len, self._hooks)) != self._hook_counts:
                 return True
             self._next_hook_id = RemovableHandle.next_id
-        return (list(map(len, self._attributes)), self._children) != self._structure
+        if self._children != self._known_children or self._shape() != self._known_shape:
+            return True
+        functions = list(starmap(getattr, self._function_slots))
+        if functions != self._known_functions:
+            # TRL turns checkpointing off and on in each step, which renews a library function.
+            if not all(
+                map(is_stock, dict(zip(map(id, functions), functions, strict=True)).values())
+            ):
+                return True
+            self._known_functions = functions
+        return False
+
+    def layout(self) -> Layout:
+        """Where the subtree's tensors are now."""
+        tensors = starmap(dict.get, self._tensor_slots)
+        with torch._C.DisableTorchFunction():
+            return tuple(map(getattr, tensors, repeat("device"), repeat(None)))

@@ -147,7 +147,7 @@ class Plugin:
         self._follow_accelerator()
         for holder in list(self.holders):
             is_callback = hasattr(holder, "on_train_begin")
-            if is_callback and self._handler and holder not in self._handler.callbacks:
+            if is_callback and self._handler and id(holder) not in map(id, self._handler.callbacks):
                 self.release(holder)
 
 

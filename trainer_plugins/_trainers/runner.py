@@ -74,7 +74,8 @@ class Runner:
         if self._watch is not None:
             attributes = vars(self._trainer)
             values = [attributes.get("model_wrapped"), *attributes.values()]  # outermost first
-            values += attributes.get("reward_funcs") or ()
+            if isinstance(rewards := attributes.get("reward_funcs"), list | tuple):
+                values += rewards
             self._watch.step_aside_in(value for value in values if isinstance(value, nn.Module))
 
     def enter_without_models(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
