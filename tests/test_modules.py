@@ -75,6 +75,47 @@ def test_optimizer_state_prevents_the_move(device):
     assert layer.weight.is_cpu
 
 
+def test_a_model_that_left_the_device_during_training_is_explained(device):
+    layer = nn.Linear(2, 1).to(device)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2, device=device)).backward()
+    optimizer.step()
+    layer.cpu()
+    with (
+        kit.repairing(device),
+        pytest.raises(DeviceMismatchError, match=r"(?s)which it has left.*deepcopy"),
+    ):
+        layer(torch.ones(2, device=device))
+
+
+def test_class_weights_stay_the_users_and_later_writes_count(device):
+    weights = torch.ones(2)
+    criterion = nn.CrossEntropyLoss(weights, reduction="sum")
+    logits, labels = torch.zeros(1, 2, device=device), torch.tensor([0], device=device)
+    with kit.repairing(device) as report:
+        before = criterion(logits, labels).item()
+        weights.numpy()[0] = 3
+        assert criterion(logits, labels).item() == pytest.approx(3 * before)
+    assert weights.is_cpu
+    assert report.findings[0].fix.endswith("criterion.to(logits.device)")
+
+
+def test_a_module_of_buffers_too_large_to_copy_each_time_moves(device):
+    norm = nn.BatchNorm1d(2**18, affine=False)
+    with kit.repairing(device, max_copy_mib=1):
+        norm(torch.ones(2, 2**18, device=device))
+    assert norm.running_mean.device == device
+
+
+def test_weights_lent_to_a_module_stay_and_get_their_gradients(device):
+    weight, layer = torch.ones(1, 2, requires_grad=True), nn.Linear(2, 1, bias=False).to(device)
+    fast = weight * 2
+    with kit.repairing(device):
+        torch.func.functional_call(layer, {"weight": fast}, torch.ones(2, device=device)).backward()
+    assert fast.is_cpu
+    assert weight.grad.tolist() == [[2, 2]]
+
+
 def test_a_device_map_prevents_the_move(device):
     model = dispatch_model(kit.llama(), {"": "cpu"})
     with kit.repairing(device), pytest.raises(DeviceMismatchError, match="device_map"):

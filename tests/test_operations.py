@@ -66,12 +66,34 @@ def test_a_finding_names_the_line_the_operands_and_the_edit(device):
         (lambda x, h: F.dropout(x) * h, "h.to(accelerator.device)"),
         (lambda x, h: h.add_(x[0]), "create h on the device, or move `other`: x[0].to(h.device)"),
         (lambda x, h: x.numpy(), "x.cpu()"),
+        (lambda x, h: np.unique(x), "x.cpu()"),
+        (lambda x, h: nn.MSELoss()(x[0], h.view(-1)), "h.to(x.device)"),
+        (
+            lambda x, h: nn.MSELoss()(x[0], h + 1),
+            "call .to(x.device) on the tensor that it comes from",
+        ),
     ],
 )
 def test_the_fix_uses_the_names_on_the_line(operation, edit, device):
     with repairing(device) as report:
         operation(torch.ones(3, 3, device=device), torch.ones(3))
     assert report.findings[0].fix.endswith(edit)
+
+
+def test_naming_a_tensor_runs_none_of_the_users_code(device):
+    class Holder:
+        reads, batch = 0, {"labels": torch.ones(2)}
+
+        @property
+        def logits(self):
+            self.reads += 1
+            return torch.ones(2, device=device)
+
+    holder, criterion = Holder(), nn.MSELoss()
+    with repairing(device) as report:
+        criterion(holder.logits, holder.batch["labels"])
+    assert holder.reads == 1
+    assert report.findings[0].fix.endswith("holder.batch['labels'].to(accelerator.device)")
 
 
 def test_two_mismatches_on_one_line_are_one_finding_with_both_fixes(device):

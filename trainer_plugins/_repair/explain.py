@@ -61,6 +61,8 @@ def explain_collective(name: str, operands: list[Operand], edit: str) -> Explana
 def explain(call: Call, plan: Plan, site: Site) -> Explanation:
     name = public_name(plan.operation)
     code, is_operator = site.expressions(call, plan.operation)
+    # A module has no `.device`, so it can be named only as what moves.
+    code = code or site.names(plan.operands, holders_of=plan.moves)
     labels = {slot: _label(call, plan, slot, is_operator) for slot in plan.operands}
     moved = list(plan.moves)[:_MAX_ROWS]
     staying = [slot for slot in plan.operands if slot not in plan.moves][:_MAX_ROWS]
@@ -71,7 +73,8 @@ def explain(call: Call, plan: Plan, site: Site) -> Explanation:
     ]
 
     def edits(suffix: str) -> str:
-        return ", ".join(dict.fromkeys(f"{code.get(s, labels[s])}{suffix}" for s in moved))
+        unnamed = f"call {suffix} on the tensor that it comes from"
+        return ", ".join(dict.fromkeys(code[s] + suffix if s in code else unnamed for s in moved))
 
     if plan.kind == "host":
         fix = f"bring it to the host first: {edits('.cpu()')}"
@@ -81,16 +84,14 @@ def explain(call: Call, plan: Plan, site: Site) -> Explanation:
 
     which = " and ".join(labels[slot] for slot in moved)
     which = f"the {which} operand" if is_operator else f"`{which}`" if len(moved) == 1 else which
-    anchor = staying and device_holder(code.get(staying[0], labels[staying[0]]))
+    anchor = staying and staying[0] in code and device_holder(code[staying[0]])
     target = f"{anchor or 'accelerator'}.device"
     fix = f"move {which}: {edits(f'.to({target})')}"
     written = destination(plan.operation, plan.operands)
     if plan.result_device is not None:
         fix += ", and move the result back"
     elif written is not None and plan.operands[written].is_cpu:
-        fix = f"create {code.get(written, labels[written])} on the device, or {fix}"
-    if not code:
-        fix += f" (an argument of the {name}() that this line runs)"
+        fix = f"create {code.get(written, 'the destination')} on the device, or {fix}"
     return Explanation(f"{name}() got tensors on different devices", operands, fix)
 
 

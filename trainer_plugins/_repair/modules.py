@@ -4,7 +4,7 @@ import gc
 import itertools
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ _OWNERS = {
     "_fsdp_flattened": "FSDP",
     "device_mesh": "FSDP or tensor parallelism",
 }
+_FETCH_INPUTS = "call it with .cpu() inputs and move its result with .to(accelerator.device)"
 
 
 def tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -54,7 +55,19 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
     return found
 
 
-def is_in_a_graph(module: nn.Module) -> bool:
+def should_stay(module: nn.Module, can_copy_each_time: bool) -> bool:
+    """Whether to repair its operations one by one instead of moving it."""
+    parameters = list(module.parameters())
+    return (
+        isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        # These tensors are still the user's: a loss's class weights, or functional_call's weights.
+        or (not parameters and can_copy_each_time)
+        or not all(isinstance(parameter, nn.Parameter) for parameter in parameters)
+        or _is_in_a_graph(module)
+    )
+
+
+def _is_in_a_graph(module: nn.Module) -> bool:
     """Whether autograd holds one of its parameters, and so expects it on the host in backward."""
     trainable = (p for p in module.parameters() if p.requires_grad and not p.is_inference())
     with torch.inference_mode(False), torch.enable_grad():
@@ -70,21 +83,35 @@ def _has_live_accumulator(parameter: torch.Tensor) -> bool:
     return bool(marks().pop(__name__, False))
 
 
-def obstacle(module: nn.Module, device: torch.device) -> str | None:
+class Obstacle(NamedTuple):
+    reason: str
+    fix: str | None = None  # None if it is enough to move the module earlier
+
+
+def obstacle(module: nn.Module, device: torch.device) -> Obstacle | None:
     """Why `module` cannot be moved to `device`, if it cannot."""
     for part in (*module.modules(), *module.parameters()):
         for attribute, owner in _OWNERS.items():
             if getattr(part, attribute, None) is not None:
-                return f"{owner} decides where it lives"
+                fix = f"have {owner} put it on accelerator.device, or {_FETCH_INPUTS}"
+                return Obstacle(f"{owner} decides where it lives", fix)
     parameters = set(map(id, module.parameters()))
     for candidate in gc.get_objects():  # a parameter does not know its optimizers
         if issubclass(type(candidate), torch.optim.Optimizer):
             state = vars(candidate).get("state", {})
-            if any(id(parameter) in parameters and held for parameter, held in state.items()):
-                return "an optimizer holds state for it on the host"
+            held = [v for key in state if id(key) in parameters for v in state[key].values()]
+            if any(isinstance(value, torch.Tensor) and not value.is_cpu for value in held):
+                return Obstacle(
+                    "an optimizer holds state for it on the device, which it has left",
+                    "find the .cpu() or .to() that moved it during training, and apply that to "
+                    "a copy: copy.deepcopy(model).cpu()",
+                )
+            if held:
+                return Obstacle("an optimizer holds state for it on the host")
     needed, free = sum(map(size_in_bytes, tensors_of(module))), _free_memory(device)
     if needed > free:
-        return f"it needs {needed / 2**20:,.0f} MiB and {free / 2**20:,.0f} MiB are free"
+        reason = f"it needs {needed / 2**20:,.0f} MiB and {free / 2**20:,.0f} MiB are free"
+        return Obstacle(reason, f"make room for it, or {_FETCH_INPUTS}")
     return None
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
 
 from .._config import DevicePlacementConfig
 from .._frames import frames, is_stock, package_of
@@ -96,7 +95,7 @@ class Repairer:
             )
         limit = self.config.max_copy_mib * 2**20
         plan = plan_operation(call, self.home, limit)
-        if plan is not None and self._moved_a_module(plan):
+        if plan is not None and self._moved_a_module(plan, limit):
             plan = plan_operation(call, self.home, limit)
         if call.kwargs.get("generator") is not None:
             call = self._check_generator(call, plan)
@@ -144,17 +143,18 @@ class Repairer:
         plan.write_back(moved)
         return result
 
-    def _moved_a_module(self, plan: Plan) -> bool:
+    def _moved_a_module(self, plan: Plan, limit: float) -> bool:
         on_host = [tensor for tensor in plan.operands.values() if tensor.is_cpu]
         found = modules.forgotten_module(on_host) if on_host and plan.kind == "operation" else None
         if found is None:
             return False
         module, frame = found
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or modules.is_in_a_graph(module):
-            return False  # the operation is repaired instead, and the module stays
+        if modules.should_stay(module, can_copy_each_time=plan.bytes_moved() <= limit):
+            return False
         site, name = Site.of_caller(frame.f_back), type(module).__name__
         devices = [tensor.device for tensor in plan.operands.values() if not tensor.is_cpu]
         device = self.home if self.home in devices or is_distributed() else devices[0]
+        reason, fix = modules.obstacle(module, device) or (None, None)
 
         def explanation() -> Explanation:
             called = site.called_expression() or "module"
@@ -163,11 +163,10 @@ class Repairer:
             return Explanation(
                 f"{name} is on the host and got inputs on {show(devices[0])}",
                 [describe(label, tensor, device)],
-                f"move it once, where it is created: {called}.to(accelerator.device)",
+                fix or f"move it once, where it is created: {called}.to(accelerator.device)",
             )
 
-        obstacle = modules.obstacle(module, device)
-        self.record("module", name, site, explanation, obstacle and f"cannot be moved: {obstacle}")
+        self.record("module", name, site, explanation, reason and f"cannot be moved: {reason}")
         modules.move(module, device)
         return True
 

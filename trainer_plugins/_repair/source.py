@@ -6,6 +6,8 @@ import inspect
 import itertools
 import linecache
 import sys
+from collections import ChainMap
+from collections.abc import Container
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import torch
 
 from .._frames import PLUMBING, frames, layers_of, package_of
 from .call import Call, Slot
+from .names import name_of
 
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.MatMult: "matmul"},
@@ -78,6 +81,20 @@ class Site(NamedTuple):
         arguments, is_operator = matches[0]
         found = {slot: _expression(arguments, slot) for slot in call.tensors()}
         return {slot: text for slot, text in found.items() if text}, is_operator
+
+    def names(
+        self, tensors: dict[Slot, torch.Tensor], holders_of: Container[Slot]
+    ) -> dict[Slot, str]:
+        """For tensors that reach the call through other code, as in `criterion(x, labels)`."""
+        frame = next((frame for frame in frames() if frame.f_code is self.code), None)
+        if frame is None:
+            return {}
+        nodes, scope = self._nodes(), ChainMap(dict(frame.f_locals), frame.f_globals)
+        found = {
+            slot: name_of(tensor, nodes, scope, slot in holders_of)
+            for slot, tensor in tensors.items()
+        }
+        return {slot: text for slot, text in found.items() if text}
 
     def called_expression(self) -> str | None:
         """`self.teacher` for `self.teacher(x)`."""
