@@ -55,6 +55,7 @@ TABLE = {
     "hstack": (lambda a, b: torch.hstack([a, b]), "vs", ()),
     "matmul": (lambda a, b: a @ b, "cm", ()),
     "addmm": (torch.addmm, "smm", ()),
+    "sparse_mm": (lambda a, b: torch.sparse.mm(a.detach().to_sparse(), b), "mm", ()),
     "einsum": (lambda a, b: torch.einsum("ij,j->i", a, b), "mv", ()),
     "outer": (torch.outer, "vv", ()),
     "solve": (lambda a, b: torch.linalg.solve(a + 9 * torch.eye(4, device=a.device), b), "uv", ()),

@@ -127,6 +127,13 @@ def test_a_mismatch_in_torchscript_is_a_finding(check):
 
 
 @pytest.mark.slow
+def test_a_legacy_constructor_on_a_device_tensor_is_a_finding(check):
+    done, findings = check(CUDA + "torch.FloatTensor(x)")
+    assert (done.returncode, lines(findings)) == (1, [3])
+    assert ".float()" in findings[0]["fix"]
+
+
+@pytest.mark.slow
 def test_a_trainer_with_all_the_gpu_settings_is_clean(check):
     settings = "fsdp='full_shard', fp16=True, torch_compile=True, dataloader_num_workers=1"
     done, _ = check(f"import kit\nkit.trainer(None, {settings}).train()", "--ranks=2")

@@ -265,3 +265,28 @@ def test_events_arm_a_callback_that_bypassed_add_callback(device):
 def test_attach_needs_a_trainer():
     with pytest.raises(TypeError, match="Pass the trainer itself"):
         attach(kit.llama())
+
+
+def test_a_subclass_may_use_a_wrapped_name_for_a_property(device):
+    class Own(kit.with_loss(kit.weighted_loss)):
+        generate = property(lambda self: self.model.generate)
+        step = property(lambda self: self.state.global_step)
+
+    trainer = kit.trainer(device, cls=Own)
+    with attach(trainer) as plugin:
+        trainer.train()
+    assert trainer.step == plugin.report.repairs == 3
+
+
+def test_a_failed_attach_leaves_no_patch():
+    class Sealed(transformers.Trainer):
+        def __setattr__(self, name, value):
+            if name == "log":
+                raise AttributeError("log is sealed")
+            super().__setattr__(name, value)
+
+    trainer = kit.trainer(kit.CPU, cls=Sealed)
+    before = set(vars(trainer))
+    with pytest.raises(AttributeError, match="sealed"):
+        attach(trainer)
+    assert set(vars(trainer)) == before

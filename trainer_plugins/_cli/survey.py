@@ -21,12 +21,17 @@ from .processes import Failure, JobError, script_traceback
 from .run import simulated_cuda
 from .script import Script
 
-_TORCH_REFUSAL = re.compile(r"Refusal: |be on the same device|have the same device|expected device")
+_TORCH_REFUSAL = re.compile(
+    r"Refusal: |be on the same device|have the same device|expected device"
+    r"|expected TensorOptions.*device=cpu.*got TensorOptions.*device=(?!cpu)"
+)
 _FIXES = {
     "forked subprocess": "keep the dataset and the collator on the host, and let the training loop "
     "or DeviceCollator move the batch",
     "Duplicate GPU": "give each rank its own device: use accelerator.device or LOCAL_RANK, not a "
     "fixed index",
+    "TensorOptions": "torch.LongTensor and its kin take host data only: convert with .long(), "
+    ".float() or the like",
     "": "put the tensors of this line on one device, with .to(accelerator.device)",
 }
 

@@ -59,11 +59,11 @@ _IN_PLACE_OPERATORS = _names("""
     __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setitem__
 """)
-# torch's private operators have rules of their own. These few stand behind public modules.
+# torch's private operators have rules of their own. These few stand behind public names.
 _KNOWN_PRIVATE = _names("""
     _pack_padded_sequence _pad_packed_sequence _transformer_encoder_layer_fwd
     _native_multi_head_attention _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
-    _grouped_mm _weight_norm
+    _grouped_mm _weight_norm _sparse_mm _sparse_addmm
 """)
 
 

@@ -1,6 +1,7 @@
 """Puts the wrappers on one trainer, and takes them off when the last holder lets go."""
 
 import functools
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable
@@ -54,7 +55,11 @@ class Plugin:
         self._patches, self._accelerator_patches = Patches(), Patches()
         self._accelerator: Any = None
         self._handler: Any = None
-        self._install(config)
+        try:
+            self._install(config)
+        except BaseException:  # half a plugin would pass for a whole one at the next attempt
+            self._patches.undo()
+            raise
         _warn_of_missing_hook_points(trainer)
         # For a trainer that is driven step by step, and so has no end of its own.
         weakref.finalize(self, self.runner.reporter.summarise)
@@ -109,8 +114,7 @@ class Plugin:
         if is_stock(getattr(trainer, "floating_point_ops", None)):  # it visits every parameter
             wrappers["floating_point_ops"] = functools.partial(run_under, None)
         for name, around in wrappers.items():
-            method = getattr(trainer, name, None)
-            if callable(method) and not isinstance(method, nn.Module):
+            if _has_method(trainer, name):
                 patches.wrap(trainer, name, around)
         runner.batches.keep_in(vars(trainer).get("dataloader"), patches)
 
@@ -149,6 +153,14 @@ class Plugin:
             is_callback = hasattr(holder, "on_train_begin")
             if is_callback and self._handler and id(holder) not in map(id, self._handler.callbacks):
                 self.release(holder)
+
+
+def _has_method(trainer: Any, name: str) -> bool:
+    """A subclass may use such a name as `step` for anything."""
+    if inspect.isdatadescriptor(inspect.getattr_static(trainer, name, None)):
+        return False
+    method = getattr(trainer, name, None)
+    return callable(method) and not isinstance(method, nn.Module)
 
 
 def _warn_of_missing_hook_points(trainer: Any) -> None:

@@ -60,7 +60,9 @@ def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A device tensor over the same bytes."""
     if host.is_sparse:
         parts = (on_device(part, device) for part in _private.sparse_parts(host))
-        return _private.sparse_like(host, *parts)
+        with Patches() as patches:  # torch makes a sparse tensor on the current device
+            patches.set(machine, "current", device.index)
+            return _private.sparse_like(host, *parts)
     if host.is_nested:
         return _private.nested_like(host, on_device(host.values(), device))
     return rebind(_private.make_alias(torch.Tensor, _blank(device, host.dtype)), host)
