@@ -1,5 +1,6 @@
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -174,6 +175,18 @@ def test_what_needs_the_host_gets_a_host_copy(device):
         ("host", "pack_padded_sequence"),
         ("host", "np.asarray"),
     ]
+
+
+def test_pinning_is_repaired_where_a_backend_has_replaced_it(device):
+    def pin_memory(tensor):
+        assert tensor.is_cpu, "cannot pin"
+        return tensor
+
+    x = torch.ones(2, device=device)
+    with mock.patch.object(torch.Tensor, "pin_memory", pin_memory), repairing(device) as report:
+        assert x.pin_memory() is x
+        assert torch.ones(2).pin_memory().is_cpu
+    assert report.repairs == 1
 
 
 def test_ctc_lengths_may_stay_on_the_host(device):

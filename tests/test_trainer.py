@@ -159,6 +159,7 @@ def with_a_prefix(model, ids, device):
     return model(ids, past_key_values=cache).logits
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("call", [with_old_weights, with_a_prefix])
 def test_host_tensors_that_reach_a_trusted_model_indirectly(call, device):
     def loss(trainer, model, inputs):

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 import trl_kit
@@ -69,3 +71,23 @@ def test_grpo_with_a_scorer_left_on_the_host(simulated_device):  # CUDA would sa
         return trl_kit.grpo(device, callbacks, reward)
 
     assert kit.assert_repaired(build, simulated_device)[0].function == "reward"
+
+
+def test_an_async_reward_function_is_repaired_on_trls_thread(simulated_device):
+    if not hasattr(pytest.importorskip("trl.trainer.utils"), "start_event_loop_in_daemon"):
+        pytest.skip("this TRL has no async reward functions")
+    trainers = []
+
+    def build(device, callbacks):
+        async def reward(completions, **kwargs):
+            scores = torch.tensor(trl_kit.letters(completions), device=device)
+            return (scores * torch.full([1], 0.5)).tolist()
+
+        trainers.append(trl_kit.grpo(device, callbacks, reward))
+        return trainers[-1]
+
+    async def modes():
+        return torch.overrides._get_current_function_mode_stack()
+
+    assert kit.assert_repaired(build, simulated_device)[0].function == "reward"
+    assert not asyncio.run_coroutine_threadsafe(modes(), trainers[-1].async_loop).result()

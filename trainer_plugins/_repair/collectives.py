@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import handle_torch_function, has_torch_function
 
 from .._frames import layers_of
-from .._patching import Patches
 from .call import Call, Plan, Slot
 from .operations import is_distributed
 
 # Each collective, and the position of the argument that it writes to.
-_WRITTEN: dict[str, int | None] = {
+WRITTEN: dict[str, int | None] = {
     **dict.fromkeys(("send", "isend")),
     **dict.fromkeys(("recv", "irecv", "broadcast", "reduce", "scatter"), 0),
     **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "all_to_all", "all_to_all_single"), 0),
@@ -26,7 +24,7 @@ _WRITTEN: dict[str, int | None] = {
 # The mode is handed the outermost decorator's function in some versions, an inner one in others.
 COLLECTIVES = {
     layer: name
-    for name in _WRITTEN
+    for name in WRITTEN
     if hasattr(dist, name)
     for layer in layers_of(getattr(dist, name))
 }
@@ -82,7 +80,7 @@ def plan_collective(call: Call, home: torch.device, *, always_device: bool) -> P
     elif takes_host_tensors(group) and not always_device:
         return None
     moves = {slot: home for slot, tensor in operands.items() if tensor.device != home}
-    position = _WRITTEN[name]
+    position = WRITTEN[name]
     written = () if position is None else (position, parameters[position])
     return Plan("collective", name, operands, moves, tuple(s for s in moves if s.key in written))
 
@@ -126,18 +124,3 @@ class PendingWork:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)
-
-
-def expose_to_modes(patches: Patches) -> None:
-    """Before torch 2.13, most collectives do not tell a mode that they are called."""
-    for name in _WRITTEN.keys() - {"isend", "irecv"}:  # P2POp compares those two by identity
-        function = getattr(dist, name, None)
-        if function and "handle_torch_function" not in inspect.unwrap(function).__code__.co_names:
-            patches.wrap(dist, name, _through_modes)
-
-
-def _through_modes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    tensors = tuple(Call(original, args, kwargs).tensors().values())
-    if has_torch_function(tensors) and all(type(tensor) is torch.Tensor for tensor in tensors):
-        return handle_torch_function(original, tensors, *args, **kwargs)
-    return original(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Keeps a repairer on for the length of a run, in backward and in DataParallel's threads too."""
 
+import asyncio
 import functools
 import os
 import sys
@@ -12,8 +13,8 @@ from torch import nn
 
 from .._patching import Patches, SharedPatches
 from .backward import HOOK_REGISTRATIONS, UserFunctions, has_user_hooks, notice_module_hook
-from .collectives import expose_to_modes
 from .compiled import is_tracing
+from .expose import expose_to_modes
 from .gates import Gates, rebind_in_replica
 from .mode import RepairMode, active_mode, run_under, swap_mode
 from .repairer import Repairer
@@ -42,6 +43,11 @@ class Watch:
     def __exit__(self, *exception: object) -> None:
         self._exits.close()
 
+    def extend_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Repair on the thread that runs `loop` too, in all that is scheduled from now on."""
+        _set_mode_of(loop, RepairMode(self.mode.repairer))
+        self._exits.callback(_set_mode_of, loop, None)
+
     def step_aside_in(self, models: Iterable[nn.Module]) -> None:
         """Stop watching the parts of `models` that are library code, once they have run clean."""
         if not Repairer.surveyor:
@@ -51,6 +57,11 @@ class Watch:
         self._gates.remove()
         self._gates.install(models)
         self.mode.repairer.must_watch_backward |= has_user_hooks(models)
+
+
+def _set_mode_of(loop: asyncio.AbstractEventLoop, mode: RepairMode | None) -> None:
+    if not loop.is_closed():
+        loop.call_soon_threadsafe(swap_mode, mode)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Runs a trainer's methods with the repairs on. Each public method wraps one of the trainer's."""
 
+import asyncio
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
@@ -66,7 +67,12 @@ class Runner:
             patches.set(self, "_is_running", True)
             stack.enter_context(placing_with(self.batches))
             if self._is_needed(self.repairer.home):
-                patches.set(self, "_watch", stack.enter_context(Watch(self.repairer)))
+                watch = stack.enter_context(Watch(self.repairer))
+                patches.set(self, "_watch", watch)
+                # GRPO and RLOO run async rewards and tools there. `check` covers every thread.
+                loop = vars(self._trainer).get("async_loop")
+                if isinstance(loop, asyncio.AbstractEventLoop) and not Repairer.surveyor:
+                    watch.extend_to(loop)
             self._has_stepped = False
             yield
 
