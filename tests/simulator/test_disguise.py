@@ -1,16 +1,19 @@
 """Code that was written for a GPU runs as it is."""
 
 import io
+import re
 
 import pytest
 import torch
 import transformers
 from test_lifecycle import in_a_thread
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import kit
 from trainer_plugins.simulator import SimulatorError, simulate
+from trainer_plugins.simulator._unsupported import as_simulator_error
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +39,15 @@ def under_a_default_device():
         return torch.ones(1) + nn.Linear(1, 1).weight
 
 
+def under_a_default_tensor_type():
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    try:
+        return torch.ones(1)
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
 @pytest.mark.parametrize(
     ("make", "index"),
     [
@@ -62,6 +74,7 @@ def under_a_default_device():
         (lambda: torch.compile(lambda: torch.ones(1, device="cuda"), fullgraph=True)(), 0),
         (with_second_current, 1),
         (under_a_default_device, 1),
+        (under_a_default_tensor_type, 0),
     ],
 )
 def test_ways_to_name_a_gpu(make, index):
@@ -86,6 +99,42 @@ def test_the_usual_questions():
     assert start.elapsed_time(end) >= 0
 
 
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_a_choice_of_cudas_attention_kernels(kernel):
+    def attend(x):
+        torch.manual_seed(0)
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    x = torch.randn(1, 2, 4, 8)
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        actual = attend(x.cuda())
+    torch.testing.assert_close(actual.cpu(), attend(x))
+
+
+def test_flex_attention_and_an_offloaded_cache(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        kit.save_checkpoint(tmp_path), device_map="cuda", attn_implementation="flex_attention"
+    )
+    ids = torch.tensor([[3, 4]])
+    tokens = model.generate(ids.cuda(), max_new_tokens=3, cache_implementation="offloaded")
+    assert tokens.tolist() == kit.llama().generate(ids, max_new_tokens=3).tolist()
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda: torch.cuda.CUDAGraph(), "part of torch.cuda .*CUDAGraph"),
+        (lambda: torch.cuda.nccl.version(), "part of torch.cuda .*nccl.version"),
+        (lambda: torch.eye(2).cuda().to_sparse_csr(), "sparse_csr tensors cannot"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_end_of_the_disguise_is_not_blamed_on_the_script(use, words):
+    with pytest.raises((RuntimeError, AttributeError)) as caught:
+        use()
+    assert re.search(words, str(as_simulator_error(caught.value)))
+
+
 def test_cuda_in_recomputation():
     x = torch.ones(1, device="cuda", requires_grad=True)
     checkpoint(lambda x: (x * torch.ones(1).cuda()).square(), x, use_reentrant=False).backward()
@@ -100,6 +149,7 @@ def test_a_mixed_precision_loop(legacy):
     scaler = torch.cuda.amp.GradScaler(8.0) if legacy else torch.amp.GradScaler(init_scale=8.0)
     with torch.cuda.amp.autocast() if legacy else torch.autocast("cuda"):
         assert torch.is_autocast_enabled()
+        assert torch.get_autocast_gpu_dtype() == torch.float16
         output = layer(torch.ones(2).cuda())
     scaler.scale(output.float().sum()).backward()
     scaler.step(optimizer)

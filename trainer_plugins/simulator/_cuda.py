@@ -25,8 +25,9 @@ _RUNTIME_NAMES = """
     max_memory_reserved memory_stats memory_summary mem_get_info reset_peak_memory_stats
     reset_max_memory_allocated reset_accumulated_memory_stats is_bf16_supported get_device_name
     get_device_capability get_device_properties Event Stream stream current_stream default_stream
-    set_stream is_current_stream_capturing
+    set_stream is_current_stream_capturing utilization set_sync_debug_mode
 """
+_LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
 _TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
 
 
@@ -46,9 +47,7 @@ class _Disguise(TorchFunctionMode):
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
         if len(args) > 1 and getattr(func, "__name__", "") in ("to", "_parse_to", "type"):
-            if func is torch.Tensor.type and (
-                legacy := re.search(r"torch\.cuda\.(\w+)", str(args[1]))
-            ):
+            if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
                 return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
             args = tuple(map(translate, args))
         if not kwargs:
@@ -96,6 +95,12 @@ def _autocast_query(original: Callable[..., Any], device_type: str = "cuda") -> 
     return original(NAME if device_type == "cuda" else device_type)
 
 
+def _set_default_tensor_type(original: Callable[[Any], None], t: Any) -> None:
+    legacy = _LEGACY_TYPE.search(str(t))
+    torch.set_default_device("cuda" if legacy else None)
+    original(getattr(torch, legacy[1]) if legacy else t)
+
+
 def _restore_location(original: Callable[..., Any], storage: Any, location: str) -> Any:
     return original(storage, str(translate(location)))
 
@@ -130,6 +135,7 @@ def disguise_as_cuda(patches: Patches, stack: contextlib.ExitStack) -> None:
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 patches.set(module, name, _stand_in(name))
+    patches.set(torch, "Stream", _runtime.Stream)  # only here, since Dynamo needs the real one
     for name in ("is_available", "is_initialized"):
         patches.set(torch.cuda, name, lambda: not _is_asked_by_torch())
     patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)
@@ -145,6 +151,8 @@ def disguise_as_cuda(patches: Patches, stack: contextlib.ExitStack) -> None:
     patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
     patches.wrap(torch, "is_autocast_enabled", _autocast_query)
     patches.wrap(torch, "get_autocast_dtype", _autocast_query)
+    patches.set(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     patches.wrap(torch.serialization, "default_restore_location", _restore_location)
     patches.wrap(torch.serialization, "location_tag", _location_tag)
     _private.wrap_default_device(patches, _translating("device", 1))

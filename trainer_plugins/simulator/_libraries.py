@@ -90,8 +90,8 @@ def _adapt_arguments(patches: Patches, module: Any) -> None:
             patches.set(module, name, lambda: True)
 
 
-def _without_flash(implementation: Any) -> Any:
-    if "flash" not in str(implementation):
+def _simulable_attention(implementation: Any) -> Any:
+    if not any(kind in str(implementation) for kind in ("flash", "flex")):
         return implementation
     note(f"attn_implementation={implementation!r} runs as SDPA")
     return "sdpa"
@@ -100,7 +100,7 @@ def _without_flash(implementation: Any) -> Any:
 def _adapt_models(patches: Patches, module: Any) -> None:
     def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if "attn_implementation" in kwargs:
-            kwargs["attn_implementation"] = _without_flash(kwargs["attn_implementation"])
+            kwargs["attn_implementation"] = _simulable_attention(kwargs["attn_implementation"])
         if isinstance(device_map := kwargs.get("device_map"), dict):
             kwargs["device_map"] = {name: _index(place) for name, place in device_map.items()}
         elif device_map is not None:
@@ -114,7 +114,7 @@ def _adapt_models(patches: Patches, module: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        return original(model, _without_flash(attn_implementation), *args, **kwargs)
+        return original(model, _simulable_attention(attn_implementation), *args, **kwargs)
 
     patches.wrap(module.PreTrainedModel, "from_pretrained", load)
     if hasattr(module.PreTrainedModel, "_check_and_adjust_attn_implementation"):

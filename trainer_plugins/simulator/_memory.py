@@ -63,6 +63,8 @@ def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
         with Patches() as patches:  # torch makes a sparse tensor on the current device
             patches.set(machine, "current", device.index)
             return _private.sparse_like(host, *parts)
+    if host.layout != torch.strided:
+        raise SimulatorError(f"{host.layout} tensors cannot be simulated: use .to_sparse_coo().")
     if host.is_nested:
         return _private.nested_like(host, on_device(host.values(), device))
     return rebind(_private.make_alias(torch.Tensor, _blank(device, host.dtype)), host)

@@ -71,6 +71,7 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 
 init = empty_cache = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
 reset_peak_memory_stats = reset_max_memory_allocated = reset_accumulated_memory_stats = _do_nothing
+set_sync_debug_mode = _do_nothing
 # The devices draw from the CPU's random stream, which is why a run keeps the CPU's numbers.
 manual_seed = manual_seed_all = set_rng_state = set_rng_state_all = _do_nothing
 
@@ -90,7 +91,7 @@ def memory_allocated(device: Any = None) -> int:
     return 0
 
 
-max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
+max_memory_allocated = memory_reserved = max_memory_reserved = utilization = memory_allocated
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:

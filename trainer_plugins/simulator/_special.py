@@ -1,9 +1,11 @@
 """Operators that CUDA has and the CPU lacks, or that torch routes by device type."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import _private, _rules
 from ._kernels import register_kernels, run_on_host
@@ -49,6 +51,13 @@ def _gru_cell(
     return (hidden - new) * (input_update + hidden_update).sigmoid() + new, new
 
 
+def _with_math_attention() -> AbstractContextManager[Any]:
+    """A script may allow only kernels that CUDA has for its inputs, and the CPU has not."""
+    if torch.backends.cuda.math_sdp_enabled():
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -59,7 +68,7 @@ def _attention(
     **options: Any,
 ) -> Tensor:
     """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
-    with _private.without_modes():
+    with _private.without_modes(), _with_math_attention():
         tensors = [query, key, value, *([] if mask is None else [mask])]
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
         real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]

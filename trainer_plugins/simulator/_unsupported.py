@@ -1,11 +1,13 @@
 """Libraries that need a real GPU, and so get a message in place of a stack trace."""
 
+import itertools
 import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._frames import package_of
 from .._patching import Patches
 from ._state import SimulatorError
 
@@ -27,15 +29,19 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
     """What to say instead of `error`, if the simulation is its cause and not the script."""
     if isinstance(error, SimulatorError):
         return error
-    folders = {
-        part
-        for frame in traceback.extract_tb(error.__traceback__)
-        for part in Path(frame.filename).parts[-4:-1]
-    }
+    frames = traceback.extract_tb(error.__traceback__)
+    folders = {part for frame in frames for part in Path(frame.filename).parts[-4:-1]}
     for name in _WAYS_AROUND:
         is_missing = isinstance(error, ImportError) and re.search(rf"\b{name}\b", str(error), re.I)
         if is_missing or name.lower() in folders:
             return _cannot_simulate(name)
+    for caller, frame in itertools.pairwise(frames):
+        is_torch_cuda = Path(frame.filename).parts[-3:-1] == ("torch", "cuda")
+        if is_torch_cuda and package_of(frames[-1].filename) == "torch":
+            return SimulatorError(
+                f"{caller.filename}:{caller.lineno} uses a part of torch.cuda that cannot be "
+                f"simulated: `{caller.line}` raised {error!r}. Check the script without it."
+            )
     return as_simulator_error(error.__cause__) if error.__cause__ else None
 
 
