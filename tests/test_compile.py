@@ -54,6 +54,22 @@ def test_a_mismatch_in_a_compiled_model_is_repaired_without_recompiling(device):
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(Repairer.run)
 
 
+class Average(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        self.running_mean = self.running_mean * 0.5 + x
+        return self.running_mean + 1
+
+
+def test_a_module_that_assigns_a_buffer_is_compiled_once_for_all_runs(device):
+    torch._dynamo.reset()
+    counters.clear()
+    compiled = torch.compile(Average(1).to(device), backend="eager", fullgraph=True)
+    for expected in (2, 2.5, 2.75):
+        with kit.repairing(device):
+            assert compiled(torch.ones(1, device=device)).item() == expected
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 def test_a_kept_key_adds_no_graph_break(device):
     torch._dynamo.reset()
     lengths = kept(torch.ones(2))

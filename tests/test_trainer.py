@@ -130,6 +130,22 @@ def test_a_stock_model_that_is_changed_after_it_was_trusted(change, device):
     assert len(kit.assert_repaired(build, device)) == 1
 
 
+def shift_on_the_host(norm):
+    norm.running_mean = torch.ones(16)
+
+
+@pytest.mark.parametrize("change", [shift_on_the_host, nn.Module.cpu])
+def test_a_buffer_that_leaves_the_device_after_it_was_trusted(change, device):
+    def build(device, callbacks):
+        model = kit.llama()
+        norm = nn.BatchNorm1d(16, affine=False)
+        model.model.norm = nn.Sequential(nn.Flatten(0, 1), norm, nn.Unflatten(0, (2, 6)))
+        late = EachStep(lambda model, step: step == 3 and change(norm))
+        return kit.trainer(device, model=model, callbacks=[*callbacks, late], max_steps=5)
+
+    assert len(kit.assert_repaired(build, device)) == 1
+
+
 @pytest.mark.parametrize("owner", ["class", "instance"])
 def test_a_forward_that_is_replaced_after_it_was_trusted(owner, device, monkeypatch):
     def build(device, callbacks):

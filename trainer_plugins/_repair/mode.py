@@ -74,6 +74,12 @@ def swap_mode(mode: RepairMode | None, position: int = sys.maxsize) -> Position:
 
     Returns the arguments that undo it.
     """
+    depth = _C._len_torch_function_stack()
+    if depth == 0 or (depth == 1 and type(_C._get_function_stack_at(0)) is RepairMode):
+        alone = _C._pop_torch_function_stack() if depth else None  # the usual case, made quick
+        if mode is not None:
+            _C._push_on_torch_function_stack(mode)
+        return alone, 0 if depth else position
     stack = []
     while _C._len_torch_function_stack():
         stack.append(_C._pop_torch_function_stack())

@@ -11,7 +11,7 @@ import torch
 from .._config import DevicePlacementConfig
 from .._frames import frames, is_stock, package_of
 from .._report import DeviceMismatchError, Finding, Report, own_ranks
-from . import collectives, modules
+from . import collectives, modules, trust
 from .call import Call, Plan
 from .explain import Explanation, describe, explain, public_name, show
 from .operations import is_distributed, plan_operation
@@ -93,6 +93,8 @@ class Repairer:
             self.must_watch_backward |= not all(
                 map(is_stock, (*call.args[1:], *call.kwargs.values()))
             )
+        elif name == "__set__":  # as in `parameter.data = other`
+            trust.notice_move()
         limit = self.config.max_copy_mib * 2**20
         plan = plan_operation(call, self.home, limit)
         if plan is not None and self._moved_a_module(plan, limit):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from itertools import islice, repeat, starmap
+from itertools import chain, islice, repeat, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._frames import is_stock, is_stock_class
 
-Layout = tuple[torch.device | None, ...]
+Layout = frozenset[tuple[int, torch.device | None]]  # a set, since that keeps its hash
 
 
 class Signature(NamedTuple):
@@ -22,8 +22,8 @@ class Signature(NamedTuple):
     layout: Layout
 
     def devices(self) -> set[torch.device]:
-        kinds = (*self.layout, *(kind for _, kind in self.arguments))
-        return {kind for kind in kinds if isinstance(kind, torch.device)}
+        pairs = self.layout | self.arguments
+        return {kind for _, kind in pairs if isinstance(kind, torch.device)}
 
 
 Verdicts = dict[Signature, bool]
@@ -37,6 +37,13 @@ _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device
 _verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], Verdicts]] = (
     weakref.WeakKeyDictionary()
 )
+_moves = 0  # counted, since reading every tensor's device at each step is slow
+
+
+def notice_move() -> None:
+    """Some module's tensor may be on another device from now on."""
+    global _moves
+    _moves += 1
 
 
 def verdicts_for(module: nn.Module) -> Verdicts:
@@ -101,14 +108,7 @@ class Fingerprint:
         self._hooks = [*_GLOBAL_HOOKS, *hooks]
         self._hook_counts, self._next_hook_id = list(map(len, self._hooks)), RemovableHandle.next_id
 
-        # By slot and not by tensor: assignment and functional_call put other tensors there.
-        self._tensor_slots = [
-            (table, name)
-            for part in parts
-            for table in (part._parameters, part._buffers, vars(part))
-            for name, value in table.items()
-            if table is not vars(part) or isinstance(value, torch.Tensor)
-        ]
+        self._layout: tuple[int, Layout] = -1, frozenset()
 
     def _shape(self) -> tuple[list[Any], ...]:
         return list(map(type, self._parts)), list(map(len, self._attributes))
@@ -133,6 +133,12 @@ class Fingerprint:
 
     def layout(self) -> Layout:
         """Where the subtree's tensors are now."""
-        tensors = starmap(dict.get, self._tensor_slots)
-        with torch._C.DisableTorchFunction():
-            return tuple(map(getattr, tensors, repeat("device"), repeat(None)))
+        if self._layout[0] != (moves := _moves):
+            tables: list[Any] = [
+                t for part in self._parts for t in (part._parameters, part._buffers)
+            ]
+            tensors = chain.from_iterable(map(dict.values, tables))
+            with torch._C.DisableTorchFunction():
+                devices = map(getattr, tensors, repeat("device"), repeat(None))
+                self._layout = moves, frozenset(enumerate(devices))
+        return self._layout[1]

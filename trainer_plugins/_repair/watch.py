@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .._patching import Patches, SharedPatches
+from . import trust
 from .backward import HOOK_REGISTRATIONS, UserFunctions, has_user_hooks, notice_module_hook
 from .compiled import is_tracing
 from .expose import expose_to_modes
@@ -19,6 +20,11 @@ from .gates import Gates, rebind_in_replica
 from .mode import RepairMode, active_mode, run_under, swap_mode
 from .repairer import Repairer
 
+# Assignment, `.to()` and functional_call change a module's tensors through these.
+_MOVERS = (
+    *((nn.Module, name) for name in ("register_parameter", "register_buffer", "_apply")),
+    (nn.utils._named_member_accessor, "swap_tensor"),
+)
 _watches: list["Watch"] = []
 
 
@@ -80,6 +86,8 @@ def _install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "parallel_apply", _parallel_apply)
     for name in HOOK_REGISTRATIONS:
         patches.wrap(nn.Module, name, notice_module_hook)
+    for owner, name in _MOVERS:
+        patches.set(owner, name, _noticing_moves(getattr(owner, name)))
     expose_to_modes(patches)
 
 
@@ -93,6 +101,17 @@ def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if watch.mode.repairer.must_watch_backward:
             return run_under(watch.mode, run, *args, **kwargs)
     return run(*args, **kwargs)
+
+
+@functools.cache  # Dynamo guards on the wrapper, and would recompile for a new one in each run
+def _noticing_moves(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            trust.notice_move()
+        return original(*args, **kwargs)
+
+    return wrapper
 
 
 def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
