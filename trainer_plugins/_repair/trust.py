@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._frames import is_stock, is_stock_class
 
-Layout = frozenset[tuple[int, torch.device | None]]  # a set, since that keeps its hash
+Layout = str  # the device of each tensor, as text: that is quick to hash and to compare
 
 
 class Signature(NamedTuple):
@@ -21,9 +21,9 @@ class Signature(NamedTuple):
     arguments: frozenset[tuple[Any, Any]]  # by key, the devices of tensors and the types of others
     layout: Layout
 
-    def devices(self) -> set[torch.device]:
-        pairs = self.layout | self.arguments
-        return {kind for _, kind in pairs if isinstance(kind, torch.device)}
+    def devices(self) -> set[str]:
+        given = {str(kind) for _, kind in self.arguments if isinstance(kind, torch.device)}
+        return given | set(self.layout.split())
 
 
 Verdicts = dict[Signature, bool]
@@ -108,7 +108,7 @@ class Fingerprint:
         self._hooks = [*_GLOBAL_HOOKS, *hooks]
         self._hook_counts, self._next_hook_id = list(map(len, self._hooks)), RemovableHandle.next_id
 
-        self._layout: tuple[int, Layout] = -1, frozenset()
+        self._layout: tuple[int, Layout] = -1, ""
 
     def _shape(self) -> tuple[list[Any], ...]:
         return list(map(type, self._parts)), list(map(len, self._attributes))
@@ -139,6 +139,6 @@ class Fingerprint:
             ]
             tensors = chain.from_iterable(map(dict.values, tables))
             with torch._C.DisableTorchFunction():
-                devices = map(getattr, tensors, repeat("device"), repeat(None))
-                self._layout = moves, frozenset(enumerate(devices))
+                devices = map(getattr, tensors, repeat("device"), repeat(""))
+                self._layout = moves, " ".join(map(str, devices))
         return self._layout[1]
