@@ -123,14 +123,18 @@ def test_flex_attention_and_an_offloaded_cache(tmp_path):
 @pytest.mark.parametrize(
     ("use", "words"),
     [
-        (lambda: torch.cuda.CUDAGraph(), "part of torch.cuda .*CUDAGraph"),
-        (lambda: torch.cuda.nccl.version(), "part of torch.cuda .*nccl.version"),
+        pytest.param(
+            lambda: torch.cuda.CUDAGraph(),
+            "part of torch.cuda .*CUDAGraph",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU would make one"),
+        ),
+        (lambda: torch.cuda.can_device_access_peer(0, 1), "part of torch.cuda .*access_peer"),
         (lambda: torch.eye(2).cuda().to_sparse_csr(), "sparse_csr tensors cannot"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_the_end_of_the_disguise_is_not_blamed_on_the_script(use, words):
-    with pytest.raises((RuntimeError, AttributeError)) as caught:
+    with pytest.raises((RuntimeError, AssertionError)) as caught:
         use()
     assert re.search(words, str(as_simulator_error(caught.value)))
 

@@ -70,7 +70,7 @@ def signature(
             pending.extend(zip(repeat(key), value))
         elif isinstance(value, Mapping):
             pending.extend(zip(repeat(key), value.values()))
-        elif not callable(value):  # a key-value cache, say
+        elif not isinstance(value, type):  # a key-value cache, say
             pending.extend(zip(repeat(key), getattr(value, "__dict__", {}).values()))
     return Signature(module.training, frozenset(found), layout)
 

@@ -1,6 +1,5 @@
 """Libraries that need a real GPU, and so get a message in place of a stack trace."""
 
-import itertools
 import re
 import traceback
 from collections.abc import Callable
@@ -35,9 +34,10 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
         is_missing = isinstance(error, ImportError) and re.search(rf"\b{name}\b", str(error), re.I)
         if is_missing or name.lower() in folders:
             return _cannot_simulate(name)
-    for caller, frame in itertools.pairwise(frames):
-        is_torch_cuda = Path(frame.filename).parts[-3:-1] == ("torch", "cuda")
-        if is_torch_cuda and package_of(frames[-1].filename) == "torch":
+    if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
+        caller, *below = frames[callers[-1] :]
+        in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)
+        if in_cuda or str(error).startswith("CUDA error:"):  # a CUDA build raises from C++
             return SimulatorError(
                 f"{caller.filename}:{caller.lineno} uses a part of torch.cuda that cannot be "
                 f"simulated: `{caller.line}` raised {error!r}. Check the script without it."
