@@ -67,7 +67,6 @@ def _align(options: argparse.Namespace) -> int:
 
 
 def _could_not_compare(failure: Failure) -> int:
-    if failure.details:
-        print(f"\n{failure.details.rstrip()}", file=sys.stderr)
+    failure.print_details()
     print(f"trainer-plugins: could not compare: {failure.message}", file=sys.stderr)
     return UNCOMPARED

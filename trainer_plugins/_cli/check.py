@@ -85,8 +85,8 @@ def _check(options: argparse.Namespace) -> int:
 
 def _present(report: Report, failure: Failure | None) -> int:
     found = counted(len(report.findings), "device mismatch", "es")
-    if failure and failure.details:
-        print(f"\n{failure.details.rstrip()}", file=sys.stderr, flush=True)
+    if failure:
+        failure.print_details()
     if report.findings:
         print(f"\n{report}\n", flush=True)
     if failure is None:

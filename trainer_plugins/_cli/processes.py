@@ -28,6 +28,10 @@ class Failure:
     is_mismatch: bool = False
     time: float = dataclasses.field(default_factory=time.time)
 
+    def print_details(self) -> None:
+        if self.details:
+            print(f"\n{self.details.rstrip()}", file=sys.stderr, flush=True)
+
 
 class JobError(Exception):
     """Ends a job with a failure that is already put into words."""

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from .._frames import layers_of
+from .._groups import backends, is_distributed
 from .call import Call, Plan, Slot
-from .operations import is_distributed
 
 # Each collective, and the position of the argument that it writes to.
 WRITTEN: dict[str, int | None] = {
@@ -41,12 +41,6 @@ _FUNCTIONAL = {
     if hasattr(torch.ops._c10d_functional, name)
 }
 COLLECTIVES |= _FUNCTIONAL
-
-
-def backends(group: Any = None) -> dict[str, str]:
-    """The group's backend for each device type."""
-    pairs = dist.get_backend_config(group).split(",")
-    return dict(pair.split(":") for pair in pairs)
 
 
 def takes_host_tensors(group: Any = None) -> bool:

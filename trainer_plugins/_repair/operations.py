@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._groups import is_distributed
 from . import rules
 from .call import Call, Plan, Slot, size_in_bytes
 
@@ -99,10 +100,6 @@ def _meeting_place(name: str, operands: Operands, home: torch.device, limit: flo
     largest = max(on_devices, key=size_in_bytes)
     is_ours = any(tensor.device == home for tensor in on_devices) or is_distributed()
     return home if is_ours and size_in_bytes(largest) <= limit else largest.device
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _plan_lookup(call: Call, name: str, operands: Operands, limit: float) -> Plan | None:

@@ -10,11 +10,12 @@ import torch
 
 from .._config import DevicePlacementConfig
 from .._frames import frames, is_stock, package_of
+from .._groups import is_distributed
 from .._report import DeviceMismatchError, Finding, Report, own_ranks
 from . import collectives, modules, trust
 from .call import Call, Plan
 from .explain import Explanation, describe, explain, public_name, show
-from .operations import is_distributed, plan_operation
+from .operations import plan_operation
 from .source import Site
 
 # A frame of one of these means that backward will run this code again, or its counterpart.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from .._frames import is_stock, is_stock_class
+from .._groups import is_distributed
 from .._repair.collectives import has_one_backend_for_all
 from .._repair.compiled import is_tracing
 from .._repair.explain import Explanation, describe, explain_collective
 from .._repair.mode import active_mode, run_under, swap_mode
-from .._repair.operations import is_distributed
 from .._repair.repairer import Repairer
 from .._repair.source import Site
 

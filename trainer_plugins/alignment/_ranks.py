@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from .._groups import world_size
 from ._tensors import own_rank
 
 Result = TypeVar("Result")
@@ -17,7 +18,7 @@ class Ranks:
     the others waiting."""
 
     def __init__(self, timeout: float) -> None:
-        self.count = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        self.count = world_size()
         self.own = own_rank() if self.count > 1 else 0
         limit = datetime.timedelta(seconds=timeout)
         self._group = dist.new_group(backend="gloo", timeout=limit) if self.count > 1 else None

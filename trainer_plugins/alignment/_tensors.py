@@ -4,6 +4,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._groups import is_distributed
+
 
 def assert_aligned(
     name: str,
@@ -26,8 +28,7 @@ def assert_aligned(
 
 
 def own_rank() -> int:
-    is_distributed = dist.is_available() and dist.is_initialized()
-    return dist.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if is_distributed() else int(os.environ.get("RANK", 0))
 
 
 def whole(value: Any) -> Any:

@@ -5,11 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._groups import backends, world_size
 from ._common import compute_device
-
-
-def _ranks(group: "dist.ProcessGroup | None") -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
 def total_weight(
@@ -21,11 +18,11 @@ def total_weight(
     ]
     device = compute_device(sums)
     total = torch.stack([part.to(device) for part in sums]).sum() if sums else torch.zeros(())
-    if _ranks(group) == 1:
+    if world_size(group) == 1:
         return total
     # The same backend on every rank, wherever each one's weights are.
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    if set(backends.values()) != {"gloo"} and (kinds := backends.keys() - {"cpu"}) and total.is_cpu:
+    by_type = backends(group)
+    if set(by_type.values()) != {"gloo"} and (kinds := by_type.keys() - {"cpu"}) and total.is_cpu:
         total = total.to(torch.device(kind := kinds.pop(), getattr(torch, kind).current_device()))
     return _SumOverRanks.apply(total, group)
 
@@ -57,4 +54,4 @@ def normalize_loss(
         )
     device = compute_device((losses, total))
     total = total.to(device).reshape(())
-    return losses.sum().to(device) * _ranks(group) / torch.where(total == 0, 1, total)
+    return losses.sum().to(device) * world_size(group) / torch.where(total == 0, 1, total)

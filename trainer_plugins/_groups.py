@@ -1,0 +1,19 @@
+"""Questions about process groups, which may not exist."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size(group: Any = None) -> int:
+    return dist.get_world_size(group) if is_distributed() else 1
+
+
+def backends(group: Any = None) -> dict[str, str]:
+    """The group's backend for each device type."""
+    pairs = dist.get_backend_config(group).split(",")
+    return dict(pair.split(":") for pair in pairs)
