@@ -17,7 +17,7 @@ import transformers
 
 import trainer_plugins
 from trainer_plugins import attach
-from trainer_plugins._trainers.runner import Runner
+from trainer_plugins._hf.runner import Runner
 from trainer_plugins.simulator import counts, simulate
 
 from .timing import duration, interleave, ratio

@@ -15,9 +15,10 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from trainer_plugins import DevicePlacementCallback, DevicePlacementConfig
+from trainer_plugins._findings.ledger import Ledger
+from trainer_plugins._findings.report import Report
 from trainer_plugins._repair.repairer import Repairer
-from trainer_plugins._repair.watch import Watch
-from trainer_plugins._report import Report
+from trainer_plugins._repair.watching.watch import Watch
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -144,10 +145,10 @@ def assert_repaired(build, device, *, run=trained, fails_with=REFUSAL, **options
 @contextlib.contextmanager
 def repairing(device, **options):
     """The repairs alone, with no trainer. Yields the report."""
-    repairer = Repairer(DevicePlacementConfig(**options), Report(), lambda finding: None)
-    repairer.home = device
+    repairer = Repairer(DevicePlacementConfig(**options), Ledger(Report(), lambda finding: None))
+    repairer.device = device
     with Watch(repairer):
-        yield repairer.report
+        yield repairer.ledger.report
 
 
 def python(*arguments, cwd=ROOT, **environment):

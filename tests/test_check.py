@@ -11,8 +11,9 @@ import pytest
 import transformers
 
 import kit
-from trainer_plugins._patching import Patches
-from trainer_plugins._trainers.shrink import shrink_models
+from trainer_plugins._base.patching import Patches
+from trainer_plugins._base.stand_ins import install
+from trainer_plugins._check import shrink
 
 
 @pytest.fixture
@@ -233,7 +234,7 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
     )
     auto = {"bert": "MaskedLM", "t5": "Seq2SeqLM"}.get(name, "CausalLM")
     with Patches() as patches:
-        shrink_models(patches, keep_width=keep_width)
+        install(patches, shrink.stand_ins(keep_width=keep_width))
         model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(tmp_path)
     batch = kit.collate(kit.examples(2))
     assert model(**batch).logits.shape == (2, 6, 500)

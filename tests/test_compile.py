@@ -5,7 +5,7 @@ from torch._dynamo.utils import counters
 
 import kit
 from trainer_plugins import DevicePlacementCallback
-from trainer_plugins._kept import kept
+from trainer_plugins._batch.kept import kept
 from trainer_plugins._repair.repairer import Repairer
 
 

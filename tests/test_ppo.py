@@ -11,7 +11,7 @@ from test_trainer import Scaled
 
 import kit
 from trainer_plugins import DeviceCollator, attach
-from trainer_plugins.simulator._libraries import _forget_accelerate_state
+from trainer_plugins.simulator._stand_ins.devices import forget_accelerate_state
 
 trl = pytest.importorskip("trl")
 IS_STEPPED = hasattr(getattr(trl, "PPOTrainer", None), "step")
@@ -21,7 +21,7 @@ QUERIES = [row["input_ids"] for row in kit.examples(2)]
 
 def stepped_trainer(device):
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # the simulator restores it
-    _forget_accelerate_state()
+    forget_accelerate_state()
     sizes = (
         {"mini_batch_size": 1}
         if hasattr(trl.PPOConfig, "mini_batch_size")

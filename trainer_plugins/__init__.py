@@ -1,23 +1,30 @@
 """Find and repair device mismatches in Hugging Face Trainer and TRL runs."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import alignment, losses, simulator
-    from ._callback import DevicePlacementCallback, attach
+    from ._arguments import DevicePlacementArguments
+    from ._base.options import DevicePlacementConfig
+    from ._batch.placement import place
+    from ._callback import Attachment, DevicePlacementCallback, attach
     from ._collator import DeviceCollator
-    from ._config import DevicePlacementArguments, DevicePlacementConfig
-    from ._placement import place
-    from ._report import DeviceMismatchError
+    from ._findings.errors import DeviceMismatchError
+    from ._findings.finding import Finding
+    from ._findings.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Attachment",
     "DeviceCollator",
     "DeviceMismatchError",
     "DevicePlacementArguments",
     "DevicePlacementCallback",
     "DevicePlacementConfig",
+    "Finding",
+    "Report",
     "alignment",
     "attach",
     "losses",
@@ -26,22 +33,28 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `--help` and the pytest plugin do not import torch.
-_HOMES = {
+_MODULES = {
+    "Attachment": "_callback",
     "DeviceCollator": "_collator",
-    "DeviceMismatchError": "_report",
-    "DevicePlacementArguments": "_config",
+    "DeviceMismatchError": "_findings.errors",
+    "DevicePlacementArguments": "_arguments",
     "DevicePlacementCallback": "_callback",
-    "DevicePlacementConfig": "_config",
+    "DevicePlacementConfig": "_base.options",
+    "Finding": "_findings.finding",
+    "Operand": "_findings.finding",  # not public, but stored pickles name it
+    "Report": "_findings.report",
     "attach": "_callback",
-    "place": "_placement",
+    "place": "_batch.placement",
 }
+# Stored pickles, such as training_args.bin, look for their classes in these two modules.
+_sys.modules[f"{__name__}._config"] = _sys.modules[f"{__name__}._report"] = _sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in __all__ and name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _import_module(f".{_HOMES.get(name, name)}", __name__)
-    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+    module = _import_module(f".{_MODULES.get(name, name)}", __name__)
+    globals()[name] = value = getattr(module, name) if name in _MODULES else module
     return value
 
 

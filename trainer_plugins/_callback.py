@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ._config import KEY, ConfigFile, DevicePlacementConfig, config_from_options
-from ._report import Report
-from ._trainers import discovery
-from ._trainers.plugin import Plugin, plug
+from ._base.options import KEY, ConfigFile, DevicePlacementConfig, config_from_options
+from ._findings.report import Report
+from ._hf import discovery
+from ._hf.plugin import Plugin, plug
 
 
 def _combined(
@@ -37,9 +37,12 @@ class DevicePlacementCallback(TrainerCallback):
         report: What has been found; see `report.findings`.
     """
 
+    _has_options = False  # for callbacks that were pickled without it
+
     def __init__(self, config: DevicePlacementConfig | None = None, **options: Any) -> None:
         self.config: DevicePlacementConfig | None = _combined(config, options)
         self.report = Report()
+        self._has_options = config is not None or bool(options)
         self._join(discovery.trainer_adding_a_callback)  # if the handler was given our class
 
     @classmethod
@@ -66,7 +69,8 @@ class DevicePlacementCallback(TrainerCallback):
         if config is None or (found := find()) is None:
             return None
         trainer, handler = found
-        plugin = plug(trainer, self, config, self.report)
+        has_options = self._has_options or config != DevicePlacementConfig()
+        plugin = plug(trainer, self, config if has_options else None, self.report)
         plugin.follow_handler(handler)
         self.report = plugin.report
         return plugin
@@ -96,7 +100,7 @@ def callback_for(config: DevicePlacementConfig | None) -> DevicePlacementCallbac
 class Attachment:
     """The plugin on one trainer. As a context manager, it detaches on exit."""
 
-    def __init__(self, trainer: Any, config: DevicePlacementConfig) -> None:
+    def __init__(self, trainer: Any, config: DevicePlacementConfig | None) -> None:
         self._plugin = plug(trainer, self, config, Report())
         self.report = self._plugin.report
 
@@ -118,4 +122,6 @@ def attach(trainer: Any, config: DevicePlacementConfig | None = None, **options:
             f"attach() needs a trainer with `accelerator.device` or `args.device`, got "
             f"{type(trainer).__name__}. Pass the trainer itself, after it is built."
         )
-    return Attachment(trainer, _combined(config, options))
+    return Attachment(
+        trainer, None if config is None and not options else _combined(config, options)
+    )

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._config import as_patterns
-from ._trainers.loaders import deliver
+from ._base.options import as_patterns
+from ._hf.loaders import deliver
 
 
 class DeviceCollator:

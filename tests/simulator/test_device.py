@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kit
-from trainer_plugins.simulator import SimulatorError, _private, counts, simulate
+from trainer_plugins.simulator import SimulatorError, counts, simulate
+from trainer_plugins.simulator._backend import private
 
 
 @pytest.fixture
@@ -209,13 +210,13 @@ def test_it_does_not_nest_and_leaves_no_accelerator_behind():
 def test_a_torch_without_the_private_apis_is_named(monkeypatch):
     monkeypatch.delattr(torch._C, "_acc")
     with pytest.raises(SimulatorError, match="torch 2.11 or later"):
-        _private.require_support()
+        private.require_support()
 
 
 def test_another_backend_in_the_slot_is_named(monkeypatch):
     monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "npu")
     with pytest.raises(SimulatorError, match="'npu' backend holds"):
-        _private.require_support()
+        private.require_support()
 
 
 def test_an_operator_with_no_cpu_kernel_is_named(sim):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kit
 from trainer_plugins.simulator import SimulatorError, simulate
-from trainer_plugins.simulator._unsupported import as_simulator_error
+from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._trainers.trl_scripts import installed_scripts
-from .._yaml import ConfigError
+from .._base.yaml_files import ConfigError
+from .._launch.trl_scripts import installed_scripts
 from . import align, check, run, train
 
 _TRL_COMMANDS = ("sft", "dpo", "grpo")  # listed even without TRL, to say how to get them

@@ -2,15 +2,13 @@
 
 import argparse
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from .._report import counted
-from .check import add_rehearsal_arguments
-from .comparison import ParallelRun, SingleRun
-from .processes import Failure, launch, load
-from .script import Script, add_script_arguments
+from .._align.comparison import compare
+from .._findings.finding import counted
+from .._launch.processes import JobError
+from .._launch.script import Script
+from .flags import add_script_arguments, add_short_run_arguments
 
 ALIGNED, DIFFERENT, UNCOMPARED = range(3)
 
@@ -23,7 +21,7 @@ def add_command(commands: Any) -> None:
         description=summary,
         epilog="Exit status: 0 aligned, 1 not aligned, 2 could not compare.",
     )
-    add_rehearsal_arguments(parser, ranks=2)
+    add_short_run_arguments(parser, ranks=2)
     parser.add_argument(
         "--rtol", type=float, default=1e-3, help="relative tolerance (default: 1e-3)"
     )
@@ -36,21 +34,20 @@ def add_command(commands: Any) -> None:
 
 def _align(options: argparse.Namespace) -> int:
     script = Script.find(options.script, options.arguments, options.config)
-    if options.ranks < 2:
-        return _could_not_compare(Failure("--ranks must be 2 or more"))
-    import torch
-
-    on_cpu = torch.cuda.device_count() < options.ranks
-    with tempfile.TemporaryDirectory(prefix="trainer-plugins-", ignore_cleanup_errors=True) as name:
-        directory = Path(name)
-        parallel = ParallelRun(script, options.steps, options.ranks, on_cpu, directory)
-        single = SingleRun(**vars(parallel), rtol=options.rtol, atol=options.atol)
-        for run, ranks in ((parallel, options.ranks), (single, 1)):
-            where = f"{counted(ranks, 'process', 'es')} on {'the CPU' if on_cpu else 'GPUs'}"
-            print(f"trainer-plugins: running as {where}", file=sys.stderr, flush=True)
-            if failure := launch(run, directory / f"ranks-{ranks}", ranks, options.timeout):
-                return _could_not_compare(failure)
-        steps = load(directory / "verdicts")
+    try:
+        steps = compare(
+            script,
+            ranks=options.ranks,
+            steps=options.steps,
+            rtol=options.rtol,
+            atol=options.atol,
+            timeout=options.timeout,
+            announce=lambda text: print(f"trainer-plugins: {text}", file=sys.stderr, flush=True),
+        )
+    except JobError as error:
+        error.failure.print_details()
+        print(f"trainer-plugins: could not compare: {error.failure.message}", file=sys.stderr)
+        return UNCOMPARED
 
     print()
     for number, (losses, problems) in enumerate(steps, start=1):
@@ -64,9 +61,3 @@ def _align(options: argparse.Namespace) -> int:
         return DIFFERENT
     print(f"trainer-plugins: aligned over {counted(len(steps), 'step')}")
     return ALIGNED
-
-
-def _could_not_compare(failure: Failure) -> int:
-    failure.print_details()
-    print(f"trainer-plugins: could not compare: {failure.message}", file=sys.stderr)
-    return UNCOMPARED

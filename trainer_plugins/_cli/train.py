@@ -4,11 +4,13 @@ import argparse
 import os
 from typing import Any
 
-from .._trainers.trl_scripts import PROCESS_COUNT_KEYS
-from .._yaml import ConfigError
-from .processes import torchrun_flags
-from .run import add_simulate_argument, run_with_plugin
-from .script import Script, positive
+from .._base.ranks import local_rank
+from .._base.yaml_files import ConfigError
+from .._launch.processes import torchrun_flags
+from .._launch.script import Script
+from .._launch.trl_scripts import PROCESS_COUNT_KEYS
+from .flags import add_simulate_argument, positive
+from .run import run_with_plugin
 
 
 def add_command(commands: Any, name: str) -> None:
@@ -33,7 +35,7 @@ def add_command(commands: Any, name: str) -> None:
 
 def _train(options: argparse.Namespace) -> int:
     script = Script.of_trl(options.name, options.trl_arguments, options.config)
-    is_launched = os.environ.keys() & {"LOCAL_RANK", "ACCELERATE_MIXED_PRECISION"}
+    is_launched = local_rank() is not None or "ACCELERATE_MIXED_PRECISION" in os.environ
     if is_launched or (processes := _process_count(options, script)) == 1:
         return run_with_plugin(script, options.simulate)
     from torch.distributed.run import main as torchrun

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._findings.finding import Kind
+from .._torch_compat import sparse_indices, sparse_values
+
 
 class Slot(NamedTuple):
     """An argument's position or keyword, and the index within it if it is a list."""
@@ -14,6 +17,8 @@ class Slot(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A torch function and its arguments, before it runs."""
+
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -50,7 +55,7 @@ class Call(NamedTuple):
 class Plan(NamedTuple):
     """How to make a call acceptable to the device."""
 
-    kind: str
+    kind: Kind
     operation: str
     operands: dict[Slot, torch.Tensor]  # those that the device cares about
     moves: dict[Slot, torch.device]
@@ -77,5 +82,5 @@ class Plan(NamedTuple):
 
 def size_in_bytes(tensor: torch.Tensor) -> int:
     if tensor.is_sparse:
-        return size_in_bytes(tensor._indices()) + size_in_bytes(tensor._values())
+        return size_in_bytes(sparse_indices(tensor)) + size_in_bytes(sparse_values(tensor))
     return tensor.numel() * tensor.element_size()

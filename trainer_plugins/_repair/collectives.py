@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._frames import layers_of
-from .._groups import backends, is_distributed
+from .._base.frames import layers_of
+from .._base.groups import backends, is_distributed
+from .._findings.finding import Kind
+from .._torch_compat import functional_collectives, group_named
 from .call import Call, Plan, Slot
 
 # Each collective, and the position of the argument that it writes to.
@@ -30,7 +32,7 @@ COLLECTIVES = {
 }
 # The operators behind torch.distributed._functional_collectives, which return their result.
 _FUNCTIONAL = {
-    getattr(torch.ops._c10d_functional, name): name
+    getattr(functional_collectives, name): name
     for name in (
         "all_reduce",
         "all_gather_into_tensor",
@@ -38,7 +40,7 @@ _FUNCTIONAL = {
         "all_to_all_single",
         "broadcast",
     )
-    if hasattr(torch.ops._c10d_functional, name)
+    if hasattr(functional_collectives, name)
 }
 COLLECTIVES |= _FUNCTIONAL
 
@@ -57,12 +59,12 @@ def _parameters(func: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(func).parameters)
 
 
-def plan_collective(call: Call, home: torch.device, *, always_device: bool) -> Plan | None:
+def plan_collective(call: Call, own_device: torch.device, *, always_device: bool) -> Plan | None:
     operands = call.tensors()
-    if all(tensor.device == home for tensor in operands.values()) or not is_distributed():
+    if all(tensor.device == own_device for tensor in operands.values()) or not is_distributed():
         return None
     if call.func in _FUNCTIONAL:
-        return _plan_functional(call, home)
+        return _plan_functional(call, own_device)
     name, parameters = COLLECTIVES[call.func], _parameters(call.func)
     group = (dict(zip(parameters, call.args, strict=False)) | call.kwargs).get("group")
     if group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -70,28 +72,25 @@ def plan_collective(call: Call, home: torch.device, *, always_device: bool) -> P
     if has_one_backend_for_all(group):
         if len({tensor.device for tensor in operands.values()}) == 1:
             return None
-        home = torch.device("cpu")
+        own_device = torch.device("cpu")
     elif takes_host_tensors(group) and not always_device:
         return None
-    moves = {slot: home for slot, tensor in operands.items() if tensor.device != home}
+    moves = {slot: own_device for slot, tensor in operands.items() if tensor.device != own_device}
     position = WRITTEN[name]
     written = () if position is None else (position, parameters[position])
-    return Plan("collective", name, operands, moves, tuple(s for s in moves if s.key in written))
+    return Plan(Kind.COLLECTIVE, name, operands, moves, tuple(s for s in moves if s.key in written))
 
 
-def _plan_functional(call: Call, home: torch.device) -> Plan | None:
+def _plan_functional(call: Call, own_device: torch.device) -> Plan | None:
     tensor, group = call.args[0], call.args[-1]
     if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = group_named(group)
     if takes_host_tensors(group) or tensor.is_meta:
         return None
     name = _FUNCTIONAL[call.func]
-    return Plan("collective", name, {Slot(0): tensor}, {Slot(0): home}, result_device=tensor.device)
-
-
-def is_coalescing() -> bool:
-    """Inside a batch of collectives there is no moment at which to copy a result back."""
-    return bool(getattr(dist.distributed_c10d._world, "pg_coalesce_state", None))
+    return Plan(
+        Kind.COLLECTIVE, name, {Slot(0): tensor}, {Slot(0): own_device}, result_device=tensor.device
+    )
 
 
 class PendingWork:

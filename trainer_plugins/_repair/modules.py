@@ -10,18 +10,19 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from .._frames import frames, owner_of
+from .._base.frames import frames, owner_of
+from .._base.upstream import OFFLOAD_HOOK
+from .._torch_compat import FSDP_MARKS, base_of, can_take_data_of
 from .call import size_in_bytes
 
 # An attribute by which a module or parameter shows that something else decides where it lives.
 _OWNERS = {
     "hf_quantizer": "quantisation",
     "quant_state": "quantisation",
-    "_hf_hook": "accelerate's offload or device_map hook",
+    OFFLOAD_HOOK: "accelerate's offload or device_map hook",
     "hf_device_map": "its device_map",
     "ds_id": "DeepSpeed",
-    "_is_fsdp_managed_module": "FSDP",
-    "_fsdp_flattened": "FSDP",
+    **dict.fromkeys(FSDP_MARKS, "FSDP"),
     "device_mesh": "FSDP or tensor parallelism",
 }
 _FETCH_INPUTS = "call it with .cpu() inputs and move its result with .to(accelerator.device)"
@@ -41,7 +42,7 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
     Found on the call stack at the first mismatch, not by a hook: a module that brings its inputs
     to the host itself is healthy, and must stay. Returns it with its outermost frame.
     """
-    wanted = {id(tensor) for operand in operands for tensor in (operand, operand._base)}
+    wanted = {id(tensor) for operand in operands for tensor in (operand, base_of(operand))}
     found = None
     for frame in frames():
         module = owner_of(frame)
@@ -131,6 +132,6 @@ def move(module: nn.Module, device: torch.device) -> None:
         # The running forward already holds these objects, so they must stay the same objects.
         for buffer in module.buffers():
             moved = buffer.to(device)
-            if torch._has_compatible_shallow_copy_type(buffer, moved):
+            if can_take_data_of(buffer, moved):
                 buffer.data = moved
         module.to(device)

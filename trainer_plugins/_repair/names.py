@@ -2,24 +2,40 @@
 
 import ast
 import inspect
-from collections.abc import Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._findings.expression import Expression
+from .._findings.site import Site
+from .._torch_compat import base_of, children_of, tensor_tables_of
+from .call import Slot
 from .modules import tensors_of
 
 
-def name_of(
-    tensor: Tensor, nodes: Iterable[ast.AST], scope: Mapping[str, Any], or_holder: bool
-) -> str | None:
-    """The one expression in `nodes` that is `tensor`, else shares its memory, else its module."""
-    values = {
-        ast.unparse(part): _look_up(part, scope)
-        for node in nodes
+def names(
+    site: Site, node: ast.AST | None, tensors: dict[Slot, Tensor], holders_of: Container[Slot]
+) -> dict[Slot, Expression]:
+    """For tensors that reach the call through other code, as in `criterion(x, labels)`."""
+    frame = site.frame()
+    if frame is None or node is None:
+        return {}
+    scope = ChainMap(dict(frame.f_locals), frame.f_globals)
+    parts = {
+        ast.unparse(part): part
         for part in ast.walk(node)
         if isinstance(part, ast.Name | ast.Attribute | ast.Subscript)
     }
+    values = {text: _look_up(part, scope) for text, part in parts.items()}
+    found = {slot: _name_of(t, values, slot in holders_of) for slot, t in tensors.items()}
+    file = site.code.co_filename
+    return {slot: Expression(file, parts[text]) for slot, text in found.items() if text}
+
+
+def _name_of(tensor: Tensor, values: dict[str, Any], or_holder: bool) -> str | None:
+    """The one expression that is `tensor`, else shares its memory, else is its module."""
     for matches in (_is, _shares_memory_with, *[_holds] * or_holder):
         if found := [text for text, value in values.items() if matches(value, tensor)]:
             # `self.criterion` holds it more closely than `self` does.
@@ -41,7 +57,7 @@ def _holds(value: Any, tensor: Tensor) -> bool:
 
 
 def _root(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    return tensor if base_of(tensor) is None else base_of(tensor)
 
 
 def _look_up(node: ast.AST, scope: Mapping[str, Any]) -> Any:
@@ -52,7 +68,7 @@ def _look_up(node: ast.AST, scope: Mapping[str, Any]) -> Any:
         case ast.Attribute(value, name):
             owner = _look_up(value, scope)
             if isinstance(owner, nn.Module):
-                for table in (owner._parameters, owner._buffers, owner._modules):
+                for table in (*tensor_tables_of(owner), children_of(owner)):
                     if name in table:
                         return table[name]
             return inspect.getattr_static(owner, name, None)

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._groups import is_distributed
+from .._base.groups import is_distributed
+from .._findings.finding import Kind
+from .._torch_compat import base_of
 from . import rules
 from .call import Call, Plan, Slot, size_in_bytes
 
@@ -13,10 +15,10 @@ HOST = torch.device("cpu")
 Operands = dict[Slot, Tensor]
 
 
-def plan_operation(call: Call, home: torch.device, limit: float) -> Plan | None:
+def plan_operation(call: Call, own_device: torch.device, limit: float) -> Plan | None:
     """The repair for `call`, or None if the device accepts it.
 
-    `home` is this rank's device, and `limit` the size in bytes above which a copy is avoided.
+    `own_device` is this rank's device, and `limit` the size in bytes above which a copy is avoided.
     """
     name = rules.operation_name(call.func)
     operands = call.tensors()
@@ -26,20 +28,22 @@ def plan_operation(call: Call, home: torch.device, limit: float) -> Plan | None:
         return None
     if name in rules.HOST_ARGUMENTS:
         needed = {s: t for s, t in operands.items() if s.key in rules.HOST_ARGUMENTS[name]}
-        return None if call.kwargs.get("force") else _towards(HOST, "host", name, needed)
+        return None if call.kwargs.get("force") else _towards(HOST, Kind.HOST, name, needed)
     if name in rules.GRADIENT_ARGUMENTS:
         return _plan_gradients(name, operands)
     if name in rules.INDEXING:
         return _plan_indexing(call, name, operands, limit)
     if name.startswith("_foreach_"):
-        return _plan_lists(name, operands, home)
+        return _plan_lists(name, operands, own_device)
 
-    operands = _judged(name, operands)
+    operands = _checked_operands(name, operands)
     if len({tensor.device for tensor in operands.values()}) < 2:
         return None
     if name in rules.LOOKUPS and (plan := _plan_lookup(call, name, operands, limit)):
         return plan
-    plan = _towards(_meeting_place(name, operands, home, limit), "operation", name, operands)
+    plan = _towards(
+        _target_device(name, operands, own_device, limit), Kind.OPERATION, name, operands
+    )
     if plan and name in rules.NORMALISING:
         first = next(iter(operands))
         statistics = [s for s in plan.moves if s != first and not operands[s].requires_grad]
@@ -47,7 +51,7 @@ def plan_operation(call: Call, home: torch.device, limit: float) -> Plan | None:
     return plan
 
 
-def _towards(device: torch.device, kind: str, name: str, operands: Operands) -> Plan | None:
+def _towards(device: torch.device, kind: Kind, name: str, operands: Operands) -> Plan | None:
     moves = {slot: device for slot, tensor in operands.items() if tensor.device != device}
     return Plan(kind, name, operands, moves) if moves else None
 
@@ -60,7 +64,7 @@ def destination(name: str, operands: Operands) -> Slot | None:
     return next(iter(operands), None) if rules.writes_first_argument(name) else None
 
 
-def _judged(name: str, operands: Operands) -> Operands:
+def _checked_operands(name: str, operands: Operands) -> Operands:
     """The operands whose device matters."""
     written, family = destination(name, operands), name.removesuffix("_")
     slots = list(operands)
@@ -87,10 +91,12 @@ def _is_number(tensor: Tensor) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(base_of(tensor), torch.nn.Parameter)
 
 
-def _meeting_place(name: str, operands: Operands, home: torch.device, limit: float) -> torch.device:
+def _target_device(
+    name: str, operands: Operands, own_device: torch.device, limit: float
+) -> torch.device:
     if (written := destination(name, operands)) is not None:
         return operands[written].device
     on_devices = [tensor for tensor in operands.values() if not tensor.is_cpu]
@@ -98,8 +104,8 @@ def _meeting_place(name: str, operands: Operands, home: torch.device, limit: flo
         if _is_weight(tensor):  # in a split model, parameters stay and activations move
             return tensor.device
     largest = max(on_devices, key=size_in_bytes)
-    is_ours = any(tensor.device == home for tensor in on_devices) or is_distributed()
-    return home if is_ours and size_in_bytes(largest) <= limit else largest.device
+    is_ours = any(tensor.device == own_device for tensor in on_devices) or is_distributed()
+    return own_device if is_ours and size_in_bytes(largest) <= limit else largest.device
 
 
 def _plan_lookup(call: Call, name: str, operands: Operands, limit: float) -> Plan | None:
@@ -110,12 +116,12 @@ def _plan_lookup(call: Call, name: str, operands: Operands, limit: float) -> Pla
     stays = call.kwargs.get("max_norm") is not None or call.kwargs.get("sparse")
     if table.is_cpu and (stays or _is_weight(table) or size_in_bytes(table) > limit):
         return _visit_table(table, name, operands)
-    return _towards(table.device, "operation", name, operands) if not table.is_cpu else None
+    return _towards(table.device, Kind.OPERATION, name, operands) if not table.is_cpu else None
 
 
 def _visit_table(table: Tensor, name: str, operands: Operands) -> Plan | None:
     asker = next(tensor.device for tensor in operands.values() if tensor.device != table.device)
-    plan = _towards(table.device, "operation", name, operands)
+    plan = _towards(table.device, Kind.OPERATION, name, operands)
     return plan and plan._replace(result_device=asker)
 
 
@@ -123,24 +129,24 @@ def _plan_indexing(call: Call, name: str, operands: Operands, limit: float) -> P
     first = next(iter(operands))
     table = operands[first]
     value = next((slot for slot in operands if slot.key in (2, "values")), None)
-    judged = {first: table}
+    checked = {first: table}
     for slot, tensor in operands.items():
         # Brackets read a 0-dim index as a Python number, from any device.
         is_number = tensor.dim() == 0 and name.startswith("__")
         if slot not in (first, value) and not tensor.is_cpu and not is_number:
-            judged[slot] = tensor
+            checked[slot] = tensor
     is_advanced = not name.startswith("__") or _is_advanced(call.args[1])
     if value is not None and operands[value].dim() > 0 and is_advanced:  # else it is a copy_
-        judged[value] = operands[value]
+        checked[value] = operands[value]
 
-    others = [tensor.device for tensor in judged.values() if tensor.device != table.device]
+    others = [tensor.device for tensor in checked.values() if tensor.device != table.device]
     if not others:
         return None
     if rules.writes_first_argument(name) or not table.is_cpu:
-        return _towards(table.device, "operation", name, judged)
+        return _towards(table.device, Kind.OPERATION, name, checked)
     if size_in_bytes(table) > limit and value is None:
-        return _visit_table(table, name, judged)
-    return _towards(others[0], "operation", name, judged)
+        return _visit_table(table, name, checked)
+    return _towards(others[0], Kind.OPERATION, name, checked)
 
 
 def _is_advanced(index: Any) -> bool:
@@ -156,26 +162,26 @@ def _is_advanced(index: Any) -> bool:
 def _plan_gradients(name: str, operands: Operands) -> Plan | None:
     """Each gradient goes to its tensor. Autograd itself moves only one with no dimensions."""
     owners = {slot.index or 0: slot for slot in operands if slot.key == 0}
-    judged: Operands = {}
+    checked: Operands = {}
     moves: dict[Slot, torch.device] = {}
     for slot, gradient in operands.items():
         owner = owners.get(slot.index or 0)
         if owner is None or slot.key not in rules.GRADIENT_ARGUMENTS[name]:
             continue
         if gradient.device != operands[owner].device and (gradient.dim() or name == "set_grad"):
-            judged |= {owner: operands[owner], slot: gradient}
+            checked |= {owner: operands[owner], slot: gradient}
             moves[slot] = operands[owner].device
-    return Plan("operation", name, judged, moves) if moves else None
+    return Plan(Kind.OPERATION, name, checked, moves) if moves else None
 
 
-def _plan_lists(name: str, operands: Operands, home: torch.device) -> Plan | None:
+def _plan_lists(name: str, operands: Operands, own_device: torch.device) -> Plan | None:
     """A `_foreach` operation is one operation for each index, and each may have its own device."""
-    judged: Operands = {}
+    checked: Operands = {}
     moves: dict[Slot, torch.device] = {}
     for index in sorted({slot.index for slot in operands if slot.index is not None}):
-        row = _judged(name, {s: t for s, t in operands.items() if s.index == index})
+        row = _checked_operands(name, {s: t for s, t in operands.items() if s.index == index})
         if len({tensor.device for tensor in row.values()}) > 1:
-            device = _meeting_place(name, row, home, float("inf"))
-            judged |= row
+            device = _target_device(name, row, own_device, float("inf"))
+            checked |= row
             moves |= {slot: device for slot, tensor in row.items() if tensor.device != device}
-    return Plan("operation", name, judged, moves) if moves else None
+    return Plan(Kind.OPERATION, name, checked, moves) if moves else None

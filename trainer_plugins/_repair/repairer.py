@@ -4,44 +4,49 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from .._config import DevicePlacementConfig
-from .._frames import frames, is_stock, package_of
-from .._groups import is_distributed
-from .._report import DeviceMismatchError, Finding, Report, own_ranks
-from . import collectives, modules, trust
+from .._base.frames import frames, is_stock, package_of
+from .._base.groups import is_distributed
+from .._base.options import DevicePlacementConfig
+from .._findings.errors import DeviceMismatchError
+from .._findings.expression import called_function
+from .._findings.finding import Finding, Kind, describe
+from .._findings.ledger import Explanation, Ledger, finding_at
+from .._findings.site import Site
+from .._torch_compat import functional_collectives, is_coalescing
+from . import collectives, modules
 from .call import Call, Plan
-from .explain import Explanation, describe, explain, public_name, show
+from .explain import explain, public_name
 from .operations import plan_operation
-from .source import Site
+from .policy import Policy
+from .watching import trust
 
-# A frame of one of these means that backward will run this code again, or its counterpart.
+# A line that runs under checkpoint() or in a custom Function runs again, or has a counterpart, in
+# backward. After a repair there, backward must be watched too.
 _REPLAYING_FILES = (os.path.join("utils", "checkpoint.py"), os.path.join("autograd", "function.py"))
 
 
 class Repairer:
-    # While `check` runs, the one repairer through which all findings go. It never gives up.
-    surveyor: ClassVar["Repairer | None"] = None
+    """Runs the calls that the mode finds suspect: as they are, repaired, or not at all."""
 
     def __init__(
-        self, config: DevicePlacementConfig, report: Report, announce: Callable[[Finding], None]
+        self, config: DevicePlacementConfig, ledger: Ledger, policy: Policy | None = None
     ) -> None:
-        self.config, self.report, self._announce = config, report, announce
-        self.home = torch.device("cpu")  # this rank's device
+        self.config, self.ledger, self.policy = config, ledger, policy or Policy()
+        self.device = torch.device("cpu")  # this rank's device
         self.is_on = True  # False once detached, for a mode that is still on the stack
         self.interventions = 0
         self.must_watch_backward = False
-        self._known: dict[tuple[Any, ...], Finding] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}}  # its keys hold code objects
+        return vars(self) | {"policy": Policy()}  # a policy belongs to the running command
 
     def record(
         self,
-        kind: str,
+        kind: Kind,
         operation: str,
         site: Site,
         explanation: Callable[[], Explanation],
@@ -49,37 +54,21 @@ class Repairer:
     ) -> None:
         """Count a repair that is about to be made, or raise if it is not to be made."""
         self.interventions += 1
-        if Repairer.surveyor not in (None, self):
-            Repairer.surveyor.record(kind, operation, site, explanation, refusal)
-        is_refused = refusal is not None or (self.config.strict and not Repairer.surveyor)
+        policy = self.policy
+        is_refused = refusal is not None or (self.config.strict and policy.raises)
+
+        def make_finding() -> Finding:
+            words = explanation().renaming_devices(policy.device_names)
+            if refusal:
+                words = words._replace(problem=f"{words.problem}, and {refusal}")
+            return finding_at(site, kind, operation, words, repaired=not is_refused)
+
         key = kind, operation, site, is_refused
-        if key in self._known and (Repairer.surveyor or not is_refused):
-            self._known[key].count += 1
-            return
-        problem, operands, fix = explanation()
-        user_file, user_line = site.user or (None, None)
-        finding = Finding(
-            kind=kind,
-            file=site.code.co_filename,
-            line=site.line,
-            operation=operation,
-            count=1,
-            fix=fix,
-            problem=f"{problem}, and {refusal}" if refusal else problem,
-            function=site.code.co_name,
-            source=site.text(),
-            operands=operands,
-            repaired=not is_refused,
-            library=site.library(),
-            user_file=user_file,
-            user_line=user_line,
-            ranks=own_ranks(),
-        )
-        self._known[key] = self.report._add(finding)
-        if self._known[key] is finding:
-            self._announce(finding)
-        if is_refused and not Repairer.surveyor:
-            raise DeviceMismatchError(str(finding))
+        self.ledger.enter(key, make_finding)
+        if policy.ledger is not None and policy.ledger is not self.ledger:
+            policy.ledger.enter(key, make_finding)
+        if is_refused and policy.raises:
+            raise DeviceMismatchError(str(make_finding()))
 
     def run(self, call: Call) -> Any:
         """Run a call that may mix devices, repaired if the device would refuse it."""
@@ -97,9 +86,9 @@ class Repairer:
         elif name == "__set__":  # as in `parameter.data = other`
             trust.notice_move()
         limit = self.config.max_copy_mib * 2**20
-        plan = plan_operation(call, self.home, limit)
+        plan = plan_operation(call, self.device, limit)
         if plan is not None and self._moved_a_module(plan, limit):
-            plan = plan_operation(call, self.home, limit)
+            plan = plan_operation(call, self.device, limit)
         if call.kwargs.get("generator") is not None:
             call = self._check_generator(call, plan)
         if plan is None:
@@ -132,15 +121,15 @@ class Repairer:
         # Ranks call accelerate's functions with tensors from wherever, and must still meet.
         callers = (package_of(frame.f_code.co_filename) for frame in frames())
         caller = next((p for p in callers if p not in ("trainer_plugins", "torch", "python")), None)
-        plan = collectives.plan_collective(call, self.home, always_device=caller == "accelerate")
+        plan = collectives.plan_collective(call, self.device, always_device=caller == "accelerate")
         if plan is None:
             return call.run()
-        is_lost = plan.copy_back and collectives.is_coalescing()
+        is_lost = plan.copy_back and is_coalescing()
         self._record_plan(call, plan, "a batched result cannot be copied back" if is_lost else None)
         moved = plan.move()
         result = call.replacing(moved).run()
         if plan.result_device is not None:
-            return torch.ops._c10d_functional.wait_tensor(result).to(plan.result_device)
+            return functional_collectives.wait_tensor(result).to(plan.result_device)
         if hasattr(result, "wait"):
             return collectives.PendingWork(result, functools.partial(plan.write_back, moved))
         plan.write_back(moved)
@@ -148,7 +137,9 @@ class Repairer:
 
     def _moved_a_module(self, plan: Plan, limit: float) -> bool:
         on_host = [tensor for tensor in plan.operands.values() if tensor.is_cpu]
-        found = modules.forgotten_module(on_host) if on_host and plan.kind == "operation" else None
+        found = (
+            modules.forgotten_module(on_host) if on_host and plan.kind is Kind.OPERATION else None
+        )
         if found is None:
             return False
         module, frame = found
@@ -156,20 +147,23 @@ class Repairer:
             return False
         site, name = Site.of_caller(frame.f_back), type(module).__name__
         devices = [tensor.device for tensor in plan.operands.values() if not tensor.is_cpu]
-        device = self.home if self.home in devices or is_distributed() else devices[0]
+        device = self.device if self.device in devices or is_distributed() else devices[0]
         reason, fix = modules.obstacle(module, device) or (None, None)
 
         def explanation() -> Explanation:
-            called = site.called_expression() or "module"
-            called = called.removesuffix(f".{frame.f_code.co_name}")
+            called = called_function(site)
+            if called and getattr(called.node, "attr", None) == frame.f_code.co_name:
+                called = called._replace(node=called.node.value)  # type: ignore[attr-defined]
             label, tensor = next(modules.named_tensors_of(module))
+            suffix = ".to(accelerator.device)"
             return Explanation(
-                f"{name} is on the host and got inputs on {show(devices[0])}",
+                f"{name} is on the host and got inputs on {devices[0]}",
                 [describe(label, tensor, device)],
-                fix or f"move it once, where it is created: {called}.to(accelerator.device)",
+                fix or f"move it once, where it is created: {called or 'module'}{suffix}",
+                [called.followed_by(suffix, safe=False)] if called and not fix else [],
             )
 
-        self.record("module", name, site, explanation, reason and f"cannot be moved: {reason}")
+        self.record(Kind.MODULE, name, site, explanation, reason and f"cannot be moved: {reason}")
         modules.move(module, device)
         return True
 
@@ -185,13 +179,13 @@ class Repairer:
             return call
         name = call.func.__name__
         explanation = Explanation(
-            f"{name}() draws on {show(device)} from a generator on {show(generator.device)}",
+            f"{name}() draws on {device} from a generator on {generator.device}",
             [],
             "make the generator where the numbers are drawn, torch.Generator(tensor.device), "
             "or draw on the generator's device and move the result",
         )
         refusal = "another generator would give other numbers"
-        self.record("generator", name, Site.of_caller(), lambda: explanation, refusal)
+        self.record(Kind.GENERATOR, name, Site.of_caller(), lambda: explanation, refusal)
         return call._replace(kwargs=call.kwargs | {"generator": None})  # only `check` gets here
 
     def _pin(self, call: Call) -> Any:
@@ -204,5 +198,5 @@ class Repairer:
             "return host tensors from the dataset and the collator, or wrap the collator in "
             "DeviceCollator, or turn off pin_memory",
         )
-        self.record("host", "pin_memory", Site.of_caller(), lambda: explanation)
+        self.record(Kind.HOST, "pin_memory", Site.of_caller(), lambda: explanation)
         return tensor

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .._torch_compat import Overload, OverloadPacket, qualified_name_of, schema_of
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -20,7 +22,7 @@ LEGAL = _names("""
     split pad interpolate resize unflatten
 """)
 
-# To these a 0-dim host tensor is an operand like any other. To the rest it is a number.
+# Operations that refuse a 0-dim host tensor, such as `torch.stack([gpu, torch.tensor(1.0)])`.
 NO_SCALARS = _names("""
     cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag meshgrid
     cartesian_prod mm bmm mv dot vdot matmul addmm addmv addbmm baddbmm linear
@@ -28,9 +30,9 @@ NO_SCALARS = _names("""
     index_select index_add index_copy index_reduce repeat_interleave embedding
     cross_entropy nll_loss binary_cross_entropy searchsorted bucketize equal isin
 """)
-# To these it is an operand in the first two places, and a number as the fill value.
+# Operations that take a 0-dim host tensor as the fill value only, not as the mask or index.
 FILLS = _names("masked_fill index_fill")
-# These expand a 0-dim operand to the other's shape first, and then it is no number any more.
+# Losses that broadcast a 0-dim host target to the input's shape, and then refuse it.
 EXPANDING = _names("mse_loss l1_loss smooth_l1_loss huber_loss")
 
 # Where these take a gradient for each of their first argument's tensors.
@@ -73,11 +75,11 @@ def writes_first_argument(name: str) -> bool:
 
 def operation_name(func: Any) -> str | None:
     """The name under which `func` stands in these tables, or None if it is not ours to judge."""
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, Overload):
         func = func.overloadpacket
     name = getattr(func, "__name__", "")
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        is_torch = func._qualified_op_name.startswith("aten::")
+    if isinstance(func, OverloadPacket):
+        is_torch = qualified_name_of(func).startswith("aten::")
     else:
         is_torch = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
     is_private = name.startswith("_") and not name.startswith(("__", "_foreach_"))
@@ -92,10 +94,10 @@ def operation_name(func: Any) -> str | None:
 def takes_one_tensor(name: str) -> bool:
     """If so, any other tensor that it gets stands for a number, as in `x.view(n)`."""
     packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OverloadPacket):
         return False
     for overload in packet.overloads():
-        arguments = getattr(packet, overload)._schema.arguments
+        arguments = schema_of(getattr(packet, overload)).arguments
         types = [str(a.type) for a in arguments if "Tensor" in str(a.type) and not a.is_out]
         if len(types) > 1 or any("List" in kind for kind in types):
             return False

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._placement import place
+from .._batch.placement import place
 from ._ranks import Ranks
 from ._tensors import difference, whole
 from ._trace import Routing, Step, Trace

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._groups import world_size
+from .._base.groups import world_size
 from ._tensors import own_rank
 
 Result = TypeVar("Result")

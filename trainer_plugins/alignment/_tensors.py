@@ -1,10 +1,10 @@
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._groups import is_distributed
+from .._base.groups import is_distributed
+from .._base.ranks import rank
 
 
 def assert_aligned(
@@ -19,7 +19,7 @@ def assert_aligned(
     """Raise `AssertionError` unless two tensors agree, on whichever devices they are.
 
     Floats are compared element by element, and integers exactly. Gradients, which by default are
-    the tensors with "grad" in `name`, are judged by the norm of their difference relative to the
+    the tensors with "grad" in `name`, are checked by the norm of their difference relative to the
     expected norm. NaN never passes. A DTensor is gathered, so all its ranks must make the call.
     """
     is_gradient = "grad" in name.lower() if is_gradient is None else is_gradient
@@ -28,7 +28,7 @@ def assert_aligned(
 
 
 def own_rank() -> int:
-    return dist.get_rank() if is_distributed() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if is_distributed() else rank()
 
 
 def whole(value: Any) -> Any:

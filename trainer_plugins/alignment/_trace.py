@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._patching import Patches
+from .._base.patching import Patches
+from .._torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN, children_of
 
 Step = Callable[[nn.Module, Any], Any]
-_WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)
+    model = getattr(model, COMPILED_CHILD, model)
     is_replicated = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     return unwrapped(model.module) if is_replicated else model  # type: ignore[arg-type]
 
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -102,8 +102,8 @@ class Trace:
         for name, module in model.named_modules():
             name = plain_name(name)
             after(module, self._keep_output, name)
-            router = module._modules.get("gate") or module._modules.get("router")
-            if router is not None and (experts := module._modules.get("experts")) is not None:
+            router = children_of(module).get("gate") or children_of(module).get("router")
+            if router is not None and (experts := children_of(module).get("experts")) is not None:
                 routing = self.routing[name] = Routing()
                 top_k = getattr(router, "top_k", None) or getattr(module, "top_k", None)
                 after(router, _keep_top_k, routing, top_k)

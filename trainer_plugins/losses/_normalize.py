@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._groups import backends, world_size
+from .._base.groups import backends, world_size
 from ._common import compute_device
 
 

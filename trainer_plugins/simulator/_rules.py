@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._state import Refusal
+from ._faults import refusal
 
 Operand = tuple[str, torch.Tensor]  # the argument's name in the operator's schema, and a tensor
 
@@ -31,11 +31,13 @@ _SYNCING = {
 def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> torch.device | None:
     """The device that runs `op`, which is named without its overload or trailing underscore."""
     if op in INDEXING:
-        operands = _without_legal_indices(operands)
+        operands = _without_legal_indices(op, operands)
     elif op == "masked_fill" and operands[0][1].device != operands[1][1].device:
-        raise Refusal(
+        raise refusal(
             "expected self and mask to be on the same device, but got mask on "
-            f"{operands[1][1].device} and self on {operands[0][1].device}"
+            f"{operands[1][1].device} and self on {operands[0][1].device}",
+            op,
+            operands,
         )
     elif op == "_fused_adamw" or op == "_fused_adam":
         operands = [operand for operand in operands if operand[0] != "lr"]
@@ -45,20 +47,24 @@ def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> 
         if (is_scalar and op not in _NO_SCALARS) or name == _ANYWHERE.get(op):
             continue
         if found is not None and tensor.device != found:
-            raise Refusal(
+            raise refusal(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{found} and {tensor.device}!"
+                f"{found} and {tensor.device}!",
+                op,
+                operands,
             )
         found = tensor.device
     return found
 
 
-def _without_legal_indices(operands: list[Operand]) -> list[Operand]:
+def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:
     device = operands[0][1].device
     if any(name == "indices" and not (t.is_cpu or t.device == device) for name, t in operands):
-        raise Refusal(
+        raise refusal(
             "indices should be either on cpu or on the same device as the indexed tensor "
-            f"({device})"
+            f"({device})",
+            op,
+            operands,
         )
     return [(n, t) for n, t in operands if n == "self" or (n == "values" and t.dim() > 0)]
 

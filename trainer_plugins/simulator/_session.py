@@ -3,28 +3,31 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._patching import Patches
-from . import _private, _runtime
-from ._autocast import register_autocast
-from ._collectives import register_backends, stand_in_for_nccl
-from ._cuda import disguise_as_cuda
-from ._libraries import adapt_libraries
-from ._memory import route_around_the_allocator
-from ._special import register_all
+from .._base import stand_ins
+from .._base.notes import say_each_note_once
+from .._base.patching import Patches
+from .._base.ranks import local_rank, local_world_size
+from .._base.stand_ins import StandIn
+from ._backend import private, runtime
+from ._backend.autocast import register_autocast
+from ._backend.collectives import register_backends, stand_in_for_nccl
+from ._backend.custom_kernels import register_all
+from ._backend.memory import route_around_the_allocator
+from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
+from ._disguise import disguise_as_cuda
+from ._stand_ins import ALWAYS, UNDER_DISGUISE, prepare_libraries
 from ._state import NAME, SimulatorError, counts, machine
-from ._torch import accept_pinning_in_factories, stand_in_for_native_hooks
-from ._unsupported import refuse_early
 
 
 @functools.cache
 def _register() -> None:
     """The part that torch cannot undo. It is inert while no device is switched on."""
-    _private.require_support()
-    _private.register_backend(_runtime)
+    private.require_support()
+    private.register_backend(runtime)
     register_all()
     register_autocast()
     register_backends()
@@ -39,22 +42,30 @@ def simulate(*, devices: int = 2, as_cuda: bool = False) -> Iterator[torch.devic
     `Accelerator` and `Trainer` choose it by themselves. Under torchrun, rank r owns device r and
     collectives follow NCCL's rules. With `as_cuda`, code that names CUDA gets these devices.
     """
+    with Patches() as patches:
+        yield switch_on(patches, devices, as_cuda, UNDER_DISGUISE if as_cuda else ALWAYS)
+
+
+def switch_on(
+    patches: Patches, devices: int, as_cuda: bool, library_stand_ins: Iterable[StandIn]
+) -> torch.device:
+    """Simulate until `patches` is undone. Returns this process's device."""
     if devices < 1:
         raise ValueError(f"devices must be at least 1, got {devices}")
     if machine.devices:
         raise SimulatorError("simulate() is already active in this process, and does not nest.")
     _register()
-    with Patches() as patches, contextlib.ExitStack() as stack:
-        patches.set(machine, "devices", max(devices, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-        machine.current = 0
-        device = torch.device(NAME, max(int(os.environ.get("LOCAL_RANK", 0)), 0))
-        counts.reset()
-        stand_in_for_native_hooks(patches)
-        stand_in_for_nccl(patches)
-        if as_cuda:
-            disguise_as_cuda(patches, stack)
-            refuse_early(patches)
-        else:
-            accept_pinning_in_factories(patches)
-        adapt_libraries(patches, device)
-        yield device
+    patches.set(machine, "devices", max(devices, local_world_size()))
+    machine.current = 0
+    device = torch.device(NAME, max(local_rank() or 0, 0))
+    counts.reset()
+    say_each_note_once(patches)
+    stand_in_for_native_hooks(patches)
+    stand_in_for_nccl(patches)
+    if as_cuda:
+        disguise_as_cuda(patches)
+    else:
+        accept_pinning_in_factories(patches)
+    prepare_libraries(patches, device)
+    stand_ins.install(patches, library_stand_ins)
+    return device

@@ -3,13 +3,14 @@
 import dataclasses
 
 NAME = "sim"
+AS_CUDA = {NAME: "cuda"}  # how findings name the devices under the disguise
 
 
 class SimulatorError(RuntimeError):
     """Something that the simulator cannot do. It says nothing about the script on a real GPU."""
 
 
-class Refusal(RuntimeError):
+class SimulatedCudaError(RuntimeError):
     """An operation that CUDA or NCCL refuses, in their words."""
 
 

@@ -1,0 +1,35 @@
+"""Runs a script on several processes, then on one."""
+
+from collections.abc import Callable
+
+from .._findings.finding import counted
+from .._launch.processes import Failure, JobError, launch, load, workspace
+from .._launch.script import Script
+from .runs import ParallelRun, SingleRun
+
+
+def compare(
+    script: Script,
+    *,
+    ranks: int,
+    steps: int,
+    rtol: float,
+    atol: float,
+    timeout: float,
+    announce: Callable[[str], None],
+) -> list[tuple[str, list[str]]]:
+    """Each step's two losses in words, and what differs. Raises `JobError` if a run fails."""
+    if ranks < 2:
+        raise JobError(Failure("--ranks must be 2 or more"))
+    import torch
+
+    on_cpu = torch.cuda.device_count() < ranks
+    with workspace() as directory:
+        parallel = ParallelRun(script, steps, ranks, on_cpu, directory)
+        single = SingleRun(**vars(parallel), rtol=rtol, atol=atol)
+        for run, count in ((parallel, ranks), (single, 1)):
+            where = "the CPU" if on_cpu else "GPUs"
+            announce(f"running as {counted(count, 'process', 'es')} on {where}")
+            if failure := launch(run, directory / f"ranks-{count}", count, timeout):
+                raise JobError(failure)
+        return list(load(directory / "verdicts"))

@@ -1,0 +1,174 @@
+"""The two runs of `align`. The parallel one records its steps, and the single one follows them."""
+
+import dataclasses
+import itertools
+import random
+from pathlib import Path
+from typing import Any
+
+from .._base import stand_ins
+from .._base.notes import say_each_note_once
+from .._base.patching import Patches
+from .._base.upstream import GPU_COUNT
+from .._launch.every_trainer import attach_to_every_trainer, on_every_trainer
+from .._launch.processes import Failure, JobError, load, save
+from .._launch.script import Script
+from .._launch.short_run import ShortRun, silence_trackers
+
+_MAX_GRADIENTS_SHOWN = 3
+
+
+@dataclasses.dataclass
+class ParallelRun:
+    """Stores each step's weights, gradients and loss in `shared`."""
+
+    script: Script
+    steps: int
+    ranks: int
+    on_cpu: bool
+    shared: Path
+
+    def __call__(self, directory: Path, rank: int) -> None:
+        with Patches() as patches:
+            if self.on_cpu:
+                patches.set_environment("CUDA_VISIBLE_DEVICES", "")
+                patches.set_environment("ACCELERATE_USE_CPU", "true")
+            self._prepare(patches, directory, rank)
+            self.script.run()
+        self._finish()
+
+    def _prepare(self, patches: Patches, directory: Path, rank: int) -> None:
+        import numpy
+        import torch
+
+        from . import recording
+
+        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            seed(0)  # for what a script draws before its trainer seeds
+        self._rank, self._step, self._runs = rank, 0, itertools.count()
+        recorder = recording.Recorder(self._before_step, self._after_backward)
+        say_each_note_once(patches)
+        silence_trackers(patches)
+        short_run = ShortRun(self.steps, directory / "output", self._adjust_arguments)
+        stand_ins.install(patches, short_run.stand_ins())
+        recording.without_functional_dropout(patches)
+        # Only on request: the script is to be compared as it is.
+        if self.script.config_path and self.script.config:
+            attach_to_every_trainer(patches, self.script.config)
+        on_every_trainer(patches, lambda trainer, _: self._follow(trainer, recorder, patches))
+
+    def _adjust_arguments(self, args: Any) -> None:
+        from .recording import comparable_arguments
+
+        comparable_arguments(args)
+        args.use_cpu = self.on_cpu
+
+    def _follow(self, trainer: Any, recorder: Any, patches: Patches) -> None:
+        if not hasattr(trainer, "training_step"):
+            raise JobError(Failure(f"{type(trainer).__name__} is not a transformers Trainer"))
+        recorder.install(patches, trainer)
+        self._settle_batches(trainer, self.shared / f"batches.{next(self._runs)}")
+
+    def _settle_batches(self, trainer: Any, path: Path) -> None:
+        args = trainer.args
+        if trainer.accelerator.num_processes != self.ranks:
+            raise JobError(
+                Failure("the trainer did not become distributed, so there is nothing to compare")
+            )
+        if self._rank == 0:
+            size = args.per_device_train_batch_size * (
+                1 if trainer.accelerator.split_batches else self.ranks
+            )
+            save(path, size)
+
+    def _before_step(self, model: Any) -> None:
+        from .recording import weights_of
+
+        weights = weights_of(model, trainable_only=self._step > 0)
+        if self._rank == 0:
+            save(self.shared / f"weights.{self._step}", weights)
+
+    def _after_backward(self, model: Any, record: Any) -> None:
+        from .recording import gradients_of
+
+        gradients = gradients_of(model)
+        save(self.shared / f"record.{self._step}.{self._rank}", record)
+        if self._rank == 0:
+            save(self.shared / f"gradients.{self._step}", gradients)
+        self._step += 1
+
+    def _finish(self) -> None:
+        if not self._step:
+            raise JobError(Failure("no Trainer took a step. Is there a whole batch for each rank?"))
+
+
+@dataclasses.dataclass
+class SingleRun(ParallelRun):
+    """Repeats each stored step on the whole batch, and stores how the two compare."""
+
+    rtol: float
+    atol: float
+
+    def __post_init__(self) -> None:
+        self._verdicts: list[tuple[str, list[str]]] = []
+
+    def _settle_batches(self, trainer: Any, path: Path) -> None:
+        trainer.args.per_device_train_batch_size = load(path)
+        setattr(trainer.args, GPU_COUNT, min(trainer.args.n_gpu, 1))  # no nn.DataParallel
+
+    def _before_step(self, model: Any) -> None:
+        """Start from the parallel run's weights, or Adam would magnify rounding errors."""
+        from .recording import load_weights
+
+        if (weights := load(self.shared / f"weights.{self._step}")) is None:
+            raise JobError(
+                Failure(f"the parallel run took {self._step} steps, and one process takes more")
+            )
+        load_weights(model, weights)
+
+    def _after_backward(self, model: Any, record: Any) -> None:
+        import torch
+
+        from ..alignment._tensors import difference
+        from .recording import add_samples, gradients_of
+
+        parts = [load(self.shared / f"record.{self._step}.{rank}") for rank in range(self.ranks)]
+        samples: dict[str, tuple[int, int]] = {}
+        for part in parts:
+            add_samples(samples, part.samples)
+        if samples != record.samples:
+            raise JobError(
+                Failure(
+                    f"the two runs got different samples in step {self._step + 1}: the collator, "
+                    "sampler or dataset is random, or depends on the batch size"
+                )
+            )
+        loss = sum(part.loss for part in parts) / self.ranks
+        problems = [
+            difference("loss", torch.tensor(loss), torch.tensor(record.loss), self.rtol, self.atol)
+        ]
+        actual, expected = load(self.shared / f"gradients.{self._step}"), gradients_of(model)
+        gradients = [
+            problem
+            for name in expected | actual
+            if (
+                problem := difference(
+                    f"gradient of {name}",
+                    actual.get(name),
+                    expected.get(name),
+                    self.rtol,
+                    self.atol,
+                    True,
+                )
+            )
+        ]
+        problems += gradients[:_MAX_GRADIENTS_SHOWN]
+        if len(gradients) > _MAX_GRADIENTS_SHOWN:
+            problems.append(f"{len(gradients)} of {len(expected)} gradients differ")
+        losses = f"loss {loss:.6f} on {self.ranks} ranks, {record.loss:.6f} on one"
+        self._verdicts.append((losses, list(filter(None, problems))))
+        self._step += 1
+
+    def _finish(self) -> None:
+        super()._finish()
+        save(self.shared / "verdicts", self._verdicts)

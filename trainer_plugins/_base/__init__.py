@@ -1,0 +1,1 @@
+"""Options, YAML, patching, frames and ranks: what every other layer may use."""

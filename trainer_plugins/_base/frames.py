@@ -1,0 +1,100 @@
+"""Tells the user's code from a library's."""
+
+import functools
+import inspect
+import json
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+# Code that is trusted to keep its own tensors together once it has been seen to.
+STOCK = frozenset(
+    {
+        *("python", "torch", "transformers", "accelerate", "trl", "peft", "datasets", "timm"),
+        *("torchvision", "deepspeed", "bitsandbytes", "liger_kernel", "flash_attn"),
+        *("kernels", "huggingface_hub", "typing_extensions", "trainer_plugins"),
+    }
+)
+# Code that only carries out a call, and so is never the line to fix.
+PLUMBING = frozenset(
+    {"python", "torch", "accelerate", "numpy", "typing_extensions", "trainer_plugins"}
+)
+
+
+@functools.cache
+def package_of(filename: str) -> str | None:
+    """The installed library that a source file belongs to, or None for the user's own code."""
+    if filename.startswith("<"):
+        return "python" if filename.startswith(("<frozen", "<eval_with_key")) else None
+    path = Path(filename).absolute()
+    if path.is_relative_to(Path(__file__).parents[1]):
+        return "trainer_plugins"
+    for child in (path, *path.parents):
+        if child.parent.name in ("site-packages", "dist-packages"):
+            return child.name.partition(".")[0]
+        if child.stem in STOCK and _is_installed_at(child):
+            return child.stem
+    return "python" if path.is_relative_to(sysconfig.get_path("stdlib")) else None
+
+
+@functools.cache
+def _is_installed_at(folder: Path) -> bool:
+    """Whether pip put this package here, with --target or as an editable checkout."""
+    if any(metadata.distributions(name=folder.stem, path=[str(folder.parent)])):
+        return True
+    projects = {folder.parent.resolve().as_uri(), folder.parent.parent.resolve().as_uri()}
+    for distribution in metadata.distributions(name=folder.stem):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if origin.get("dir_info", {}).get("editable") and origin["url"] in projects:
+            # A checkout is often named as its package is, and holds scripts too.
+            return (folder / "__init__.py").exists()
+    return False
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The call stack from `frame`, or from the caller, outward."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def owner_of(frame: FrameType) -> Any:
+    """The `self` of a method's frame, else None."""
+    code = frame.f_code
+    return frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+
+
+def is_stock_class(cls: type) -> bool:
+    for name in {base.__module__.partition(".")[0] for base in cls.__mro__}:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if not (package_of(file) in STOCK if file else name in sys.builtin_module_names):
+            return False
+    return True
+
+
+def layers_of(function: Any) -> Iterator[Any]:
+    """A callable, and each one that it wraps."""
+    while function is not None:
+        yield function
+        if inspect.ismethod(function):
+            function = function.__func__
+        elif isinstance(function, functools.partial):
+            yield from layers_of(vars(function).get("__wrapped__"))
+            function = function.func
+        else:
+            function = getattr(function, "__wrapped__", None)
+
+
+def is_stock(function: Any) -> bool:
+    """Whether calling `function` runs library code only, as far as can be told without a call."""
+    return all(
+        package_of(layer.__code__.co_filename) in STOCK
+        if inspect.isfunction(layer)
+        else is_stock_class(type(layer))
+        for layer in layers_of(function)
+    )

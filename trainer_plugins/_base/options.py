@@ -1,0 +1,124 @@
+"""The options, and their checks."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .yaml_files import ConfigError, read_yaml
+
+KEY = "device_placement"
+REDUCTIONS = ("token", "sample", "square")
+_FORMAT_VERSION = 1
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class DevicePlacementConfig:
+    """The plugin's options.
+
+    Attributes:
+        keep_on_host: Globs for the batch keys and field names, at any depth, that stay on the host.
+        strict: Raise `DeviceMismatchError` instead of repairing.
+        max_copy_mib: Refuse to repair an operation that needs a larger copy.
+        loss_reduction: "token", "sample" or "square"; None leaves the trainer's loss alone.
+    """
+
+    keep_on_host: Sequence[str] = ()
+    strict: bool = False
+    max_copy_mib: float = 256
+    loss_reduction: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keep_on_host", as_patterns(self.keep_on_host))
+        object.__setattr__(self, "strict", _as_boolean("strict", self.strict, "true or false"))
+        object.__setattr__(self, "max_copy_mib", _as_size(self.max_copy_mib))
+        if self.loss_reduction is not None and self.loss_reduction not in REDUCTIONS:
+            raise ConfigError(
+                f"loss_reduction must be {', '.join(REDUCTIONS)} or null, got "
+                f"{self.loss_reduction!r}; the nearest is "
+                f"{nearest(self.loss_reduction, REDUCTIONS)!r}"
+            )
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
+
+
+def as_patterns(value: Any) -> tuple[str, ...]:
+    if value is None or isinstance(value, str):
+        return () if value is None else (value,)
+    if isinstance(value, Iterable) and not isinstance(value, Mapping):
+        patterns = tuple(value)
+        if all(isinstance(pattern, str) for pattern in patterns):
+            return patterns
+    raise ConfigError(f"keep_on_host must be a glob or a list of globs, got {value!r}")
+
+
+def _as_boolean(name: str, value: Any, expected: str) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
+        return _BOOLEANS[value.strip().lower()]
+    raise ConfigError(f"{name} must be {expected}, got {value!r}")
+
+
+def _as_size(value: Any) -> float:
+    problem = ConfigError(f"max_copy_mib must be a number of MiB, 0 or more, got {value!r}")
+    try:
+        size = float(value) if isinstance(value, str) else value  # YAML reads 1e3 as text
+    except ValueError:
+        raise problem from None
+    if isinstance(size, bool) or not isinstance(size, int | float) or not size >= 0:
+        raise problem
+    return size
+
+
+def config_from_options(options: Mapping[Any, Any]) -> DevicePlacementConfig:
+    names = [field.name for field in dataclasses.fields(DevicePlacementConfig)]
+    for name in options:
+        if name not in names:
+            raise ConfigError(f"unknown option {name!r}; did you mean {nearest(name, names)!r}?")
+    return DevicePlacementConfig(**options)
+
+
+def config_from_value(value: Any) -> DevicePlacementConfig | None:
+    """The options that the YAML key's value stands for, or None if it turns the plugin off."""
+    if not isinstance(value, Mapping):
+        is_on = _as_boolean(KEY, value, "true, false or a mapping of options")
+        return DevicePlacementConfig() if is_on else None
+    options = dict(value)
+    try:
+        if str(version := options.pop("version", _FORMAT_VERSION)) != str(_FORMAT_VERSION):
+            raise ConfigError(
+                f"version is {version!r}, but this release reads {_FORMAT_VERSION}; "
+                "upgrade trainer-plugins"
+            )
+        return config_from_options(options)
+    except ConfigError as error:
+        raise ConfigError(f"{KEY}: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    """A YAML file, split into our key and the rest."""
+
+    has_key: bool
+    config: DevicePlacementConfig | None  # None if the key is false; the defaults if it is absent
+    others: dict[Any, Any]
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
+        others = read_yaml(path)
+        has_key = KEY in others
+        options = {field.name for field in dataclasses.fields(DevicePlacementConfig)}
+        try:
+            for key in others:
+                if key != KEY and difflib.get_close_matches(str(key).lower(), [KEY], cutoff=0.85):
+                    raise ConfigError(f"unknown key {key!r}; did you mean {KEY!r}?")
+                if key in options - {"strict", "loss_reduction"}:  # a script may have those two
+                    raise ConfigError(f"key {key!r} must be indented under {KEY!r}")
+            return cls(has_key, config_from_value(others.pop(KEY, True)), others)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None

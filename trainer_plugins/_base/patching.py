@@ -1,0 +1,206 @@
+"""The one mechanism by which this package changes other code, and changes it back."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeVar
+
+Entered = TypeVar("Entered")
+Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
+
+
+class Patches:
+    """A set of reversible changes. As a context manager, it undoes them on exit."""
+
+    def __init__(self) -> None:
+        self._undo_steps: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def undo(self) -> None:
+        """Undo every change, newest first. A step that raises does not hold up the others."""
+        steps, self._undo_steps = self._undo_steps, []
+        with contextlib.ExitStack() as stack:
+            for step in steps:
+                stack.callback(step)
+
+    def on_undo(self, step: Callable[..., object], *args: Any) -> None:
+        self._undo_steps.append(functools.partial(step, *args))
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute on an instance, class or module."""
+        if inspect.isdatadescriptor(inspect.getattr_static(type(owner), name, None)):
+            # A property, such as cudnn.allow_tf32, keeps its value outside the owner's __dict__.
+            undo = functools.partial(setattr, owner, name, getattr(owner, name))
+        else:
+            undo = functools.partial(_restore, owner, name, value, _own(owner, name))
+        setattr(owner, name, value)
+        self.on_undo(undo)
+
+    def set_in_all_modules(self, name: str, old: Any, new: Any) -> None:
+        """Replace an object that modules import by name, also in those that import it later."""
+        _rebind(name, old, new)
+        self.on_undo(_rebind, name, new, old)
+
+    def enter(self, context: contextlib.AbstractContextManager[Entered]) -> Entered:
+        """Stay inside `context` until the undo."""
+        stack = contextlib.ExitStack()
+        self.on_undo(stack.close)
+        return stack.enter_context(context)
+
+    def set_environment(self, name: str, value: str) -> None:
+        if name in os.environ:
+            self.on_undo(os.environ.update, {name: os.environ[name]})
+        else:
+            self.on_undo(os.environ.pop, name, None)
+        os.environ[name] = value
+
+    def wrap(self, owner: Any, name: str, around: Around) -> None:
+        """Route calls of `owner.name` through `around(original, *args, **kwargs)`."""
+        if isinstance(owner, type | ModuleType):
+            self.set(owner, name, _wrap_function(inspect.getattr_static(owner, name), around))
+        else:
+            wrapper = _MethodWrapper(owner, name, around)
+            self.set(owner, name, wrapper)
+            self.on_undo(wrapper.retire)
+
+    def when_imported(self, name: str, action: Callable[[Any], object]) -> None:
+        """Call `action(module)` now, or once the script imports it.
+
+        Importing it ourselves would be too early: scripts set HF_HOME and the like first.
+        """
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            hook: Any = _ImportHook(name, action)
+            sys.meta_path.insert(0, hook)
+            self.on_undo(sys.meta_path.remove, hook)
+
+    def enter_in_new_threads(
+        self, context: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> None:
+        """Run each thread that starts from now on inside `context()`."""
+
+        def run_inside(run: Callable[[], None]) -> None:
+            with context():
+                run()
+
+        def start(original: Callable[..., None], thread: threading.Thread) -> None:
+            vars(thread)["run"] = functools.partial(run_inside, thread.run)
+            original(thread)
+
+        self.wrap(threading.Thread, "start", start)
+
+
+class SharedPatches:
+    """Process-wide patches that stay for as long as any `with` block holds them."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        self._install, self._patches = install, Patches()
+        self._holders, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._install(self._patches)
+            self._holders += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._patches.undo()
+
+
+def _own(owner: Any, name: str) -> tuple[Any, ...]:
+    """The attribute that `owner` holds itself, as a tuple of one or none."""
+    return (vars(owner)[name],) if name in vars(owner) else ()
+
+
+def _restore(owner: Any, name: str, ours: Any, previous: tuple[Any, ...]) -> None:
+    if vars(owner).get(name) is not ours:
+        return  # someone has patched over ours since, and theirs stays
+    while previous and isinstance(previous[0], _MethodWrapper) and previous[0].around is None:
+        previous = previous[0].previous
+    if previous:
+        setattr(owner, name, previous[0])
+    else:
+        delattr(owner, name)
+
+
+def _rebind(name: str, old: Any, new: Any) -> None:
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is old:
+            vars(module)[name] = new
+
+
+def _wrap_function(original: Any, around: Around) -> Any:
+    if isinstance(original, property):
+        return original.getter(_wrap_function(original.fget, around))
+    if isinstance(original, classmethod | staticmethod):
+        return type(original)(_wrap_function(original.__func__, around))
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    return wrapper
+
+
+class _MethodWrapper:
+    """An object and not a closure, so that a copy of the owner gets a wrapper around the copy."""
+
+    def __init__(self, owner: Any, name: str, around: Around) -> None:
+        self.__self__, self.__name__ = owner, name
+        self.around: Around | None = around
+        self.previous = _own(owner, name)
+
+    @property
+    def __wrapped__(self) -> Any:
+        owner = self.__self__
+        if self.previous:
+            return self.previous[0]
+        for cls in type(owner).__mro__:  # getattr_static would do, but is slow
+            if self.__name__ in vars(cls):
+                return vars(cls)[self.__name__].__get__(owner, type(owner))
+        raise AttributeError(f"{type(owner).__name__} has no method {self.__name__}")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.around(self.__wrapped__, *args, **kwargs)
+
+    def retire(self) -> None:
+        """Pass calls straight through, for whoever still holds a reference."""
+        self.around = None
+
+
+class _ImportHook:
+    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        finders: list[Any] = sys.meta_path
+        later = finders[finders.index(self) + 1 :]
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in later)), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act
+        return spec

@@ -1,0 +1,21 @@
+"""This process's place in a launch, as the launcher's environment variables give it."""
+
+import os
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def local_rank() -> int | None:
+    """The rank on this machine, or None if no launcher started the process."""
+    return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def own_ranks() -> list[int]:
+    """The ranks that a finding made here is tagged with: none in a job of one process."""
+    return [rank()] if int(os.environ.get("WORLD_SIZE", 1)) > 1 else []

@@ -1,0 +1,53 @@
+"""Names in other libraries that we hold as text: private attributes, and functions on the stack.
+
+A rename upstream would raise nothing here, so tests/test_upstream.py looks up each of `PATHS` on
+every supported stack. torch's private objects are in `_torch_compat.py`.
+"""
+
+from typing import Any
+
+PATHS: list[str] = []
+
+
+def _path(path: str) -> str:
+    PATHS.append(path)
+    return path
+
+
+def _name(path: str) -> str:
+    return _path(path).replace(":", ".").rpartition(".")[2]
+
+
+# Private attributes
+PREPARE_INPUT = _name("transformers.trainer:Trainer._prepare_input")
+PREPARE_INPUTS = _name("transformers.trainer:Trainer._prepare_inputs")
+TRAIN_SAMPLER = _name("transformers.trainer:Trainer._get_train_sampler")
+GPU_COUNT = _name("transformers.training_args:TrainingArguments._n_gpu")
+ATTENTION = _name("transformers.configuration_utils:PretrainedConfig._attn_implementation")
+CHOOSE_ATTENTION = _path(
+    "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
+)
+SHARED_STATE = _name("accelerate.state:AcceleratorState._shared_state")
+PREPARE_BACKEND = _path("accelerate.state:PartialState._prepare_backend")
+GATHER = _name("accelerate.utils.operations:_gpu_gather")
+OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")
+PRECOMPUTE_LOGPS = _name("trl.trainer.dpo_trainer:DPOTrainer._precompute_ref_logps")
+
+# Functions that we recognise on the call stack
+ADD_CALLBACK = _name("transformers.trainer_callback:CallbackHandler.add_callback")
+CALL_EVENT = _name("transformers.trainer_callback:CallbackHandler.call_event")
+SEND_TO_DEVICE = _name("accelerate.utils.operations:send_to_device")
+OLD_SEND_TO_DEVICE = _name("accelerate.utils.operations:send_to_device._send_to_device")
+DISPATCH_BATCHES = _name("accelerate.data_loader:DataLoaderDispatcher._fetch_batches")
+SCATTER_INPUTS = _name("torch.distributed.utils:_recursive_to.to_map")
+FETCH_BATCH = _name("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch")
+PIN_LOOP = _name("torch.utils.data._utils.pin_memory:_pin_memory_loop")
+NEXT_BATCH = _name("torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data")
+WILL_PIN = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._pin_memory")
+
+
+def accelerate_state() -> dict[str, Any]:
+    """What accelerate's singleton holds, read without creating it: empty until something has."""
+    from accelerate import state
+
+    return getattr(getattr(state, "PartialState", state.AcceleratorState), SHARED_STATE)

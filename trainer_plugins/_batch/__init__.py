@@ -1,0 +1,1 @@
+"""Places the tensors of a batch, and keeps chosen keys on the host."""

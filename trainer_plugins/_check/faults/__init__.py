@@ -1,0 +1,1 @@
+"""Makes findings of the faults that no repair reaches."""

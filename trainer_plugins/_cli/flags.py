@@ -1,0 +1,34 @@
+"""Flags that several commands share."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, got {text!r}")
+    return int(text)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="X.yaml", help="a file with the device_placement key")
+    parser.add_argument("script", help="a Python file, or the name of one of TRL's scripts")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def add_simulate_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--simulate", action="store_true", help="run on the simulated accelerator")
+
+
+def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int) -> None:
+    for flag, default, meaning in (
+        ("--ranks", ranks, "processes to start"),
+        ("--steps", 3, "steps of each train()"),
+        ("--timeout", 900, "seconds after which a run is ended"),
+    ):
+        parser.add_argument(
+            flag,
+            type=positive,
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )

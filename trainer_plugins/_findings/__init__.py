@@ -1,0 +1,1 @@
+"""Findings: their kinds, sites and edits, their text and their files."""

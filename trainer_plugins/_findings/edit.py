@@ -1,0 +1,19 @@
+"""A change to a source file, which stands behind a fix that is code."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    """Put `replacement` in the place of a span. Lines count from 1, and characters from 0.
+
+    A safe edit needs no review: its names are in scope, and it loses no write.
+    """
+
+    file: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    replacement: str
+    safe: bool

@@ -1,0 +1,104 @@
+"""A finding, and how it reads."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .edit import Edit
+
+MAX_OPERANDS = 6  # the rows shown of a list of tensors
+
+
+class Kind(str, enum.Enum):
+    """The kinds of fault. docs/report.md describes them, and a finding holds the value."""
+
+    OPERATION = "operation"
+    HOST = "host"
+    COLLECTIVE = "collective"
+    MODULE = "module"
+    BATCH = "batch"
+    LOSS = "loss"
+    GENERATOR = "generator"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """One tensor of a faulty call. `moved_to` is the device that it had to be on."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    device: str
+    moved_to: str | None = None
+
+
+@dataclasses.dataclass
+class Finding:
+    """One faulty source line. docs/report.md describes the fields."""
+
+    kind: str
+    file: str
+    line: int
+    operation: str
+    count: int
+    fix: str
+    problem: str
+    function: str
+    source: str
+    operands: list[Operand] = dataclasses.field(default_factory=list)
+    repaired: bool = True
+    library: str | None = None
+    user_file: str | None = None
+    user_line: int | None = None
+    ranks: list[int] = dataclasses.field(default_factory=list)
+    edits: Sequence[Edit] = ()  # a default on the class, for findings that were pickled without
+
+    @property
+    def _key(self) -> tuple[Any, ...]:
+        return self.kind, self.file, self.line, self.user_file, self.user_line
+
+    def _headline(self) -> str:
+        outcome = f"repaired {counted(self.count, 'time')}" if self.repaired else "not repaired"
+        if self.ranks:
+            outcome += f", on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
+        return f"{_short(self.file)}:{self.line} in {self.function}: {self.problem} ({outcome})"
+
+    def _summary(self) -> str:
+        outcome = counted(self.count, "repair") if self.repaired else "not repaired"
+        return f"{_short(self.file)}:{self.line}  {self.operation}  {outcome}"
+
+    def __str__(self) -> str:
+        rows = [(o.name, f"{o.dtype}{o.shape}", o.device, self._move(o)) for o in self.operands]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [self._headline(), *(f"    {line}" for line in (self.source, *table) if line)]
+        if self.library:
+            caller = (
+                f", called from {_short(self.user_file)}:{self.user_line}" if self.user_file else ""
+            )
+            lines.append(f"  In {self.library}{caller}")
+        return "\n".join([*lines, f"  Fix: {self.fix}"])
+
+    def _move(self, operand: Operand) -> str:
+        if operand.moved_to is None:
+            return ""
+        return f"{'moved to' if self.repaired else 'needed on'} {operand.moved_to}"
+
+
+def describe(name: str, tensor: Any, target: object = None) -> Operand:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    shape = [] if tensor.is_nested else list(tensor.shape)
+    return Operand(name, dtype, shape, str(tensor.device), str(target) if target else None)
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{'' if count == 1 else plural}"
+
+
+def _short(file: str) -> str:
+    path = Path(file)
+    if "site-packages" in path.parts:
+        return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

@@ -1,0 +1,70 @@
+"""The findings of a run, and how they are stored."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .edit import Edit
+from .finding import Finding, Operand
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """The findings of one run, in the order in which they first occurred."""
+
+    def __init__(self) -> None:
+        self._findings: dict[tuple[Any, ...], Finding] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    @property
+    def repairs(self) -> int:
+        """How many times anything was repaired."""
+        return sum(finding.count for finding in self._findings.values() if finding.repaired)
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.findings)) or "No device mismatches."
+
+    def _add(self, finding: Finding) -> Finding:
+        """Add a finding, or merge it into its line's. Returns the one that the report holds."""
+        held = self._findings.setdefault(finding._key, finding)
+        if held is not finding:
+            held.count += finding.count
+            held.repaired &= finding.repaired
+            held.ranks = sorted({*held.ranks, *finding.ranks})
+            if finding.fix not in held.fix:
+                held.fix += f"; and {finding.fix}"
+            held.edits = list(dict.fromkeys((*held.edits, *finding.edits)))
+        return held
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON. A reader sees the old file or the new one, never a part."""
+        path = Path(path)
+        findings = list(map(dataclasses.asdict, self.findings))
+        text = json.dumps({"version": FORMAT_VERSION, "findings": findings}, indent=2)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            draft.write_text(text + "\n", encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def _load(cls, path: Path) -> "Report":
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {stored['version']}: upgrade trainer-plugins"
+            )
+        report = cls()
+        for fields in stored["findings"]:
+            fields["operands"] = [Operand(**operand) for operand in fields["operands"]]
+            fields["edits"] = [Edit(**edit) for edit in fields.get("edits", ())]
+            report._add(Finding(**fields))
+        return report

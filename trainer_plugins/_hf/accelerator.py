@@ -1,0 +1,96 @@
+"""Repairs accelerate's own collectives, and keeps the mode out of its optimizer."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base.frames import is_stock, is_stock_class
+from .._base.groups import is_distributed
+from .._base.upstream import accelerate_state
+from .._findings.expression import first_argument
+from .._findings.finding import MAX_OPERANDS, Kind, describe
+from .._findings.ledger import Explanation
+from .._findings.site import Site
+from .._repair.collectives import has_one_backend_for_all
+from .._repair.explain import explain_collective
+from .._repair.repairer import Repairer
+from .._repair.watching.compiled import is_tracing
+from .._repair.watching.mode import active_mode, run_under, swap_mode
+from .._torch_compat import STEP_HOOKS
+
+_clean_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def run_collective(
+    name: str, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `gather` or `reduce` on this rank's device, with results where the inputs were.
+
+    The mode alone would leave them on the device, where `gather` makes its output.
+    """
+    previous = swap_mode(None)
+    try:
+        mode = previous[0]
+        if mode is None or not mode.repairer.is_on or not _needs_the_device():
+            return original(tensor, *args, **kwargs)
+        return _on_device(mode.repairer, name, lambda data: original(data, *args, **kwargs), tensor)
+    finally:
+        swap_mode(*previous)
+
+
+def _needs_the_device() -> bool:
+    if not is_distributed():
+        return False
+    return (
+        accelerate_state().get("distributed_type", "NO") != "NO" and not has_one_backend_for_all()
+    )
+
+
+def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], data: Any) -> Any:
+    from accelerate.utils import recursively_apply
+
+    own_device = repairer.device
+    tensors: list[torch.Tensor] = []
+    recursively_apply(tensors.append, data)
+    strays = [tensor for tensor in tensors if tensor.device != own_device]
+    if not strays:
+        return collective(data)
+    site = Site.of_caller()
+
+    def explanation() -> Explanation:
+        called, argument = first_argument(site, ("gather", "reduce", "pad_across")) or (name, None)
+        operands = [describe("tensor", tensor, own_device) for tensor in strays[:MAX_OPERANDS]]
+        code, suffix = argument or "tensor", ".to(accelerator.device)"
+        if isinstance(data, torch.Tensor):
+            edits = [argument.followed_by(suffix, safe=False)] if argument else []
+            return explain_collective(called, operands, f"{code}{suffix}", edits)
+        edits = [argument.inside("place({}, accelerator.device)", safe=False)] if argument else []
+        return explain_collective(called, operands, f"place({code}, accelerator.device)", edits)
+
+    repairer.record(Kind.COLLECTIVE, name, site, explanation)
+    result = collective(recursively_apply(lambda tensor: tensor.to(own_device), data))
+    origins = iter(tensors)
+    return recursively_apply(lambda tensor: tensor.to(next(origins).device), result)
+
+
+def step_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Watch a stock optimizer until one step has needed no repair, and a user's for ever."""
+    optimizer = wrapper.optimizer
+    if is_tracing() or (mode := active_mode()) is None:
+        return original(wrapper, *args, **kwargs)
+    has_closure = any((*args, *kwargs.values()))
+    hooks = (getattr(optimizer, name, None) for name in STEP_HOOKS)
+    if optimizer in _clean_optimizers and not has_closure and not any(hooks):
+        return run_under(None, original, wrapper, *args, **kwargs)
+    before = mode.repairer.interventions
+    result = original(wrapper, *args, **kwargs)
+    is_library_code = is_stock_class(type(optimizer)) and is_stock(optimizer.step)
+    if (
+        is_library_code
+        and wrapper.gradient_state.sync_gradients
+        and before == mode.repairer.interventions
+    ):
+        _clean_optimizers.add(optimizer)
+    return result

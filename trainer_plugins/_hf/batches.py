@@ -1,0 +1,156 @@
+"""Extends the two moves that a trainer makes on each batch: the loader's, then its own."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base.frames import is_stock
+from .._base.patching import Patches
+from .._base.upstream import PREPARE_INPUT, PREPARE_INPUTS
+from .._batch.kept import is_dispatching
+from .._batch.placement import HIDDEN, ORDINARY, Placer, kept_patterns, place, with_items
+from .._findings.expression import first_argument
+from .._findings.finding import MAX_OPERANDS, Kind, describe
+from .._findings.ledger import Explanation
+from .._findings.site import Site
+from .._repair.repairer import Repairer
+from .._repair.watching.mode import run_under
+from .loaders import DeferredBatch, deliver
+
+
+def _collate(collate: Callable[..., Any], patterns: tuple[str, ...], examples: Any) -> Any:
+    batch = collate(examples)
+    if not isinstance(batch, DeferredBatch):
+        return deliver(batch, None, patterns)
+    batch.patterns += patterns
+    return batch
+
+
+@functools.lru_cache(maxsize=8)
+def _are_stock(*methods: Any) -> bool:
+    return all(map(is_stock, methods))
+
+
+class Batches:
+    """Places one trainer's batches. Each public method wraps one of the trainer's or loader's."""
+
+    def __init__(self, trainer: Any, repairer: Repairer) -> None:
+        self._trainer, self._repairer = trainer, repairer
+
+    @property
+    def _patterns(self) -> tuple[str, ...]:
+        return tuple(self._repairer.config.keep_on_host)
+
+    def keep_in(self, loader: Any, patches: Patches) -> None:
+        """Keep keys on the host in a loader that the user iterates outside any run."""
+        device = getattr(loader, "device", None)
+        if device is not None and kept_patterns(device, self._patterns):
+            base = getattr(loader, "base_dataloader", loader)
+            patches.set(
+                base, "collate_fn", functools.partial(_collate, base.collate_fn, self._patterns)
+            )
+
+    def from_loader(
+        self, original: Callable[..., Any], batch: Any, device: Any, options: dict[str, Any]
+    ) -> Any:
+        """Stands in for the loader's `send_to_device`, which moves kept keys and misses others."""
+        # A dispatcher broadcasts on the device, so there kept keys are copied back later.
+        if not self._repairer.is_on or is_dispatching():
+            return original(batch, device, **options)
+        non_blocking = options.get("non_blocking", False)
+        if isinstance(batch, DeferredBatch):
+            batch.patterns += self._patterns
+            return batch.to(device, non_blocking)
+        # A trainer with its own preparation may place the hidden tensors itself.
+        cls = type(self._trainer)
+        methods = getattr(cls, PREPARE_INPUT, None), getattr(cls, PREPARE_INPUTS, None)
+        zones = (ORDINARY, HIDDEN) if _are_stock(*methods) else (ORDINARY,)
+        return self._place(batch, device, zones, non_blocking)
+
+    def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Legacy PPO moves a list of queries itself, and a single query not."""
+        own_device = self._repairer.device
+        query = args[0] if args else kwargs.get("query_tensor")
+        if (
+            not isinstance(query, torch.Tensor)
+            or query.device == own_device
+            or not is_stock(original)
+        ):
+            return original(*args, **kwargs)
+        site = Site.of_caller()
+
+        def explanation() -> Explanation:
+            _, argument = first_argument(site, ("generate",)) or (None, None)
+            suffix = ".to(trainer.accelerator.device)"
+            fix = f"move it first: {argument or 'query'}{suffix}"
+            edits = [argument.followed_by(suffix, safe=False)] if argument else []
+            problem = "generate() got a query that is not on the model's device"
+            return Explanation(problem, [describe("query", query, own_device)], fix, edits)
+
+        self._repairer.record(Kind.BATCH, "generate", site, explanation)
+        kwargs.pop("query_tensor", None)
+        return original(query.to(own_device), *args[1:], **kwargs)
+
+    def prepare_inputs(
+        self, original: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        device = self._repairer.device
+        if kept_patterns(device, self._patterns):
+            inputs = self._place(inputs, device, ())
+        prepared = original(inputs, *args, **kwargs)
+        if type(prepared) is dict and set(map(type, prepared.values())) == {torch.Tensor}:
+            return prepared
+        return self._place(prepared, device, (HIDDEN,), only_if_needed=True)
+
+    def _place(
+        self,
+        batch: Any,
+        device: Any,
+        zones: tuple[int, ...],
+        non_blocking: bool = False,
+        only_if_needed: bool = False,
+    ) -> Any:
+        placer = Placer(
+            device, self._patterns, zones=zones, non_blocking=non_blocking, protect=True
+        )
+        placed = run_under(None, placer.place, batch)
+        if placer.left_behind:
+            containers = ", ".join(dict.fromkeys(placer.hiding_places))
+            self._record(
+                f"Trainer leaves the tensors inside {containers} on the host", placer.left_behind
+            )
+        return batch if only_if_needed and not placer.left_behind else placed
+
+    def prepare_input(self, original: Callable[..., Any], data: Any) -> Any:
+        """Trainer rebuilds containers in a way that raises TypeError for these."""
+        is_namedtuple = isinstance(data, tuple) and hasattr(data, "_fields")
+        if not (is_namedtuple or isinstance(data, defaultdict)) or not is_stock(original):
+            return original(data)
+        self._record(f"Trainer cannot rebuild a {type(data).__name__}", [], wrapping_helps=False)
+        prepare = getattr(self._trainer, PREPARE_INPUT)
+        if isinstance(data, torch.nn.utils.rnn.PackedSequence):
+            return place(data._replace(data=prepare(data.data)), self._repairer.device)
+        if is_namedtuple:
+            return with_items(data, map(prepare, data))
+        return with_items(data, {key: prepare(value) for key, value in data.items()})
+
+    def _record(
+        self, problem: str, tensors: list[torch.Tensor], wrapping_helps: bool = True
+    ) -> None:
+        collator = self._trainer.data_collator
+        if not wrapping_helps and type(collator).__name__ == "DeviceCollator":
+            return  # the user has asked for placement by name
+        fix = "return plain dicts, lists and tuples from the collator"
+        if wrapping_helps:
+            fix = f"wrap the collator, DeviceCollator(collator), or {fix}"
+
+        def explanation() -> Explanation:
+            own_device = self._repairer.device
+            return Explanation(
+                problem, [describe("tensor", t, own_device) for t in tensors[:MAX_OPERANDS]], fix
+            )
+
+        self._repairer.record(Kind.BATCH, "collate", Site.of_definition(collator), explanation)

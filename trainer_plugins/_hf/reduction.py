@@ -1,0 +1,179 @@
+"""Replaces a trainer's loss with a weighted one, normalised over the whole step and all ranks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .._base.frames import is_stock
+from .._base.patching import Patches
+from .._torch_compat import COMPILED_CHILD
+from ..losses import normalize_loss, shift_labels, token_logps, token_weights, total_weight
+
+
+class LossReduction:
+    """The `loss_reduction` option on one trainer."""
+
+    def __init__(self, trainer: Any, reduction: str) -> None:
+        self._trainer, self._reduction = trainer, reduction
+        self._step_total: torch.Tensor | None = None
+        self._step_size = 1
+        self._outputs: list[Any] = []
+        self._unscaled: Patches | None = None
+        self._require_supported_class()
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
+        patches.wrap(self._trainer, "training_step", self._training_step)
+        patches.wrap(self._trainer, "compute_loss", self._compute_loss)
+
+    def _refuse(self, cause: str) -> ValueError:
+        return ValueError(
+            f"loss_reduction={self._reduction!r} replaces the cross-entropy of Trainer or "
+            f"SFTTrainer, but {cause}. Remove the option, or build the loss from "
+            "trainer_plugins.losses."
+        )
+
+    def _require_supported_class(self) -> None:
+        cls = type(self._trainer)
+        if not hasattr(cls, "get_batch_samples"):
+            raise self._refuse(f"{cls.__name__} is not a Trainer of transformers 4.46 or later")
+        author = next(base for base in cls.__mro__ if "compute_loss" in vars(base))
+        if author.__name__ not in ("Trainer", "SFTTrainer") or not is_stock(author.compute_loss):  # type: ignore[attr-defined]
+            raise self._refuse(f"{author.__name__} has a compute_loss of its own")
+
+    def _require_supported_settings(self, inputs: Mapping[str, Any]) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+        for is_present, cause in (
+            (callable(trainer.compute_loss_func), "compute_loss_func is set"),
+            (args.label_smoothing_factor, "label_smoothing_factor is set"),
+            (getattr(args, "loss_type", None) == "dft", "loss_type is 'dft'"),
+            (getattr(parallelism, "cp_enabled", False), "context parallelism is on"),
+            (getattr(parallelism, "sp_enabled", False), "sequence parallelism is on"),
+            (
+                not isinstance(inputs, Mapping) or "labels" not in inputs,
+                "the batch has no 'labels'",
+            ),
+        ):
+            if is_present:
+                raise self._refuse(cause)
+        if inputs["labels"].dim() != 2 or inputs["labels"].is_floating_point():
+            raise self._refuse(
+                f"labels of shape {list(inputs['labels'].shape)} are not one id a token"
+            )
+
+    def _model(self) -> Any:
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model)
+        model = getattr(model, COMPILED_CHILD, model)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _predicts_next_token(self) -> bool:
+        model = self._model()
+        if not hasattr(model, "can_generate"):
+            raise self._refuse(f"it cannot tell whether {type(model).__name__} shifts its labels")
+        return model.can_generate() and not model.config.is_encoder_decoder
+
+    def _targets(self, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The label that each position predicts, and its weight."""
+        self._require_supported_settings(inputs)
+        labels, bounds = inputs["labels"], None
+        positions = inputs.get("position_ids")
+        is_packed = positions is not None and inputs.get("attention_mask") is None
+        if is_packed and positions.shape == labels.shape:  # type: ignore[union-attr]
+            bounds = _sample_bounds(positions)  # type: ignore[arg-type]
+        elif len(labels) == 1:
+            bounds = inputs.get("cu_seq_lens_q", inputs.get("cu_seq_lens"))
+        rows = labels if bounds is None else labels.flatten()
+        if inputs.get("shift_labels") is not None:
+            rows = inputs["shift_labels"].reshape(rows.shape)
+        elif self._predicts_next_token():
+            rows = shift_labels(rows, bounds)
+        return rows.view_as(labels), token_weights(rows, bounds, self._reduction).view_as(labels)
+
+    def _total(self, weights: list[torch.Tensor]) -> torch.Tensor:
+        return total_weight([w.to(self._trainer.args.device) for w in weights])
+
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, items = original(*args, **kwargs)
+        if batches:
+            self._step_total = self._total([self._targets(batch)[1] for batch in batches])
+            self._step_size = len(batches)
+        return batches, items
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with Patches() as self._unscaled:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._unscaled = None
+
+    def _capture(self, module: Any, args: Any, output: Any) -> None:
+        self._outputs.append(output)
+
+    def _compute_loss(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        labels, weights = self._targets(inputs)
+        # The trainer's own method still runs, for its metrics. Its forward pass serves us too.
+        with Patches() as patches:
+            patches.on_undo(self._outputs.clear)
+            patches.on_undo(model.register_forward_hook(self._capture).remove)
+            if getattr(self._trainer.args, "loss_type", None) == "chunked_nll":
+                self._ask_for_logits(model, patches)
+            result = original(model, inputs, *args, **kwargs)
+            output = self._outputs[0]
+        logps, logits, auxiliary = (
+            output.get(name) for name in ("log_probs", "logits", "aux_loss")
+        )
+        returned_outputs = result[1:] if isinstance(result, tuple) else None
+        del result, output  # the stock loss holds a float32 copy of the logits
+
+        if logps is not None:  # TRL's fused head, which drops the last position
+            weights = weights[:, : logps.shape[1]]
+        elif logits is not None:
+            logps = token_logps(logits, labels)
+        else:
+            raise self._refuse("the model returned no logits, as with a fused loss kernel")
+        is_step = self._unscaled is not None and self._step_total is not None
+        total = self._step_total if is_step else self._total([weights])
+        loss = normalize_loss(-logps * weights.to(logps.device), total)  # type: ignore[arg-type]
+        if isinstance(auxiliary, torch.Tensor):
+            share = self._auxiliary_coefficient() / (self._step_size if is_step else 1)
+            loss = loss + share * auxiliary.mean().to(loss.device)
+        if is_step:
+            self._prevent_division_by_accumulation()
+        loss = loss.to(self._trainer.args.device)
+        return loss if returned_outputs is None else (loss, *returned_outputs)
+
+    def _ask_for_logits(self, model: Any, patches: Patches) -> None:
+        """The chunked head of TRL 1.12 returns only a sum, but without labels it gives logits."""
+
+        def without_labels(module: Any, args: Any, kwargs: Any) -> Any:
+            return args, {name: value for name, value in kwargs.items() if "labels" not in name}
+
+        def with_a_loss(module: Any, args: Any, output: Any) -> None:
+            output["loss"] = output.logits.new_zeros(())
+
+        patches.set(self._trainer.args, "loss_type", "nll")
+        patches.on_undo(model.register_forward_pre_hook(without_labels, with_kwargs=True).remove)
+        patches.on_undo(model.register_forward_hook(with_a_loss).remove)
+
+    def _auxiliary_coefficient(self) -> float:
+        in_model = getattr(self._model().config.get_text_config(), "router_aux_loss_coef", 0.0)
+        return float(getattr(self._trainer, "router_aux_loss_coef", in_model))
+
+    def _prevent_division_by_accumulation(self) -> None:
+        """Every version of training_step leaves the loss of a compute_loss_func as it is."""
+        assert self._unscaled is not None
+        self._unscaled.set(self._trainer, "compute_loss_func", "set by trainer-plugins")
+        self._unscaled.set(self._trainer, "loss_is_scaled_for_ga", True)
+
+
+def _sample_bounds(positions: torch.Tensor) -> torch.Tensor:
+    """cu_seq_lens of the flattened rows, padded with empty samples so that it needs no sync."""
+    is_start = positions == 0
+    is_start[:, 0] = True
+    size = positions.numel()
+    starts = torch.where(is_start.flatten(), torch.arange(size, device=positions.device), size)
+    return torch.nn.functional.pad(starts.sort().values, (0, 1), value=size)

@@ -1,0 +1,1 @@
+"""Starts a user's job, cuts it short and watches its processes."""

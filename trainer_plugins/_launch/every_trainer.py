@@ -1,0 +1,46 @@
+"""Reaches every trainer that an unedited script builds."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._base import stand_ins
+from .._base.options import DevicePlacementConfig
+from .._base.patching import Patches
+from .._hf.discovery import trainer_of
+
+
+def on_every_trainer(patches: Patches, action: Callable[[Any, Any], None]) -> None:
+    """Call `action(trainer, callback_handler)` during each trainer's construction."""
+
+    def build_handler(
+        original: Callable[..., None], handler: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(handler, *args, **kwargs)
+        if found := trainer_of(handler):
+            action(*found)
+
+    def build_legacy_ppo(
+        original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(trainer, *args, **kwargs)
+        action(trainer, None)
+
+    def in_trl(module: Any) -> None:
+        if hasattr(module.PPOTrainer, "step"):  # later ones have a handler
+            patches.wrap(module.PPOTrainer, "__init__", build_legacy_ppo)
+
+    # The handler and not Trainer.__init__, which TRL's PPO trainers never call.
+    target = "transformers.trainer_callback:CallbackHandler.__init__"
+    stand_ins.install(patches, [stand_ins.StandIn(target, build_handler)])
+    patches.when_imported("trl.trainer.ppo_trainer", in_trl)
+
+
+def attach_to_every_trainer(patches: Patches, config: DevicePlacementConfig) -> None:
+    def attach(trainer: Any, handler: Any) -> None:
+        from .._findings.report import Report
+        from .._hf.plugin import plug
+
+        options = None if config == DevicePlacementConfig() else config
+        plug(trainer, object(), options, Report()).follow_handler(handler)
+
+    on_every_trainer(patches, attach)

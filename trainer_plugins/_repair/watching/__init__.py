@@ -1,0 +1,1 @@
+"""Shows torch's calls to the repairer, and steps aside where that is safe."""

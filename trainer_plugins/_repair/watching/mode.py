@@ -1,0 +1,114 @@
+"""The torch function mode that watches every call, and how it is switched on and off."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..._base.frames import STOCK, package_of
+from ..._torch_compat import mode_at, mode_count, pop_mode, push_mode
+from .. import rules
+from ..collectives import COLLECTIVES
+from ..repairer import Repairer
+from .compiled import is_compiling, is_tracing, repair_eagerly, trace
+
+# Calls that need a look even when all their tensors are on one device.
+_ALWAYS_EXAMINED = {
+    *("numpy", "__array__", "pin_memory", "register_hook", "register_post_accumulate_grad_hook"),
+    *rules.HOST_ARGUMENTS,
+}
+_SEQUENCES = (list, tuple)
+
+
+class RepairMode(TorchFunctionMode):
+    """Compares the devices of each call's tensors, and hands a suspect call to the repairer."""
+
+    def __init__(self, repairer: Repairer) -> None:
+        self.repairer = repairer
+        self.probed_frame: FrameType | None = None  # under which to look out for user code
+        self.user_calls = 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # This runs for every torch call, so the healthy path makes no Python call of its own.
+        if is_tracing():
+            return trace(self.repairer, func, args, kwargs or {})
+        if self.probed_frame is not None:
+            self._look_for_user_code()
+        is_suspect = getattr(func, "__name__", "") in _ALWAYS_EXAMINED or func in COLLECTIVES
+        if kwargs:
+            is_suspect = is_suspect or "generator" in kwargs
+        elif len(args) == 1 and not is_suspect and type(args[0]) is Tensor:
+            return func(args[0])
+        device = None
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            for item in value if isinstance(value, _SEQUENCES) else (value,):
+                if isinstance(item, Tensor):
+                    if device is None:
+                        device = item.device
+                    elif item.device != device:
+                        is_suspect = True
+        if is_suspect and not is_compiling():
+            # After a graph break this frame runs eagerly, and Dynamo would compile its callees.
+            return repair_eagerly(self.repairer, func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _look_for_user_code(self) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame is not self.probed_frame:
+            if package_of(frame.f_code.co_filename) not in STOCK:
+                self.user_calls += 1
+                return
+            frame = frame.f_back
+
+
+Position = tuple[RepairMode | None, int]
+
+
+def swap_mode(mode: RepairMode | None, position: int = sys.maxsize) -> Position:
+    """Put `mode` in the place of this thread's repair mode, leaving all other modes as they are.
+
+    Returns the arguments that undo it.
+    """
+    depth = mode_count()
+    if depth == 0 or (depth == 1 and type(mode_at(0)) is RepairMode):
+        alone = pop_mode() if depth else None  # the usual case, made quick
+        if mode is not None:
+            push_mode(mode)
+        return alone, 0 if depth else position
+    stack = []
+    while mode_count():
+        stack.append(pop_mode())
+    stack.reverse()
+    previous = None
+    for index, other in enumerate(stack):
+        if type(other) is RepairMode:
+            previous, position = stack.pop(index), index
+            break
+    if mode is not None:
+        stack.insert(position, mode)
+    for other in stack:
+        push_mode(other)
+    return previous, position
+
+
+def run_under(
+    mode: RepairMode | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function` watched by `mode`, or unwatched if it is None."""
+    previous = swap_mode(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        swap_mode(*previous)
+
+
+def active_mode() -> RepairMode | None:
+    for index in range(mode_count()):
+        if type(mode := mode_at(index)) is RepairMode:
+            return mode
+    return None

@@ -1,0 +1,149 @@
+"""Which modules can run unwatched: library code alone, seen to run clean on such inputs."""
+
+import weakref
+from collections.abc import Mapping
+from itertools import chain, islice, repeat, starmap
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..._base.frames import is_stock, is_stock_class
+from ..._torch_compat import (
+    GLOBAL_FORWARD_HOOKS,
+    children_of,
+    forward_hooks_of,
+    tensor_tables_of,
+    without_modes,
+)
+
+Layout = str  # the device of each tensor, as text: that is quick to hash and to compare
+
+
+class Signature(NamedTuple):
+    """What two calls of a module must share for one to vouch for the other."""
+
+    training: bool
+    arguments: frozenset[tuple[Any, Any]]  # by key, the devices of tensors and the types of others
+    layout: Layout
+
+    def devices(self) -> set[str]:
+        given = {str(kind) for _, kind in self.arguments if isinstance(kind, torch.device)}
+        return given | set(self.layout.split())
+
+
+Verdicts = dict[Signature, bool]
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], Verdicts]] = (
+    weakref.WeakKeyDictionary()
+)
+_moves = 0  # counted, since reading every tensor's device at each step is slow
+
+
+def notice_move() -> None:
+    """Some module's tensor may be on another device from now on."""
+    global _moves
+    _moves += 1
+
+
+def verdicts_for(module: nn.Module) -> Verdicts:
+    """What is known of `module`, as long as it has the same parts."""
+    parts = list(map(id, module.modules()))
+    if module not in _verdicts or _verdicts[module][0] != parts:
+        _verdicts[module] = parts, {}
+    return _verdicts[module][1]
+
+
+def signature(
+    module: nn.Module, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Signature:
+    found: set[tuple[Any, Any]] = set()
+    pending = [*enumerate(args), *kwargs.items()]
+    for key, value in islice(pending, 10_000):  # grows as it goes; bounded for cycles
+        if isinstance(value, torch.Tensor):
+            found.add((key, value.device))
+            continue
+        found.add((key, type(value)))
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, (tuple, list)):
+            pending.extend(zip(repeat(key), value))
+        elif isinstance(value, Mapping):
+            pending.extend(zip(repeat(key), value.values()))
+        elif not isinstance(value, type):  # a key-value cache, say
+            pending.extend(zip(repeat(key), getattr(value, "__dict__", {}).values()))
+    return Signature(module.training, frozenset(found), layout)
+
+
+def _functions_held(module: nn.Module) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, type)}
+
+
+def is_stock_itself(module: nn.Module) -> bool:
+    """Whether no user code runs in `module`, leaving its children aside."""
+    if isinstance(module, torch.jit.ScriptModule):  # anyone's code, and not built like the others
+        return False
+    tables = (_functions_held(module), *forward_hooks_of(module))
+    functions = [
+        function for table in (*tables, *GLOBAL_FORWARD_HOOKS) for function in table.values()
+    ]
+    return is_stock_class(type(module)) and all(map(is_stock, (type(module).forward, *functions)))
+
+
+class Fingerprint:
+    """Notices changes to a subtree, without a Python call for each module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._parts = parts = list(module.modules())
+        self._attributes = list(map(vars, parts))
+        self._children = [
+            children_of(p) for p in parts if children_of(p) or isinstance(p, _CONTAINERS)
+        ]
+        self._known_children = list(map(dict.copy, self._children))
+        self._known_shape = self._shape()
+
+        self._function_slots: list[tuple[Any, str, None]] = [
+            (cls, "forward", None) for cls in set(map(type, parts))
+        ]
+        self._function_slots += [(p, name, None) for p in parts for name in _functions_held(p)]
+        self._known_functions = list(starmap(getattr, self._function_slots))
+
+        hooks = (table for p in parts for table in forward_hooks_of(p))
+        self._hooks = [*GLOBAL_FORWARD_HOOKS, *hooks]
+        self._hook_counts, self._next_hook_id = list(map(len, self._hooks)), RemovableHandle.next_id
+
+        self._layout: tuple[int, Layout] = -1, ""
+
+    def _shape(self) -> tuple[list[Any], ...]:
+        return list(map(type, self._parts)), list(map(len, self._attributes))
+
+    def has_changed(self) -> bool:
+        """Whether other code may run in the subtree now."""
+        if self._next_hook_id != RemovableHandle.next_id:  # a hook was registered, somewhere
+            if list(map(len, self._hooks)) != self._hook_counts:
+                return True
+            self._next_hook_id = RemovableHandle.next_id
+        if self._children != self._known_children or self._shape() != self._known_shape:
+            return True
+        functions = list(starmap(getattr, self._function_slots))
+        if functions != self._known_functions:
+            # TRL turns checkpointing off and on in each step, which renews a library function.
+            if not all(
+                map(is_stock, dict(zip(map(id, functions), functions, strict=True)).values())
+            ):
+                return True
+            self._known_functions = functions
+        return False
+
+    def layout(self) -> Layout:
+        """Where the subtree's tensors are now."""
+        if self._layout[0] != (moves := _moves):
+            tables: list[Any] = [t for part in self._parts for t in tensor_tables_of(part)]
+            tensors = chain.from_iterable(map(dict.values, tables))
+            with without_modes():
+                devices = map(getattr, tensors, repeat("device"), repeat(""))
+                self._layout = moves, " ".join(map(str, devices))
+        return self._layout[1]

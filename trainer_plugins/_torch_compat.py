@@ -1,0 +1,68 @@
+"""Every private torch name that is used outside the simulator's backend.
+
+Each is a plain alias, an `attrgetter` or an attribute's name, so using one adds no Python call.
+tests/test_upstream.py tries them all, and finds any private name that is used elsewhere.
+"""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+_torch: Any = torch
+
+# The stack of torch function modes
+mode_count = _torch._C._len_torch_function_stack
+mode_at = _torch._C._get_function_stack_at
+pop_mode = _torch._C._pop_torch_function_stack
+push_mode = _torch._C._push_on_torch_function_stack
+without_modes = _torch._C.DisableTorchFunction
+gives_plain_tensors = _torch._C._disabled_torch_function_impl
+
+# Operators
+Overload = _torch._ops.OpOverload
+OverloadPacket = _torch._ops.OpOverloadPacket
+qualified_name_of = attrgetter("_qualified_op_name")
+schema_of = attrgetter("_schema")
+pack_padded_sequence = _torch._pack_padded_sequence
+
+# Tensors
+base_of = attrgetter("_base")
+sparse_indices, sparse_values = _torch.Tensor._indices, _torch.Tensor._values
+can_take_data_of = _torch._has_compatible_shallow_copy_type
+gradient_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+# Modules
+children_of = attrgetter("_modules")
+tensor_tables_of = attrgetter("_parameters", "_buffers")
+forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
+backward_hooks_of = attrgetter("_backward_hooks", "_backward_pre_hooks")
+GLOBAL_FORWARD_HOOKS = (
+    _torch.nn.modules.module._global_forward_hooks,
+    _torch.nn.modules.module._global_forward_pre_hooks,
+)
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+COMPILED_CHILD, IS_REPLICA = "_orig_mod", "_is_replica"
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")
+
+# Optimizers
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+# Functions that we wrap, each as its owner and its name
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
+CONVERT_TENSORS = (torch.nn.Module, "_apply")
+SWAP_TENSOR = (_torch.nn.utils._named_member_accessor, "swap_tensor")
+
+# Collectives. A build without torch.distributed has none.
+functional_collectives = _torch.ops._c10d_functional
+
+
+def group_named(name: str) -> Any:
+    return _torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def is_coalescing() -> bool:
+    """Whether collectives are being batched, as under `batch_isend_irecv`."""
+    return bool(_torch.distributed.distributed_c10d._world.pg_coalesce_state)

@@ -1,1 +1,0 @@
-"""All knowledge of the internals of transformers, TRL and accelerate."""

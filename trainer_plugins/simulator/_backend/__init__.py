@@ -1,0 +1,1 @@
+"""A torch device written in Python: memory, kernels, runtime and collectives."""

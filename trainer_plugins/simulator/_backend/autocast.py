@@ -1,0 +1,83 @@
+"""CUDA's autocast policies, from the operator lists in ATen/autocast_mode.h."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._state import NAME
+from . import private
+
+_KEY = "AutocastPrivateUse1"
+_LOWER_PRECISION = """
+    _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
+    conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot
+    linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+    scaled_dot_product_attention
+"""
+_FLOAT32 = """
+    acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
+    pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm
+    group_norm frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
+    cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss
+    huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
+    triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm
+    logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
+    _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
+    upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
+    _upsample_bicubic2d_aa
+    prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
+    linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList
+    norm.Scalar norm.ScalarOpt_dim
+"""
+_WIDEST = """
+    addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
+"""
+
+
+def _is_eligible(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.device.type == NAME
+        and value.is_floating_point()
+        and value.dtype != torch.float64
+    )
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    return value.to(dtype) if _is_eligible(value) else value
+
+
+def _widest(args: tuple[Any, ...]) -> torch.dtype:
+    has_float32 = any(_is_eligible(arg) and arg.dtype == torch.float32 for arg in args)
+    return torch.float32 if has_float32 else torch.get_autocast_dtype(NAME)
+
+
+def _run(op: Any, choose: Callable[..., torch.dtype], *args: Any, **kwargs: Any) -> Any:
+    with private.without_modes(), private.without_key(_KEY):
+        dtype = choose(args)
+        return op(*(_cast(arg, dtype) for arg in args), **kwargs)
+
+
+def _refuse_bce(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
+        "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
+    )
+
+
+def register_autocast() -> None:
+    for names, choose in (
+        (_LOWER_PRECISION, lambda args: torch.get_autocast_dtype(NAME)),
+        (_FLOAT32, lambda args: torch.float32),
+        (_WIDEST, _widest),
+    ):
+        for name in names.split():
+            if op := private.find_operator(name):  # the lists span torch versions
+                private.register(name, functools.partial(_run, op, choose), _KEY)
+    private.register("binary_cross_entropy", _refuse_bce, _KEY)
+    private.register("*", torch.library.fallthrough_kernel, _KEY)

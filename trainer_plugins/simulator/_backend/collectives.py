@@ -1,0 +1,215 @@
+"""A process group with NCCL's rules, carried by gloo."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._base.patching import Patches
+from ..._base.ranks import local_rank
+from ..._findings.finding import Kind
+from .._faults import refusal
+from .._state import NAME, machine
+from . import private
+from .memory import on_host
+
+BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
+
+
+_ProcessGroup: Any = dist.ProcessGroup  # its signatures differ between torch versions
+
+
+class _Group(_ProcessGroup):
+    takes_host_tensors = False
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+        super().__init__(rank, size)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._name = ""
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def _lower(self, operator: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._lower(operator, item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        refuse = functools.partial(
+            refusal, operator=operator, operands=[("tensor", value)], kind=Kind.COLLECTIVE
+        )
+        if value.is_cpu and not self.takes_host_tensors:
+            raise refuse("No backend type associated with device type cpu")
+        if not value.is_cpu and value.device.index != _own_device():
+            raise refuse(
+                f"Duplicate GPU detected: rank {self.rank()} gave a collective a tensor on "
+                f"{value.device}, which belongs to another rank",
+                fix="give each rank its own device: use accelerator.device or LOCAL_RANK, not a "
+                "fixed index",
+            )
+        return on_host(value)
+
+    def _start(self, method: str, *args: Any) -> Any:
+        with private.without_modes():
+            return getattr(self._gloo, method)(*self._lower(method, list(args)))
+
+    def _run(self, method: str, *args: Any) -> Any:
+        self._start(method, *args).wait()
+        return private.finished_work(args[0] if args else None)
+
+    def barrier(self, opts: Any = None) -> Any:
+        return self._run("barrier")
+
+    def send(self, *args: Any) -> Any:
+        return self._start("send", *args)
+
+    def recv(self, *args: Any) -> Any:
+        return self._start("recv", *args)
+
+    def recv_anysource(self, *args: Any) -> Any:
+        return self._start("recv_anysource", *args)
+
+    # Gloo lacks the rest, or takes fewer shapes than NCCL.
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        opts = opts or dist.AllreduceOptions()
+        if not isinstance(opts, dist.AllreduceOptions):
+            opts, operation = dist.AllreduceOptions(), opts
+            opts.reduceOp = operation
+        return self._run("allreduce", tensors if isinstance(tensors, list) else [tensors], opts)
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any) -> Any:
+        for tensor in tensors:
+            self.allreduce([tensor], opts.reduceOp)
+        return private.finished_work(tensors)
+
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+        with private.without_modes():
+            parts = list(output.detach().view(self.size(), *tensor.shape).unbind())
+        return self._run("allgather", [parts], [tensor])
+
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any) -> Any:
+        with private.without_modes():
+            total = tensor.detach().clone()
+            self.allreduce([total], opts.reduceOp)
+            self._lower("reduce_scatter", output).copy_(
+                on_host(total).view(self.size(), *output.shape)[self.rank()]
+            )
+        return private.finished_work([output])
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        with private.without_modes():
+            self._lower("reduce_scatter", inputs)
+            return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        for output, tensor in zip(outputs, inputs, strict=True):
+            self.all_gather_single(output, tensor)
+        return private.finished_work(outputs)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        for output, tensor in zip(outputs, inputs, strict=True):
+            self.reduce_scatter_single(output, tensor, opts)
+        return private.finished_work(outputs)
+
+
+def _forwarding(method: str) -> Callable[..., Any]:
+    return lambda group, *args: group._run(method, *args)
+
+
+for _method in (
+    "allgather",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "alltoall",
+    "alltoall_base",
+):
+    setattr(_Group, _method, _forwarding(_method))
+for _alias, _method in {  # torch 2.13 renamed these
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "all_to_all_single": "alltoall_base",
+}.items():
+    setattr(_Group, _alias, getattr(_Group, _method))
+
+
+class _MixedGroup(_Group):
+    takes_host_tensors = True
+
+
+def _own_device() -> int:
+    index = local_rank()
+    return machine.current if index is None else index
+
+
+def register_backends() -> None:
+    dist.Backend.register_backend(BACKEND, _Group, devices=[NAME])
+    dist.Backend.register_backend(_MIXED_BACKEND, _MixedGroup, devices=[NAME])
+
+
+def stand_in_for_nccl(patches: Patches) -> None:
+    patches.wrap(dist, "init_process_group", _with_our_backend)
+    patches.wrap(dist, "new_group", _with_our_backend)
+    patches.set(dist, "is_nccl_available", lambda: True)
+    private.send_objects_from(patches, _object_device)
+    patches.wrap(DistributedDataParallel, "__init__", _construct_ddp)
+
+
+def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    backend = call.arguments.get("backend")
+    if "nccl" in str(backend) or (backend is None and not dist.is_initialized()):
+        is_mixed = "cpu:" in str(backend)
+        call.arguments["backend"] = f"{NAME}:{_MIXED_BACKEND},cpu:gloo" if is_mixed else BACKEND
+        for nccl_only in ("device_id", "pg_options"):
+            call.arguments.pop(nccl_only, None)
+    return original(*call.args, **call.kwargs)
+
+
+def _object_device(original: Callable[..., Any], group: Any = None) -> Any:
+    if isinstance(group or dist.group.WORLD, _Group):
+        return torch.device(NAME, _own_device())
+    return original(group)
+
+
+def _construct_ddp(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    """DDP's search for unused parameters pins memory in C++, so make all of them used instead."""
+    call = inspect.signature(original).bind(ddp, *args, **kwargs)
+    is_ours = isinstance(call.arguments.get("process_group") or dist.group.WORLD, _Group)
+    options = ("find_unused_parameters", "static_graph") if is_ours else ()
+    searches = [call.arguments.pop(name, False) for name in options]
+    original(*call.args, **call.kwargs)
+    if any(searches):
+        ddp.register_forward_hook(_tie_parameters_to_output)
+
+
+def _tie_parameters_to_output(ddp: Any, args: Any, output: Any) -> Any:
+    parameters = [p for p in ddp.parameters() if p.requires_grad]
+    return private.map_tensors(
+        lambda t: _Tie.apply(t, *parameters) if t.requires_grad else t, output
+    )
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.parameters = parameters
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return gradient, *map(torch.zeros_like, ctx.parameters)

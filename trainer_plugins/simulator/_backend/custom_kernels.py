@@ -1,0 +1,106 @@
+"""Operators that CUDA has and the CPU lacks, or that torch routes by device type."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import _rules
+from . import private
+from .kernels import register_kernels, run_on_host
+from .memory import on_host
+from .private import aten
+
+Tensor = torch.Tensor
+
+
+def _histc(values: Tensor, *args: Any) -> Tensor:
+    if values.is_floating_point():
+        return run_on_host("histc", values, *args)
+    return run_on_host("histc", values.double(), *args).to(values.dtype)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = _biased(from_input, input_bias).chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, 1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return (hidden - new) * (input_update + hidden_update).sigmoid() + new, new
+
+
+def _with_math_attention() -> AbstractContextManager[Any]:
+    """A script may allow only kernels that CUDA has for its inputs, and the CPU has not."""
+    if torch.backends.cuda.math_sdp_enabled():
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
+    with private.without_modes(), _with_math_attention():
+        tensors = [query, key, value, *([] if mask is None else [mask])]
+        _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
+        real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
+        hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
+        if len(hosts) < len(tensors) or not private.picks_flash_attention(
+            *hosts, dropout_p=dropout, is_causal=is_causal, **options
+        ):
+            stock = aten.scaled_dot_product_attention.default.decompose
+            return stock(query, key, value, mask, dropout, is_causal, **options)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+        return aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, dropout, is_causal, attn_mask=mask, scale=options.get("scale")
+        )[0]
+
+
+def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
+    """The CPU's formula, so that a seeded run keeps the CPU's bits."""
+    if not train or not 0 < probability < 1 or values.is_nested:
+        return aten.dropout.default.decompose(values, probability, train)
+    with private.without_modes():
+        return values * torch.empty_like(values).bernoulli_(1 - probability).div_(1 - probability)
+
+
+def register_all() -> None:
+    composites: dict[str, Callable[..., Any]] = {
+        "_thnn_fused_lstm_cell": _lstm_cell,
+        "_thnn_fused_gru_cell": _gru_cell,
+        "scaled_dot_product_attention": _attention,
+        "dropout": _dropout,
+    }
+    register_kernels({"histc": _histc, "record_stream": lambda *args: None, **composites})
+    for name, kernel in composites.items():  # autograd then follows the operations inside
+        private.register(name, kernel, "AutogradPrivateUse1")

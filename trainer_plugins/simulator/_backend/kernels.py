@@ -1,0 +1,207 @@
+"""Runs each operator with the CPU's kernel, after CUDA's checks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _rules
+from .._faults import refusal
+from .._state import NAME, SimulatorError, counts, machine
+from . import private
+from .memory import HOST, on_device, on_host, rebind, resolve
+from .private import Operator, aten
+from .runtime import require_device_generator
+
+# These touch only a tensor's description, so the host's kernel can take a device tensor as it is.
+_METADATA = {
+    "CPU": (
+        *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+        *("is_set_to", "set_.source_Tensor", "set_.source_Storage", "_nested_view_from_buffer"),
+        "set_.source_Storage_storage_offset",
+    ),
+    "SparseCPU": (
+        *("_indices", "_values", "indices", "values", "_nnz", "sparse_dim", "dense_dim"),
+        *("is_coalesced", "_coalesced_", "_sparse_coo_tensor_with_dims_and_tensors"),
+        *("_sparse_coo_tensor_with_dims", "copy_sparse_to_sparse_", "copy_", "sparse_resize_"),
+    ),
+    "NestedTensorCPU": (
+        *("values", "_nested_tensor_size", "_nested_tensor_strides"),
+        "_nested_tensor_storage_offsets",
+    ),
+}
+# torch would split these up in a way that only it knows for an unknown device.
+_WHOLE = ("convolution", "convolution_backward")
+
+
+class _Kernel:
+    def __init__(self, op: Operator) -> None:
+        self.op = op
+        self.tensor_positions = private.positions_refusing_numbers(op)
+        self.name = op.overloadpacket.__name__.removesuffix("_")
+        arguments = dict(private.signature(op))
+        self.names = list(arguments)
+        self.written = frozenset(name for name, is_written in arguments.items() if is_written)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_in_a_fork(self.name)
+        counts.kernels += not self.name.startswith("empty")
+        with private.without_modes(), private.without_key("AutocastCPU"):
+            call = _Call()
+            host_args = [call.lower(*pair) for pair in zip(self.names, args, strict=False)]
+            host_kwargs = {name: call.lower(name, value) for name, value in kwargs.items()}
+            device = _rules.common_device(self.name, call.operands, self.written)
+            device = call.device or device or call.operands[0][1].device
+            if call.generator is not None:
+                require_device_generator(self.name, call.generator)
+            counts.syncs += _rules.syncs(self.name, call.operands, kwargs)
+            if self.name in _rules.INDEXING:
+                counts.host_to_device += sum(n == "indices" and t.is_cpu for n, t in call.operands)
+            for position in self.tensor_positions:  # C++ wraps numbers, and Python gets them bare
+                if type(number := host_args[position]) in (bool, int, float, complex):
+                    dtype = torch.result_type(call.operands[0][1], number)
+                    host_args[position] = torch.tensor(number, dtype=dtype)
+            result = self.op(*host_args, **host_kwargs)
+            if self.written:
+                call.follow_resizes(self.written)
+            return call.lift(result, device)
+
+
+class _Call:
+    """One call's way down to the host and back."""
+
+    __slots__ = ("device", "generator", "hosts", "operands", "originals")
+
+    def __init__(self) -> None:
+        self.device: torch.device | None = None
+        self.generator: torch.Generator | None = None
+        self.operands: list[_rules.Operand] = []
+        self.hosts: dict[int, torch.Tensor] = {}
+        self.originals: dict[int, torch.Tensor] = {}
+
+    def lower(self, name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self.operands.append((name, value))
+            if id(value) not in self.hosts:
+                self.hosts[id(value)] = host = on_host(value)
+                self.originals[id(host)] = value
+            return self.hosts[id(value)]
+        kind = type(value)
+        if kind is list:
+            return [self.lower(name, item) for item in value]
+        if kind is torch.device:
+            self.device = resolve(value) if value.type == NAME else value
+            return HOST
+        if name == "generator":
+            self.generator = value
+        return value
+
+    def follow_resizes(self, written: frozenset[str]) -> None:
+        for name, tensor in self.operands:
+            host = self.hosts[id(tensor)]
+            if name not in written or host is tensor or tensor.is_nested:
+                continue
+            if tensor.is_sparse:
+                aten.copy_sparse_to_sparse_(tensor, on_device(host.clone(), tensor.device))
+            elif _layout(host) != _layout(tensor):
+                rebind(tensor, host)
+
+    def lift(self, value: Any, device: torch.device) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) in self.originals:
+                return self.originals[id(value)]
+            return value if device == HOST else on_device(value, device)
+        if isinstance(value, list | tuple):
+            return type(value)(self.lift(item, device) for item in value)
+        return value
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _refuse_in_a_fork(operator: str) -> None:
+    if machine.forked:
+        raise refusal(
+            "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+            "you must use the 'spawn' start method",
+            operator,
+            fix="keep the dataset and the collator on the host, and let the training loop or "
+            "DeviceCollator move the batch",
+        )
+
+
+def _count_copy(source: torch.device, target: torch.device, non_blocking: bool) -> None:
+    _refuse_in_a_fork("copy")
+    if source == target or "meta" in (source.type, target.type):
+        return
+    if source == HOST:
+        counts.host_to_device += 1
+    elif target == HOST:
+        counts.device_to_host += 1
+        counts.syncs += not non_blocking
+    else:
+        counts.device_to_device += 1
+
+
+@functools.cache
+def _kernel(op: Operator | str) -> _Kernel:
+    return _Kernel(private.find_operator(op) if isinstance(op, str) else op)
+
+
+def run_on_host(op: Operator | str, /, *args: Any, **kwargs: Any) -> Any:
+    return _kernel(op)(*args, **kwargs)
+
+
+def _fallback(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run_on_host(op, *args, **kwargs)
+    except NotImplementedError as error:
+        raise SimulatorError(f"{op} cannot be simulated: it has no CPU kernel.") from error
+
+
+def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> Any:
+    with private.without_modes():
+        _count_copy(source.device, target.device, non_blocking)
+        on_host(target).copy_(on_host(source))
+    return target
+
+
+def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
+    with private.without_modes():
+        device = options.pop("device", None) or source.device
+        device = resolve(device) if device.type == NAME else device
+        options.pop("pin_memory", None)
+        _count_copy(source.device, device, options.pop("non_blocking", False))
+        if device.type != NAME:
+            return aten._to_copy(on_host(source), device=device, **options)
+        return on_device(aten._to_copy(on_host(source), device=HOST, **options), device)
+
+
+def register_kernels(special: dict[str, Callable[..., Any]]) -> None:
+    """`special` holds the operators for which the CPU's kernel will not do."""
+    for host_key, names in _METADATA.items():
+        key = host_key.replace("CPU", "PrivateUse1")
+        keys = private.key_set(host_key)
+        kernels: dict[str, Callable[..., Any]] = {"_to_copy": _to_copy}
+        for name in names:
+            kernels[name] = functools.partial(private.find_operator(name).redispatch, keys)  # type: ignore[union-attr]
+        if host_key == "CPU":
+            kernels |= {"_copy_from": _copy_from, **special}
+        # Named one by one, since a fallback yields to any decomposition, which is slower and
+        # rounds differently.
+        for name in private.operators_with_kernel(host_key) | set(_WHOLE):
+            kernels.setdefault(name, functools.partial(run_on_host, name))
+        for name in kernels.keys() - private.operators_with_kernel(key):
+            private.register(name, kernels[name], key)
+        private.register("*", _fallback, key)
+    for key in ("Conjugate", "Negative"):  # resolving the bit is itself a copy
+        private.register("_copy_from", torch.library.fallthrough_kernel, key)
+    # As with CUDA, Module.to() must keep each Parameter object, or an optimizer goes stale.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        private.register("_has_compatible_shallow_copy_type", _same_layout, key)
+
+
+def _same_layout(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return old.layout == new.layout and not (old.is_meta or new.is_meta)

@@ -1,0 +1,121 @@
+"""Device tensors that live in host memory, and the views between the two."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._base.patching import Patches
+from .._state import NAME, SimulatorError, machine
+from . import private
+
+HOST = torch.device("cpu")
+
+
+@functools.cache
+def _blank(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        host = torch.empty(1, dtype=dtype, device=HOST)
+        return host if device == HOST else private.relabelled(host, device.index)
+
+
+def resolve(device: torch.device) -> torch.device:
+    """The simulated device with its index."""
+    index = machine.current if device.index is None else device.index
+    if index >= machine.devices:
+        raise SimulatorError(
+            f"invalid device ordinal: device {index} was asked for, but {machine.devices} are "
+            "simulated. Simulate more with `devices=` or `--devices`."
+        )
+    return torch.device(NAME, index)
+
+
+def _device_storage(memory: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    storage = private.storage_at(memory.data_ptr(), device, memory.nbytes())
+    storage.host = memory  # owns the bytes
+    return storage
+
+
+def _host_storage(storage: Any) -> torch.UntypedStorage:
+    try:
+        return storage.host
+    except AttributeError:  # C++ made it around a pointer, as serialization does
+        return private.storage_at(storage.data_ptr(), HOST, storage.nbytes())
+
+
+def _point(tensor: torch.Tensor, storage: Any, like: torch.Tensor) -> torch.Tensor:
+    private.set_storage(tensor, storage, like.storage_offset(), like.shape, like.stride())
+    if like.is_conj() or like.is_neg():
+        private.copy_lazy_bits(like, tensor)
+    return tensor
+
+
+def rebind(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
+    """Point a device tensor at a host tensor's memory."""
+    return _point(tensor, _device_storage(host.untyped_storage(), tensor.device), host)
+
+
+def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A device tensor over the same bytes."""
+    if host.is_sparse:
+        parts = (on_device(part, device) for part in private.sparse_parts(host))
+        with Patches() as patches:  # torch makes a sparse tensor on the current device
+            patches.set(machine, "current", device.index)
+            return private.sparse_like(host, *parts)
+    if host.layout != torch.strided:
+        raise SimulatorError(f"{host.layout} tensors cannot be simulated: use .to_sparse_coo().")
+    if host.is_nested:
+        return private.nested_like(host, on_device(host.values(), device))
+    return rebind(private.make_alias(torch.Tensor, _blank(device, host.dtype)), host)
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A host tensor over the same bytes."""
+    if tensor.is_cpu or tensor.is_meta:
+        return tensor
+    if tensor.is_sparse:
+        return private.sparse_like(tensor, *map(on_host, private.sparse_parts(tensor)))
+    if tensor.is_nested:
+        return private.nested_like(tensor, on_host(tensor.values()))
+    host = private.make_alias(torch.Tensor, _blank(HOST, tensor.dtype))
+    return _point(host, _host_storage(tensor.untyped_storage()), tensor)
+
+
+def route_around_the_allocator(patches: Patches) -> None:
+    """A Python backend has no C++ allocator, and asking for it is a segfault."""
+    storage_class: Any = torch.UntypedStorage
+
+    def construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type == "meta":
+            return construct_stock(cls, *args, **kwargs)
+        device = torch.empty(0, device=device).device
+        if device.type != NAME:
+            return construct_stock(cls, *args, **kwargs)
+        return _device_storage(construct_stock(cls, *args, device=HOST), device)
+
+    def new(original: Callable[..., Any], storage: Any) -> Any:
+        is_ours = storage.device.type == NAME
+        return storage_class(device=storage.device) if is_ours else original(storage)
+
+    def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
+        if storage.device.type != NAME:
+            return original(storage, size)
+        memory, old = storage_class(size, device=HOST), _host_storage(storage)
+        if shared := min(size, old.nbytes()):
+            memory[:shared].copy_(old[:shared])
+        private.swap_memory(storage, _device_storage(memory, storage.device))
+        storage.host = memory
+        return storage
+
+    def restore(memory: Any, location: str) -> Any:
+        if not location.startswith(NAME):
+            return None
+        return _device_storage(memory.clone(), resolve(torch.device(location)))
+
+    construct_stock = storage_class.__new__
+    patches.set(storage_class, "__new__", staticmethod(construct))
+    patches.wrap(storage_class, "new", new)
+    patches.wrap(storage_class, "resize_", resize)
+    torch.serialization.register_package(1, lambda storage: None, restore)

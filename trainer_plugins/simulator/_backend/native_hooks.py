@@ -1,0 +1,87 @@
+"""The parts of torch that ask C++ for something a Python backend cannot give."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from ..._base.notes import note
+from ..._base.patching import Patches
+from ..._findings.finding import Kind
+from .._faults import refusal
+from .._state import NAME
+from . import private, runtime
+
+
+def stand_in_for_native_hooks(patches: Patches) -> None:
+    private.stand_in_for_accelerator(patches, runtime)
+    patches.set(torch, "Generator", runtime.Generator)
+    patches.set(torch, "Event", runtime.Event)
+    patches.set(torch.Tensor, "pin_memory", pin_memory)
+    patches.set(torch.Tensor, "is_pinned", lambda tensor, device=None: "_pinned" in vars(tensor))
+    patches.wrap(torch.Tensor, "record_stream", _record_stream)
+    patches.wrap(torch, "compile", _compile)
+    patches.set(torch.nn.DataParallel, "forward", _forward_on_first_device)
+
+
+def accept_pinning_in_factories(patches: Patches) -> None:
+    """The CUDA disguise does this for all of them in its mode; without one, these need wrapping."""
+    for name in (
+        "empty",
+        "zeros",
+        "ones",
+        "full",
+        "tensor",
+        "arange",
+        "rand",
+        "randn",
+        "empty_like",
+        "zeros_like",
+    ):
+        private.wrap_factory(patches, name, _create_pinned)
+
+
+def _create_pinned(
+    original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    if kwargs.pop("pin_memory", False):
+        return mark_pinned(original(*args, **kwargs))
+    return original(*args, **kwargs)
+
+
+def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(pin_memory, (tensor,), tensor)
+    if not tensor.is_cpu:
+        raise refusal(
+            f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned",
+            "pin_memory",
+            [("tensor", tensor)],
+            kind=Kind.HOST,
+            fix="return host tensors from the dataset and the collator, or turn off pin_memory",
+        )
+    return mark_pinned(tensor.clone())
+
+
+def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    vars(tensor)["_pinned"] = True
+    return tensor
+
+
+def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: Any) -> None:
+    if tensor.device.type != NAME:
+        original(tensor, stream)
+
+
+def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("backend") in (None, "inductor", "cudagraphs"):
+        note("torch.compile runs without Inductor")
+        kwargs |= {"backend": "aot_eager", "mode": None, "options": None}
+    return original(*args, **kwargs)
+
+
+def _forward_on_first_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    note("nn.DataParallel runs on its first device only")
+    args, kwargs = private.map_tensors(lambda t: t.to(parallel.src_device_obj), (args, kwargs))
+    return parallel.module(*args, **kwargs)

@@ -1,0 +1,218 @@
+"""`torch.sim`, the counterpart of `torch.cuda`. Work is synchronous, so streams are inert."""
+
+import collections
+import contextlib
+import time
+import types
+from typing import Any
+
+import torch
+
+from ..._findings.finding import Kind
+from .._faults import refusal
+from .._state import NAME, counts, machine
+from . import private
+from .memory import resolve
+
+_MEMORY = 80 * 2**30
+_HostGenerator = torch.Generator
+_device_generators: dict[int, torch.Generator] = {}  # held, so that no address is used again
+
+
+def is_available() -> bool:
+    return machine.devices > 0
+
+
+is_initialized = is_available
+
+
+def _is_in_bad_fork() -> bool:
+    return machine.forked
+
+
+def device_count() -> int:
+    return machine.devices
+
+
+def current_device() -> int:
+    return machine.current
+
+
+def set_device(device: Any) -> None:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if index is not None and index >= 0:
+        machine.current = resolve(torch.device(NAME, index)).index
+
+
+def exchange_device(device: Any) -> int:
+    previous = machine.current
+    set_device(device)
+    return previous
+
+
+class device:
+    """Makes a device current inside a `with` block."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._previous = exchange_device(self._device)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._previous)
+
+
+def synchronize(device: Any = None) -> None:
+    counts.syncs += 1
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+init = empty_cache = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
+reset_peak_memory_stats = reset_max_memory_allocated = reset_accumulated_memory_stats = _do_nothing
+set_sync_debug_mode = _do_nothing
+# The devices draw from the CPU's random stream, which is why a run keeps the CPU's numbers.
+manual_seed = manual_seed_all = set_rng_state = set_rng_state_all = _do_nothing
+
+
+initial_seed = torch.initial_seed
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()] * machine.devices
+
+
+def memory_allocated(device: Any = None) -> int:
+    return 0
+
+
+max_memory_allocated = memory_reserved = max_memory_reserved = utilization = memory_allocated
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    return collections.defaultdict(int)
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    return "The simulator does not track memory."
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    return _MEMORY, _MEMORY
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def get_device_name(device: Any = None) -> str:
+    return "Simulated accelerator"
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    return 8, 0
+
+
+def get_device_properties(device: Any = None) -> types.SimpleNamespace:
+    major, minor = get_device_capability()
+    return types.SimpleNamespace(
+        name=get_device_name(),
+        major=major,
+        minor=minor,
+        total_memory=_MEMORY,
+        multi_processor_count=1,
+    )
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = time.perf_counter()
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        return (end._time - self._time) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    wait = _do_nothing
+    synchronize = synchronize
+
+
+class Stream:
+    def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.device = torch.device(NAME, machine.current)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    __exit__ = wait_event = wait_stream = _do_nothing
+    synchronize = synchronize
+
+
+current_stream = default_stream = Stream
+
+
+def stream(stream: Stream | None) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+class _DeviceGenerator(_HostGenerator):
+    _device: torch.device
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device
+
+
+class _GeneratorFactory(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _HostGenerator)
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        device = torch.empty(0, device=device).device
+        if device.type != NAME:
+            return _HostGenerator(device)
+        generator = _DeviceGenerator()
+        generator._device = device
+        _device_generators[private.identity(generator)] = generator
+        return generator
+
+
+class Generator(metaclass=_GeneratorFactory):
+    """Stands in for `torch.Generator`, which cannot make one for a Python backend."""
+
+
+def require_device_generator(operator: str, generator: torch.Generator) -> None:
+    if private.identity(generator) not in _device_generators:
+        raise refusal(
+            "Expected a 'cuda' device type for generator but found 'cpu'",
+            operator,
+            kind=Kind.GENERATOR,
+            fix="make the generator where the numbers are drawn: torch.Generator(tensor.device)",
+        )

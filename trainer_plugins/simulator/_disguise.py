@@ -1,0 +1,183 @@
+"""The disguise: a script that says "cuda" gets the simulated devices."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
+
+from .._base.notes import note
+from .._base.patching import Patches
+from ._backend import private, runtime
+from ._backend.native_hooks import mark_pinned
+from ._state import NAME, machine
+
+_RUNTIME_NAMES = """
+    current_device set_device device synchronize init empty_cache ipc_collect
+    set_per_process_memory_fraction initial_seed manual_seed manual_seed_all
+    get_rng_state get_rng_state_all
+    set_rng_state set_rng_state_all memory_allocated max_memory_allocated memory_reserved
+    max_memory_reserved memory_stats memory_summary mem_get_info reset_peak_memory_stats
+    reset_max_memory_allocated reset_accumulated_memory_stats is_bf16_supported get_device_name
+    get_device_capability get_device_properties Event Stream stream current_stream default_stream
+    set_stream is_current_stream_capturing utilization set_sync_debug_mode
+"""
+_LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
+_TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
+
+
+def translate(device: Any) -> Any:
+    """The simulated device for a CUDA device, and any other value as it is."""
+    if isinstance(device, str) and device.partition(":")[0] == "cuda":
+        device = torch.device(device)
+    if isinstance(device, torch.device) and device.type == "cuda":
+        return torch.device(NAME, machine.current if device.index is None else device.index)
+    return device
+
+
+class _Disguise(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is _CUDA:
+            return _cuda(*args, **kwargs or {})
+        if len(args) > 1 and getattr(func, "__name__", "") in ("to", "_parse_to", "type"):
+            if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
+                return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
+            args = tuple(map(translate, args))
+        if not kwargs:
+            return func(*args)
+        if "device" in kwargs and func is not torch.device:
+            kwargs = kwargs | {"device": translate(kwargs["device"])}
+        if kwargs.get("pin_memory"):
+            return mark_pinned(func(*args, **kwargs | {"pin_memory": False}))
+        return func(*args, **kwargs)
+
+
+def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
+    device = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
+    return _TO(tensor, translate(device), non_blocking=non_blocking, **rest)
+
+
+def _is_asked_by_torch() -> bool:
+    """torch itself must know the truth, or it would call into a CUDA library that is not there."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+
+
+def _stand_in(name: str) -> Any:
+    """Each a new object: Dynamo indexes torch's functions by identity, and refuses duplicates."""
+    value = getattr(runtime, name)
+    return value if name in ("device", "Event", "Stream") else functools.partial(value)
+
+
+def _translating(name: str, position: int, *, type_only: bool = False) -> Callable[..., Any]:
+    def convert(device: Any) -> Any:
+        if type_only:
+            return NAME if device == "cuda" else device
+        return translate(device)
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            args = (*args[:position], convert(args[position]), *args[position + 1 :])
+        elif name in kwargs or type_only:  # where a device type is optional, it is CUDA
+            kwargs[name] = convert(kwargs.get(name, "cuda"))
+        return original(*args, **kwargs)
+
+    return around
+
+
+def _autocast_query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
+    return original(NAME if device_type == "cuda" else device_type)
+
+
+def _set_default_tensor_type(original: Callable[[Any], None], t: Any) -> None:
+    legacy = _LEGACY_TYPE.search(str(t))
+    torch.set_default_device("cuda" if legacy else None)
+    original(getattr(torch, legacy[1]) if legacy else t)
+
+
+def _restore_location(original: Callable[..., Any], storage: Any, location: str) -> Any:
+    return original(storage, str(translate(location)))
+
+
+def _location_tag(original: Callable[..., str], storage: Any) -> str:
+    return original(storage).replace(NAME, "cuda")  # so that the file loads as a GPU's would
+
+
+class _LegacyType(type):
+    """Stands in for torch.cuda.FloatTensor and its kin, which go straight to the CUDA library."""
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        return _cuda(getattr(torch, cls.__name__)(*args), device)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return (
+            torch.is_tensor(value)
+            and value.is_cuda
+            and value.dtype == getattr(torch, cls.__name__).dtype
+        )
+
+
+_DISGUISE = _Disguise()
+
+
+def disguise_as_cuda(patches: Patches) -> None:
+    patches.enter(_DISGUISE)
+    patches.enter_in_new_threads(lambda: _DISGUISE)
+    private.wrap_backward(patches, _backward_in_disguise)
+
+    for name in _RUNTIME_NAMES.split():
+        for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
+            if hasattr(module, name):
+                patches.set(module, name, _stand_in(name))
+    patches.set(torch, "Stream", runtime.Stream)  # only here, since Dynamo needs the real one
+    for name in ("is_available", "is_initialized"):
+        patches.set(torch.cuda, name, lambda: not _is_asked_by_torch())
+    patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)
+    is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
+    patches.set(torch.Tensor, "is_cuda", is_cuda)
+    for name in ("range_push", "range_pop", "mark"):
+        patches.set(torch.cuda.nvtx, name, lambda *args: 0)
+    for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        legacy_type = _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"})
+        patches.set(torch.cuda, legacy_type.__name__, legacy_type)
+
+    patches.wrap(torch.autocast, "__init__", _translating("device_type", 1, type_only=True))
+    patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
+    patches.wrap(torch, "is_autocast_enabled", _autocast_query)
+    patches.wrap(torch, "get_autocast_dtype", _autocast_query)
+    patches.set(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    patches.wrap(torch.serialization, "default_restore_location", _restore_location)
+    patches.wrap(torch.serialization, "location_tag", _location_tag)
+    private.wrap_default_device(patches, _translating("device", 1))
+    patches.wrap(DeviceMesh, "__init__", _translating("device_type", 1, type_only=True))
+    patches.wrap(torch.nn.Module, "to", _translating("device", 1))
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _construct_ddp)
+    patches.wrap(torch, "compile", functools.partial(_compile_nothing, patches))
+
+
+def _compile_nothing(
+    patches: Patches, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Keep torch.compile's wrappers but trace nothing: Dynamo would see through the disguise."""
+    note("torch.compile runs eagerly, without Inductor")
+    patches.enter(torch.compiler.set_stance("force_eager"))
+    return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
+
+
+def _backward_in_disguise(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _DISGUISE:
+        return run(*args, **kwargs)
+
+
+def _construct_ddp(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("device_ids"):
+        kwargs["device_ids"] = list(map(translate, kwargs["device_ids"]))
+    if "output_device" in kwargs:
+        kwargs["output_device"] = translate(kwargs["output_device"])
+    original(*args, **kwargs)

@@ -1,0 +1,21 @@
+"""What the simulator puts in the place of other libraries' GPU code, in the order of a call."""
+
+import functools
+
+import torch
+
+from ..._base.patching import Patches
+from . import attention, devices, unsupported
+from .safe_open import stand_in_for_safe_open
+
+ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
+UNDER_DISGUISE = (*ALWAYS, *unsupported.STAND_INS)
+
+
+def prepare_libraries(patches: Patches, device: torch.device) -> None:
+    """The changes that are not a wrapped function."""
+    patches.set_environment("ACCELERATE_TORCH_DEVICE", str(device))
+    patches.set_environment("USE_HUB_KERNELS", "0")  # they reject a device type they do not know
+    devices.forget_accelerate_state()
+    patches.on_undo(devices.forget_accelerate_state)
+    patches.when_imported("safetensors", functools.partial(stand_in_for_safe_open, patches))

@@ -1,0 +1,91 @@
+"""Makes accelerate and transformers take the simulated device for a GPU."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._base.patching import Patches
+from ..._base.ranks import local_rank
+from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from ..._base.upstream import PREPARE_BACKEND, SHARED_STATE
+from .._backend.collectives import BACKEND
+from .._disguise import translate
+from .._state import NAME, machine
+
+
+def forget_accelerate_state() -> None:
+    """Its singletons hold the device of whichever Accelerator came first."""
+    for name in ("AcceleratorState", "PartialState"):
+        if singleton := getattr(sys.modules.get("accelerate.state"), name, None):
+            getattr(singleton, SHARED_STATE).clear()
+
+
+def _prepare_backend(
+    original: Callable[..., Any], state: Any, cpu: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    """Left alone, accelerate sees no accelerator that it knows, and each rank runs on its own."""
+    from accelerate import DistributedType
+
+    if cpu:
+        state.device = torch.device("cpu")
+    elif local_rank() is not None:
+        machine.current = state.device.index
+        asked = args[1] if len(args) > 1 else kwargs.get("backend")
+        return asked or BACKEND, DistributedType.MULTI_GPU
+    return original(state, cpu, *args, **kwargs)
+
+
+def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Older versions allow fp16 only on device types that they list."""
+    from accelerate import Accelerator
+
+    with Patches() as while_constructing:
+        while_constructing.set(Accelerator, "device", property(_as_cuda))
+        original(*args, **kwargs)
+
+
+def _as_cuda(accelerator: Any) -> torch.device:
+    device: torch.device = accelerator.state.device
+    return torch.device("cuda", device.index) if device.type == NAME else device
+
+
+def _device(original: Callable[[Any], torch.device], args: Any) -> torch.device:
+    chosen = translate(original(args))
+    if not hasattr(args, "distributed_state") and not args.no_cuda and chosen.type == "cpu":
+        return torch.device(NAME, machine.current)  # transformers 4.28 and older choose alone
+    return chosen
+
+
+def _gpu_count(original: Callable[[Any], int], args: Any) -> int:
+    return min(original(args), 1)  # with two devices in sight, Trainer would use nn.DataParallel
+
+
+def _is_supported(original: Callable[[], bool]) -> bool:
+    return True
+
+
+def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(device_map := kwargs.get("device_map"), dict):
+        kwargs["device_map"] = {name: _index(place) for name, place in device_map.items()}
+    elif device_map is not None:
+        kwargs["device_map"] = translate(device_map)
+    return original(*args, **kwargs)
+
+
+def _index(device: Any) -> Any:
+    device = translate(device)
+    return device.index if getattr(device, "type", None) == NAME else device
+
+
+_ARGUMENTS = "transformers.training_args"
+STAND_INS = (
+    StandIn(PREPARE_BACKEND, _prepare_backend, is_optional=True),
+    StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
+    StandIn(f"{_ARGUMENTS}:TrainingArguments.device", _device),
+    StandIn(f"{_ARGUMENTS}:TrainingArguments.n_gpu", _gpu_count),
+    StandIn(f"{_ARGUMENTS}:is_torch_bf16_gpu_available", _is_supported, is_optional=True),
+    StandIn(f"{_ARGUMENTS}:is_torch_tf32_available", _is_supported, is_optional=True),
+    StandIn(FROM_PRETRAINED, _load),
+)

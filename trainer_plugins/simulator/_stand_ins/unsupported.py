@@ -1,0 +1,67 @@
+"""Libraries that need a real GPU, and so get a message in place of a stack trace."""
+
+import re
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..._base.frames import package_of
+from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
+from .._state import SimulatorError
+
+_WAYS_AROUND = {
+    "bitsandbytes": "Check the script without quantisation or an 8-bit optimizer",
+    "DeepSpeed": "Check the script without its DeepSpeed config; --ranks N runs it under DDP",
+    "vLLM": "Check the script with use_vllm=False",
+    "Triton": "Check the script with its Triton kernels turned off",
+    "liger_kernel": "It is written in Triton: check the script with use_liger_kernel=False",
+    "flash_attn": "Ask transformers for it with attn_implementation, which then runs as SDPA",
+}
+
+
+def _cannot_simulate(name: str) -> SimulatorError:
+    return SimulatorError(f"{name} cannot be simulated: it needs a real GPU. {_WAYS_AROUND[name]}.")
+
+
+def as_simulator_error(error: BaseException) -> SimulatorError | None:
+    """What to say instead of `error`, if the simulation is its cause and not the script."""
+    if isinstance(error, SimulatorError):
+        return error
+    frames = traceback.extract_tb(error.__traceback__)
+    packages = {package_of(frame.filename) for frame in frames}
+    for name in _WAYS_AROUND:
+        is_missing = isinstance(error, ImportError) and re.search(rf"\b{name}\b", str(error), re.I)
+        if is_missing or name.lower() in packages:
+            return _cannot_simulate(name)
+    if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
+        caller, *below = frames[callers[-1] :]
+        in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)
+        if in_cuda or str(error).startswith("CUDA error:"):  # a CUDA build raises from C++
+            return SimulatorError(
+                f"{caller.filename}:{caller.lineno} uses a part of torch.cuda that cannot be "
+                f"simulated: `{caller.line}` raised {error!r}. Check the script without it."
+            )
+    return as_simulator_error(error.__cause__) if error.__cause__ else None
+
+
+def _arguments(original: Callable[..., None], args: Any) -> None:
+    for name, is_used in {
+        "DeepSpeed": args.deepspeed,
+        "vLLM": getattr(args, "use_vllm", False),
+        "liger_kernel": getattr(args, "use_liger_kernel", False),
+        "bitsandbytes": re.search("bnb|paged|(?<!torch_)8bit", str(args.optim).lower()),
+    }.items():
+        if is_used:
+            raise _cannot_simulate(name)
+    original(args)
+
+
+def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_quantised = kwargs.get("load_in_4bit") or kwargs.get("load_in_8bit")
+    if is_quantised or type(kwargs.get("quantization_config")).__name__ == "BitsAndBytesConfig":
+        raise _cannot_simulate("bitsandbytes")
+    return original(*args, **kwargs)
+
+
+STAND_INS = (StandIn(CHECK_ARGUMENTS, _arguments), StandIn(FROM_PRETRAINED, _load))
