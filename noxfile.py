@@ -32,10 +32,15 @@ STACKS = {
         *("setuptools<80", *_OLD_HUB),
     ],
 }
-_FILES = "ranks/test_collectives test_batches test_config test_ppo test_trainer test_trl"
+_FILES = """
+    ranks/test_collectives test_batches test_config test_ppo test_trainer test_trl test_upstream
+"""
 INTEGRATION_TESTS = [f"tests/{name}.py" for name in _FILES.split()]
 # transformers 4.26 predates Llama, on which most tests train.
-WITHOUT_LLAMA = ["tests/test_ppo.py", "tests/test_trainer.py", "-k", "ppo or step_1000 or seq2seq"]
+WITHOUT_LLAMA = [
+    *("tests/test_ppo.py", "tests/test_trainer.py", "tests/test_upstream.py"),
+    *("-k", "ppo or step_1000 or seq2seq or upstream"),
+]
 
 
 @nox.session(venv_backend="none")

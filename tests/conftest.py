@@ -1,4 +1,7 @@
+import functools
 import os
+import sys
+from types import FunctionType
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
@@ -6,7 +9,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIME
 import pytest
 import torch
 
-from trainer_plugins.simulator._state import machine
+from trainer_plugins.simulator._state import NAME, machine
 
 pytest.register_assert_rewrite("kit")
 
@@ -36,10 +39,44 @@ def second_device(device):
     return torch.device(device.type, 1)
 
 
+# What the plugin and the simulator patch for the whole process, by module and class.
+PATCHED = """
+    torch torch:Tensor torch:autocast torch.autograd torch.overrides torch.cuda torch.distributed
+    torch.serialization torch.nn:Module torch.nn:DataParallel torch.nn.functional threading:Thread
+    torch.nn.parallel:DistributedDataParallel accelerate.data_loader accelerate.utils.operations
+    accelerate.accelerator:Accelerator accelerate.optimizer:AcceleratedOptimizer safetensors
+    transformers.trainer:Trainer transformers.training_args:TrainingArguments
+    transformers.modeling_utils:PreTrainedModel transformers.trainer_callback:CallbackHandler
+"""
+
+
+def is_ours(value):
+    value = getattr(value, "__func__", getattr(value, "fget", getattr(value, "func", value)))
+    return isinstance(value, FunctionType) and "trainer_plugins" in value.__globals__["__name__"]
+
+
+def process_wide_patches():
+    found = {hook for hook in sys.meta_path if "trainer_plugins" in type(hook).__module__}
+    found |= os.environ.keys() & {"ACCELERATE_TORCH_DEVICE", "WANDB_MODE"}
+    for module, _, cls in (path.partition(":") for path in PATCHED.split()):
+        if owner := sys.modules.get(module):
+            attributes = vars(getattr(owner, cls) if cls else owner)
+            kinds = FunctionType, classmethod, staticmethod, property, functools.partial
+            found |= {
+                (module, cls, name, value)
+                for name, value in attributes.items()
+                if type(value) in kinds and is_ours(value)
+            }
+    return found
+
+
 @pytest.fixture(autouse=True)
 def no_leaked_state():
-    zero_grad = torch.nn.Module.zero_grad
+    before, was_registered = process_wide_patches(), hasattr(torch, NAME)
     yield
+    leaked = process_wide_patches() - before
+    if not was_registered:  # the simulator's backend, which torch cannot unregister
+        leaked = {patch for patch in leaked if "_engine_run_backward" not in str(patch)}
+    assert not leaked
     assert not torch.overrides._get_current_function_mode_stack()
-    assert torch.nn.Module.zero_grad is zero_grad
     assert not machine.devices

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ ROOT = TESTS.parent
 CPU = torch.device("cpu")
 SYMBOLS = ["[PAD]", "[END]", "[?]", *" abcdefghijklmnopqrstuvwxyz"]
 VOCABULARY = len(SYMBOLS)
-REFUSAL = "same device|on cpu|CPU|Tensor.cpu|device type"
+REFUSAL = "same device|cpu Device|on cpu|CPU|Tensor.cpu|device type"
 _outputs = tempfile.TemporaryDirectory()
 
 
@@ -120,6 +121,43 @@ def weighted_loss(trainer, model, inputs):
     logps = model(input_ids=inputs["input_ids"]).logits.log_softmax(-1)[..., 3].cpu()
     weights = inputs["attention_mask"].float()
     return (-logps * weights).mean()
+
+
+Weighted = with_loss(weighted_loss)
+
+
+class Scaled(torch.nn.Module):
+    """A user's layer whose mismatch starts at a given call."""
+
+    def __init__(self, inner, start=0):
+        super().__init__()
+        self.inner, self.scale, self.start, self.step = inner, torch.linspace(1, 2, 16), start, 0
+
+    def forward(self, x):
+        return self.inner(x) * self.scale if self.step >= self.start else self.inner(x)
+
+
+class EachStep(transformers.TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.action(model, state.global_step)
+
+
+def in_a_thread(function):
+    outcome = []
+
+    def run():
+        try:
+            outcome.append(function())
+        except RuntimeError as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return outcome[0]
 
 
 def history(trainer, keys=("loss", "grad_norm", "eval_loss")):

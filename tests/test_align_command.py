@@ -4,7 +4,6 @@ import kit
 
 EXAMPLE = kit.ROOT / "examples/per_rank_mean.py"
 IMPORTS = "import kit, torch, trl_kit\n"
-pytestmark = pytest.mark.slow
 
 
 def test_a_mean_over_each_ranks_tokens_is_caught(tmp_path):
@@ -16,11 +15,13 @@ def test_a_mean_over_each_ranks_tokens_is_caught(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_stock_loss_is_aligned_in_spite_of_dropout(tmp_path):
     done = kit.command("align", EXAMPLE, "--stock", cwd=tmp_path)
     assert (done.returncode, "aligned over 3 steps" in done.stdout) == (0, True), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "status", "message"),
     [

@@ -134,6 +134,37 @@ def test_a_legacy_constructor_on_a_device_tensor_is_a_finding(check):
     assert ".float()" in findings[0]["fix"]
 
 
+def test_a_refusal_in_a_thread_or_under_except_is_a_finding(check):
+    done, findings = check(
+        CUDA + "import threading\n"
+        "def unwatched():\n"
+        "    with torch._C.DisableTorchFunction():\n"
+        "        torch.mul(x, x.cpu())\n"
+        "(thread := threading.Thread(target=unwatched)).start()\n"
+        "thread.join()\n"
+        "try: unwatched()\n"
+        "except RuntimeError: pass\n"
+    )
+    (finding,) = findings
+    assert (done.returncode, finding["line"], finding["operation"], finding["count"]) == (
+        1,
+        6,
+        "mul",
+        2,
+    )
+    assert [operand["device"] for operand in finding["operands"]] == ["cuda:0", "cpu"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "error", ["ValueError('unexpected device name')", "RuntimeError('expected device id')"]
+)
+def test_a_scripts_own_error_is_shown_as_written(error, check):
+    done, findings = check(CUDA + f"use_sim = sim = 1\nif use_sim: x[sim:2]; raise {error}")
+    assert (done.returncode, findings) == (2, [])
+    assert "if use_sim: x[sim:2]" in done.stderr
+
+
 @pytest.mark.slow
 def test_a_trainer_with_all_the_gpu_settings_is_clean(check):
     settings = "fsdp='full_shard', fp16=True, torch_compile=True, dataloader_num_workers=1"

@@ -43,11 +43,14 @@ def test_importing_the_package_patches_nothing():
     assert done.returncode == 0, done.stderr
 
 
-def test_every_config_is_run_by_a_test():
-    assert {path.stem for path in (kit.ROOT / "configs").iterdir()} == {"sft", "dpo", "ppo"}
+CONFIGS = sorted(path.stem for path in (kit.ROOT / "configs").iterdir())
 
 
-@pytest.mark.parametrize("name", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
+# tests/test_ppo.py runs ppo.yaml, which is for examples/ppo.py.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n != "sft")) for n in CONFIGS if n != "ppo"],
+)
 def test_a_config_trains(name, tmp_path):
     pytest.importorskip("trl")
     model = ["--model_name_or_path", kit.save_checkpoint(tmp_path / "model")]

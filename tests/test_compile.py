@@ -1,9 +1,9 @@
 import pytest
 import torch
-from test_trainer import EachStep, Scaled
 from torch._dynamo.utils import counters
 
 import kit
+from kit import EachStep, Scaled
 from trainer_plugins import DevicePlacementCallback
 from trainer_plugins._batch.kept import kept
 from trainer_plugins._repair.repairer import Repairer

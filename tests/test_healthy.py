@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_trainer import EachStep
 from torch import nn
 from trl_kit import BUILDERS
 
 import kit
 import trainer_plugins
+from kit import EachStep
 from trainer_plugins import DevicePlacementCallback
 from trainer_plugins.simulator import counts
 

@@ -4,17 +4,21 @@ import copy
 import errno
 import io
 import pickle
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from test_trainer import EachStep, Scaled, Weighted
 from torch import nn
 
 import kit
-from trainer_plugins import DevicePlacementCallback, DevicePlacementConfig, attach
+from kit import EachStep, Scaled, Weighted, in_a_thread
+from trainer_plugins import (
+    DeviceMismatchError,
+    DevicePlacementCallback,
+    DevicePlacementConfig,
+    attach,
+)
 
 
 def own_attributes(trainer):
@@ -135,6 +139,23 @@ def test_later_options_replace_earlier_ones_with_a_warning(device):
     assert kit.trained(trainer)
 
 
+def test_options_end_with_their_holder(device):
+    trainer = kit.trainer(device, cls=Weighted, callbacks=[DevicePlacementCallback()])
+    with attach(trainer, strict=True), pytest.raises(DeviceMismatchError):
+        trainer.train()
+    assert kit.trained(trainer)
+
+
+def test_an_option_counts_when_it_is_given_its_default(device):
+    trainer = kit.trainer(device, cls=Weighted, callbacks=[DevicePlacementCallback(strict=True)])
+    with attach(trainer), pytest.raises(DeviceMismatchError):
+        trainer.train()
+    with pytest.warns(UserWarning, match="replaces"), attach(trainer, strict=False):
+        assert kit.trained(trainer)
+    with pytest.raises(DeviceMismatchError):
+        trainer.train()
+
+
 def test_hyperparameter_search(device):
     pytest.importorskip("optuna")
     callback, data = DevicePlacementCallback(), kit.examples(4)
@@ -192,21 +213,6 @@ def test_copies_of_a_model_made_in_mid_run_use_their_own_weights(device):
     examined = []
     kit.trainer(device, callbacks=[DevicePlacementCallback(), EachStep(examine)]).train()
     assert examined == [[True, False, False]] * 3
-
-
-def in_a_thread(function):
-    outcome = []
-
-    def run():
-        try:
-            outcome.append(function())
-        except RuntimeError as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    return outcome[0]
 
 
 def test_another_thread_is_left_alone(device):

@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 from unittest import mock
 
 import numpy as np
@@ -30,7 +31,9 @@ def test_any_placement_gives_the_cpu_outcome_and_is_repaired_only_if_refused(nam
         try:
             outcome(name, placement, seed)
             is_refused = False
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError) as error:
+            error_text = str(error)
+            assert re.search(REFUSAL, error_text), placement
             is_refused = True
         with repairing(device) as report:
             actual = outcome(name, placement, seed)

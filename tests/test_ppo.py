@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from test_trainer import Scaled
 
 import kit
+from kit import Scaled
 from trainer_plugins import DeviceCollator, attach
 from trainer_plugins.simulator._stand_ins.devices import forget_accelerate_state
 

@@ -10,9 +10,8 @@ from torch import nn
 from transformers import TrainerCallback
 
 import kit
+from kit import EachStep, Scaled, Weighted
 from trainer_plugins import DeviceMismatchError, DevicePlacementCallback, attach
-
-Weighted = kit.with_loss(kit.weighted_loss)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -56,25 +55,6 @@ def test_each_way_in_covers_each_method_from_its_first_batch(way, method, device
         return trainer
 
     kit.assert_repaired(build, device, run=run)
-
-
-class Scaled(nn.Module):
-    """A user's layer whose mismatch starts at a given call."""
-
-    def __init__(self, inner, start=0):
-        super().__init__()
-        self.inner, self.scale, self.start, self.step = inner, torch.linspace(1, 2, 16), start, 0
-
-    def forward(self, x):
-        return self.inner(x) * self.scale if self.step >= self.start else self.inner(x)
-
-
-class EachStep(TrainerCallback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_step_end(self, args, state, control, model, **kwargs):
-        self.action(model, state.global_step)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 import torch
 import trl_kit
-from test_trainer import Scaled
 
 import kit
+from kit import Scaled
 from trainer_plugins import DeviceCollator, DevicePlacementCallback
 
 

@@ -8,11 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from test_lifecycle import in_a_thread
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kit
+from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, counts, simulate
 from trainer_plugins.simulator._backend import private
 

@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 import transformers
-from test_lifecycle import in_a_thread
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import kit
+from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, simulate
 from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
 

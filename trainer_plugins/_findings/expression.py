@@ -12,20 +12,20 @@ from .site import Site
 
 
 class Expression(NamedTuple):
-    """A node in a file. With `index`, it stands for one item of the list that the node gives."""
+    """A node in a file. With `item`, it stands for one item of the list that the node gives."""
 
     file: str
     node: ast.expr
-    index: int | None = None
+    item: int | None = None
 
     def __str__(self) -> str:
         text = _as_atom(self.node, ast.unparse(self.node))
-        return text if self.index is None else f"{text}[{self.index}]"
+        return text if self.item is None else f"{text}[{self.item}]"
 
     def followed_by(self, suffix: str, *, safe: bool) -> Edit:
         """The edit that appends a call such as ".cpu()"."""
         atom = _as_atom(self.node, "{}")
-        if self.index is None:
+        if self.item is None:
             return self.inside(atom + suffix, safe=safe)
         return self.inside(f"[item{suffix} for item in {atom}]", safe=False)
 

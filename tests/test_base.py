@@ -1,0 +1,88 @@
+"""Patches, stand-ins, notes, and telling the user's code from a library's."""
+
+import importlib.util
+import inspect
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from trainer_plugins._base import stand_ins
+from trainer_plugins._base.frames import is_stock_class, package_of
+from trainer_plugins._base.notes import note, say_each_note_once
+from trainer_plugins._base.patching import Patches
+from trainer_plugins._base.stand_ins import StandIn
+from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
+
+
+def test_a_failing_undo_does_not_hold_up_the_others():
+    patches, dedent = Patches(), textwrap.dedent
+    patches.set(textwrap, "dedent", None)
+    patches.on_undo(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        patches.undo()
+    assert textwrap.dedent is dedent
+
+
+def test_an_attribute_behind_a_property_is_restored():
+    before = torch.backends.cudnn.allow_tf32
+    with Patches() as patches:
+        patches.set(torch.backends.cudnn, "allow_tf32", not before)
+        assert torch.backends.cudnn.allow_tf32 is not before
+    assert torch.backends.cudnn.allow_tf32 is before
+
+
+def test_stand_ins_wrap_once_and_run_in_their_order():
+    def adding(letter):
+        def around(original, text):
+            assert list(inspect.signature(original).parameters) == ["text"]
+            return original(text + letter)
+
+        return StandIn("textwrap:dedent", around)
+
+    dedent = textwrap.dedent
+    with Patches() as patches:
+        stand_ins.install(patches, [*map(adding, "abc"), StandIn("textwrap:A.b", print, True)])
+        assert (textwrap.dedent(" "), textwrap.dedent.__wrapped__) == ("abc", dedent)
+        with pytest.raises(AttributeError, match="renamed"):
+            stand_ins.install(patches, [StandIn("textwrap:renamed", print)])
+
+
+def test_a_note_is_said_once_in_each_run(capsys):
+    for _ in range(2):
+        with Patches() as patches:
+            say_each_note_once(patches)
+            note("twice")
+            note("twice")
+    assert capsys.readouterr().err.count("twice") == 2
+
+
+def users_package(directory, name, source, monkeypatch):
+    (directory / name).mkdir()
+    (directory / name / "__init__.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(name, directory / name / "__init__.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("name", ["timm", "kernels", "code"])
+def test_a_users_package_is_not_the_library_of_its_name(name, tmp_path, monkeypatch):
+    module = users_package(tmp_path, name, "class Head: pass", monkeypatch)
+    assert (package_of(module.__file__), is_stock_class(module.Head)) == (None, False)
+
+
+def test_a_library_installed_into_any_folder_is_known(tmp_path, monkeypatch):
+    (tmp_path / "timm-1.0.dist-info").mkdir()
+    (tmp_path / "timm-1.0.dist-info/METADATA").write_text("Name: timm\nVersion: 1.0\n")
+    module = users_package(tmp_path, "timm", "class Head: pass", monkeypatch)
+    assert (package_of(module.__file__), is_stock_class(module.Head)) == ("timm", True)
+
+
+def test_an_error_in_a_users_deepspeed_folder_is_the_users(tmp_path, monkeypatch):
+    module = users_package(tmp_path, "deepspeed", "def train(): {}['lr']", monkeypatch)
+    with pytest.raises(KeyError) as caught:
+        module.train()
+    assert as_simulator_error(caught.value) is None

@@ -1,0 +1,51 @@
+"""What release 0.1.0 stored still opens. The files in stored/ were written by that release."""
+
+import json
+import pickle
+
+import pytest
+import torch
+
+import kit
+from trainer_plugins import DevicePlacementConfig, Finding, Report
+
+STORED = kit.TESTS / "stored"
+
+
+def load(name):
+    return pickle.loads((STORED / f"{name}-1.pickle").read_bytes())
+
+
+def test_options():
+    assert load("config") == DevicePlacementConfig(["lengths"], True, 64, "sample")
+    assert load("arguments").callback().config == DevicePlacementConfig(strict=True)
+
+
+def test_a_collator():
+    batch = load("collator")([{"x": torch.ones(1), "lengths": torch.ones(1)}])
+    assert (batch["x"].is_meta, batch["lengths"].is_cpu) == (True, True)
+
+
+def test_a_callback_keeps_its_findings_and_still_repairs(device, tmp_path):
+    callback = load("callback")
+    (finding,) = callback.report.findings
+    assert isinstance(finding, Finding)
+    assert (finding.operation, finding.count, list(finding.edits)) == ("mul", 3, [])
+    kit.trainer(device, cls=kit.Weighted, callbacks=[callback]).train()
+    callback.report.save(tmp_path / "report.json")
+    assert callback.report.repairs == 6
+
+
+def test_a_report_keeps_every_field(tmp_path):
+    Report._load(STORED / "report-1.json").save(tmp_path / "new.json")
+    old, new = (
+        json.loads(p.read_text()) for p in (STORED / "report-1.json", tmp_path / "new.json")
+    )
+    assert new["version"] == old["version"]
+    assert [finding | {"edits": []} for finding in old["findings"]] == new["findings"]
+
+
+@pytest.mark.slow
+def test_a_pickle_loads_before_the_package_is_imported():
+    code = f"import pickle; print(pickle.load(open({str(STORED / 'config-1.pickle')!r}, 'rb')))"
+    assert "max_copy_mib=64" in kit.python("-c", code).stdout
