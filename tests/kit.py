@@ -26,7 +26,7 @@ ROOT = TESTS.parent
 CPU = torch.device("cpu")
 SYMBOLS = ["[PAD]", "[END]", "[?]", *" abcdefghijklmnopqrstuvwxyz"]
 VOCABULARY = len(SYMBOLS)
-REFUSAL = "same device|cpu Device|on cpu|CPU|Tensor.cpu|device type"
+REFUSAL = "same device|[u\\d] Device|on cpu|CPU|Tensor.cpu|device type"
 _outputs = tempfile.TemporaryDirectory()
 
 

@@ -287,12 +287,13 @@ def test_a_subclass_may_use_a_wrapped_name_for_a_property(device):
 def test_a_failed_attach_leaves_no_patch():
     class Sealed(transformers.Trainer):
         def __setattr__(self, name, value):
-            if name == "log":
-                raise AttributeError("log is sealed")
+            if name == "_device_placement":
+                raise AttributeError("it is sealed")
             super().__setattr__(name, value)
 
     trainer = kit.trainer(kit.CPU, cls=Sealed)
     before = set(vars(trainer))
     with pytest.raises(AttributeError, match="sealed"):
-        attach(trainer)
+        attach(trainer, loss_reduction="token")
+    assert type(trainer) is Sealed
     assert set(vars(trainer)) == before

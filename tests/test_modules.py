@@ -65,14 +65,21 @@ def test_a_module_that_autograd_holds_stays_and_gets_its_gradients(device):
     assert layer.weight.grad.tolist() == [[2, 2]]
 
 
-def test_optimizer_state_prevents_the_move(device):
-    layer = nn.Linear(2, 1)
-    optimizer = torch.optim.Adam(layer.parameters())
-    layer(torch.ones(2)).backward()
-    optimizer.step()
-    with kit.repairing(device), pytest.raises(DeviceMismatchError, match="optimizer holds state"):
-        layer(torch.ones(2, device=device))
-    assert layer.weight.is_cpu
+def test_a_trained_host_head_stays_in_training_and_in_evaluation(device):
+    def run(device):
+        torch.manual_seed(0)
+        layer = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for place in (kit.CPU, device):
+            layer(torch.ones(2, device=place)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            return layer(torch.ones(2, device=device)).item(), layer.weight.is_cpu
+
+    with pytest.raises(RuntimeError, match=kit.REFUSAL):
+        run(device)
+    with kit.repairing(device):
+        assert run(device) == pytest.approx(run(kit.CPU))
 
 
 def test_a_model_that_left_the_device_during_training_is_explained(device):

@@ -28,6 +28,10 @@ pack_padded_sequence = _torch._pack_padded_sequence
 
 # Tensors
 base_of = attrgetter("_base")
+version_of = attrgetter("_version")
+address_of = attrgetter("_cdata")
+storage_use_count = _torch._C._storage_Use_Count
+gradient_metadata_of = attrgetter("_input_metadata")
 sparse_indices, sparse_values = _torch.Tensor._indices, _torch.Tensor._values
 can_take_data_of = _torch._has_compatible_shallow_copy_type
 gradient_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -42,7 +46,7 @@ GLOBAL_FORWARD_HOOKS = (
     _torch.nn.modules.module._global_forward_pre_hooks,
 )
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
-COMPILED_CHILD, IS_REPLICA = "_orig_mod", "_is_replica"
+COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")
 

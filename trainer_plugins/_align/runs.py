@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import random
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,10 @@ from .._launch.script import Script
 from .._launch.short_run import ShortRun, silence_trackers
 
 _MAX_GRADIENTS_SHOWN = 3
+_DEEPSPEED = (
+    "DeepSpeed steps inside backward() and keeps the gradients to itself. Compare the script "
+    "without its DeepSpeed config"
+)
 
 
 @dataclasses.dataclass
@@ -60,12 +65,16 @@ class ParallelRun:
     def _adjust_arguments(self, args: Any) -> None:
         from .recording import comparable_arguments
 
+        if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise JobError(Failure(_DEEPSPEED))
         comparable_arguments(args)
         args.use_cpu = self.on_cpu
 
     def _follow(self, trainer: Any, recorder: Any, patches: Patches) -> None:
         if not hasattr(trainer, "training_step"):
             raise JobError(Failure(f"{type(trainer).__name__} is not a transformers Trainer"))
+        if getattr(trainer, "is_deepspeed_enabled", False):  # through an accelerate plugin
+            raise JobError(Failure(_DEEPSPEED))
         recorder.install(patches, trainer)
         self._settle_batches(trainer, self.shared / f"batches.{next(self._runs)}")
 

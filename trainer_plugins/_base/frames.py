@@ -21,7 +21,7 @@ STOCK = frozenset(
 )
 # Code that only carries out a call, and so is never the line to fix.
 PLUMBING = frozenset(
-    {"python", "torch", "accelerate", "numpy", "typing_extensions", "trainer_plugins"}
+    {"python", "torch", "accelerate", "numpy", "triton", "typing_extensions", "trainer_plugins"}
 )
 
 
@@ -66,7 +66,19 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 def owner_of(frame: FrameType) -> Any:
     """The `self` of a method's frame, else None."""
     code = frame.f_code
-    return frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    return locals_of(frame).get("self") if code.co_varnames[:1] == ("self",) else None
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables, made so that a later `del` there still frees the object."""
+    snapshot, code = frame.f_locals, frame.f_code
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps the snapshot, unless locals() or a debugger shares it.
+    if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED:
+        if sys.getrefcount(snapshot) <= 3 and sys.gettrace() is None:
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                snapshot.pop(name, None)
+    return found
 
 
 def is_stock_class(cls: type) -> bool:
@@ -84,8 +96,8 @@ def layers_of(function: Any) -> Iterator[Any]:
         if inspect.ismethod(function):
             function = function.__func__
         elif isinstance(function, functools.partial):
-            yield from layers_of(vars(function).get("__wrapped__"))
-            function = function.func
+            yield from layers_of(function.func)
+            function = vars(function).get("__wrapped__")
         else:
             function = getattr(function, "__wrapped__", None)
 

@@ -3,7 +3,9 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from .yaml_files import ConfigError, read_yaml
@@ -46,9 +48,16 @@ def nearest(word: object, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
 
 
+def unknown_names(noun: str, given: Iterable[Any], known: Collection[str]) -> str:
+    """Names each one that is not known, or is empty."""
+    unknown = [name for name in given if name not in known]
+    return " ".join(f"unknown {noun} {n!r}; did you mean {nearest(n, known)!r}?" for n in unknown)
+
+
 def as_patterns(value: Any) -> tuple[str, ...]:
     if value is None or isinstance(value, str):
-        return () if value is None else (value,)
+        # A comma inside brackets belongs to the glob.
+        return tuple(filter(None, map(str.strip, re.split(r",(?![^\[]*\])", value or ""))))
     if isinstance(value, Iterable) and not isinstance(value, Mapping):
         patterns = tuple(value)
         if all(isinstance(pattern, str) for pattern in patterns):
@@ -77,9 +86,8 @@ def _as_size(value: Any) -> float:
 
 def config_from_options(options: Mapping[Any, Any]) -> DevicePlacementConfig:
     names = [field.name for field in dataclasses.fields(DevicePlacementConfig)]
-    for name in options:
-        if name not in names:
-            raise ConfigError(f"unknown option {name!r}; did you mean {nearest(name, names)!r}?")
+    if problem := unknown_names("option", options, names):
+        raise ConfigError(problem)
     return DevicePlacementConfig(**options)
 
 
@@ -112,13 +120,27 @@ class ConfigFile:
     def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
         others = read_yaml(path)
         has_key = KEY in others
-        options = {field.name for field in dataclasses.fields(DevicePlacementConfig)}
         try:
-            for key in others:
-                if key != KEY and difflib.get_close_matches(str(key).lower(), [KEY], cutoff=0.85):
-                    raise ConfigError(f"unknown key {key!r}; did you mean {KEY!r}?")
-                if key in options - {"strict", "loss_reduction"}:  # a script may have those two
-                    raise ConfigError(f"key {key!r} must be indented under {KEY!r}")
+            _refuse_misplaced_keys(path, others)
             return cls(has_key, config_from_value(others.pop(KEY, True)), others)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
+
+
+def _refuse_misplaced_keys(path: object, keys: Iterable[Any]) -> None:
+    options = {field.name for field in dataclasses.fields(DevicePlacementConfig)}
+    problems = []
+    for key in keys:
+        parent, dot, option = str(key).rpartition(".")
+        if (dot and parent == KEY) or key in ("strict", "loss_reduction"):  # or the script's own
+            warnings.warn(
+                f"{path}: trainer-plugins does not read {key!r}. To set its option, indent "
+                f"'{option}:' under '{KEY}:'.",
+                stacklevel=2,
+            )
+        elif key in options:
+            problems.append(f"key {key!r} must be indented under {KEY!r}")
+        elif key != KEY and difflib.get_close_matches(str(key).lower(), [KEY], cutoff=0.85):
+            problems.append(f"unknown key {key!r}; did you mean {KEY!r}?")
+    if problems:
+        raise ConfigError("; ".join(problems))

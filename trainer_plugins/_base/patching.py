@@ -11,8 +11,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
+from .instances import Around, Layer, add_layer, remove_layer
+from .weak import weak
+
 Entered = TypeVar("Entered")
-Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
 
 
 class Patches:
@@ -20,12 +22,17 @@ class Patches:
 
     def __init__(self) -> None:
         self._undo_steps: list[Callable[[], object]] = []
+        self._exception: tuple[Any, ...] = None, None, None  # the one that ends the `with` block
 
     def __enter__(self) -> "Patches":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
+    def __exit__(self, *exception: Any) -> None:
+        self._exception = exception
+        try:
+            self.undo()
+        finally:
+            self._exception = None, None, None
 
     def undo(self) -> None:
         """Undo every change, newest first. A step that raises does not hold up the others."""
@@ -43,7 +50,7 @@ class Patches:
             # A property, such as cudnn.allow_tf32, keeps its value outside the owner's __dict__.
             undo = functools.partial(setattr, owner, name, getattr(owner, name))
         else:
-            undo = functools.partial(_restore, owner, name, value, _own(owner, name))
+            undo = functools.partial(_restore, weak(owner), name, value, _own(owner, name))
         setattr(owner, name, value)
         self.on_undo(undo)
 
@@ -54,9 +61,12 @@ class Patches:
 
     def enter(self, context: contextlib.AbstractContextManager[Entered]) -> Entered:
         """Stay inside `context` until the undo."""
-        stack = contextlib.ExitStack()
-        self.on_undo(stack.close)
-        return stack.enter_context(context)
+        entered = context.__enter__()
+        self.on_undo(self._leave, context)
+        return entered
+
+    def _leave(self, context: contextlib.AbstractContextManager[Any]) -> None:
+        context.__exit__(*self._exception)
 
     def set_environment(self, name: str, value: str) -> None:
         if name in os.environ:
@@ -70,9 +80,8 @@ class Patches:
         if isinstance(owner, type | ModuleType):
             self.set(owner, name, _wrap_function(inspect.getattr_static(owner, name), around))
         else:
-            wrapper = _MethodWrapper(owner, name, around)
-            self.set(owner, name, wrapper)
-            self.on_undo(wrapper.retire)
+            add_layer(owner, name, layer := Layer(around))
+            self.on_undo(remove_layer, weak(owner), name, layer)
 
     def when_imported(self, name: str, action: Callable[[Any], object]) -> None:
         """Call `action(module)` now, or once the script imports it.
@@ -127,11 +136,10 @@ def _own(owner: Any, name: str) -> tuple[Any, ...]:
     return (vars(owner)[name],) if name in vars(owner) else ()
 
 
-def _restore(owner: Any, name: str, ours: Any, previous: tuple[Any, ...]) -> None:
-    if vars(owner).get(name) is not ours:
-        return  # someone has patched over ours since, and theirs stays
-    while previous and isinstance(previous[0], _MethodWrapper) and previous[0].around is None:
-        previous = previous[0].previous
+def _restore(reference: Callable[[], Any], name: str, ours: Any, previous: tuple[Any, ...]) -> None:
+    owner = reference()
+    if owner is None or vars(owner).get(name) is not ours:
+        return  # it is gone, or someone has patched over ours since, and theirs stays
     if previous:
         setattr(owner, name, previous[0])
     else:
@@ -155,34 +163,6 @@ def _wrap_function(original: Any, around: Around) -> Any:
         return around(original, *args, **kwargs)
 
     return wrapper
-
-
-class _MethodWrapper:
-    """An object and not a closure, so that a copy of the owner gets a wrapper around the copy."""
-
-    def __init__(self, owner: Any, name: str, around: Around) -> None:
-        self.__self__, self.__name__ = owner, name
-        self.around: Around | None = around
-        self.previous = _own(owner, name)
-
-    @property
-    def __wrapped__(self) -> Any:
-        owner = self.__self__
-        if self.previous:
-            return self.previous[0]
-        for cls in type(owner).__mro__:  # getattr_static would do, but is slow
-            if self.__name__ in vars(cls):
-                return vars(cls)[self.__name__].__get__(owner, type(owner))
-        raise AttributeError(f"{type(owner).__name__} has no method {self.__name__}")
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.around(self.__wrapped__, *args, **kwargs)
-
-    def retire(self) -> None:
-        """Pass calls straight through, for whoever still holds a reference."""
-        self.around = None
 
 
 class _ImportHook:

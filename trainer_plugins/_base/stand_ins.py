@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .patching import Around, Patches
+from .instances import Around
+from .patching import Patches
 
 # The targets that several stand-ins share.
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"

@@ -38,6 +38,7 @@ ADD_CALLBACK = _name("transformers.trainer_callback:CallbackHandler.add_callback
 CALL_EVENT = _name("transformers.trainer_callback:CallbackHandler.call_event")
 SEND_TO_DEVICE = _name("accelerate.utils.operations:send_to_device")
 OLD_SEND_TO_DEVICE = _name("accelerate.utils.operations:send_to_device._send_to_device")
+FIND_DEVICE = _name("accelerate.utils.operations:find_device")
 DISPATCH_BATCHES = _name("accelerate.data_loader:DataLoaderDispatcher._fetch_batches")
 SCATTER_INPUTS = _name("torch.distributed.utils:_recursive_to.to_map")
 FETCH_BATCH = _name("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch")

@@ -26,6 +26,14 @@ class KeptTensor(torch.Tensor):
 
     __torch_function__ = gives_plain_tensors
 
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        # A device_map model sends its outputs to the device of the first input that has one.
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and sys._getframe(1).f_code.co_name == upstream.FIND_DEVICE:
+            return None
+        return super().device
+
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if torch.compiler.is_compiling() or not _is_being_swept():
             return super().to(*args, **kwargs)

@@ -30,14 +30,21 @@ def place(
     """Return `batch` with every tensor on `device`, leaving the original as it is.
 
     Container types, dtypes and shared references survive. A key or field whose name matches a
-    glob in `keep_on_host` is on the host in the result, with all that it holds.
+    glob in `keep_on_host` is on the host in the result, with all that it holds. A glob that starts
+    with "!" exempts the names that it matches.
     """
     return Placer(device, as_patterns(keep_on_host) if keep_on_host != () else ()).place(batch)
 
 
 @functools.lru_cache(maxsize=64)
 def _matcher(patterns: tuple[str, ...]) -> Callable[[str], Any]:
-    return re.compile("|".join(map(fnmatch.translate, patterns))).match
+    kept = "|".join(fnmatch.translate(p) for p in patterns if not p.startswith("!")) or "(?!)"
+    exceptions = "".join(f"(?!{fnmatch.translate(p[1:])})" for p in patterns if p.startswith("!"))
+    return re.compile(f"{exceptions}(?:{kept})").match
+
+
+def keeps(patterns: tuple[str, ...], key: str) -> bool:
+    return bool(_matcher(patterns)(key))
 
 
 def kept_patterns(device: torch.device, patterns: tuple[str, ...]) -> tuple[str, ...]:

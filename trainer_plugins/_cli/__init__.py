@@ -18,6 +18,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Find and repair device mismatches in Hugging Face Trainer and TRL runs.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    # DeepSpeed's launcher adds this. It also sets LOCAL_RANK, which is what we read.
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (check, run, align):
         module.add_command(commands)

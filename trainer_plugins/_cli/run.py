@@ -1,17 +1,16 @@
-"""`trainer-plugins run`: an unedited script, with the plugin on every trainer."""
+"""`trainer-plugins run`: an unedited script, with the plugin on."""
 
 import argparse
-import sys
 from typing import Any
 
 from .._base.patching import Patches
-from .._launch.protected import protect
+from .._launch.protected import protect, simulator_limit
 from .._launch.script import Script
 from .flags import add_script_arguments, add_simulate_argument
 
 
 def add_command(commands: Any) -> None:
-    summary = "run an unedited script with the plugin on every trainer"
+    summary = "run an unedited script with the plugin on"
     parser = commands.add_parser("run", help=summary, description=summary)
     add_simulate_argument(parser)
     add_script_arguments(parser)
@@ -30,12 +29,7 @@ def run_with_plugin(script: Script, simulate: bool) -> int:
             protect(patches, script.config, simulate=simulate)
             script.run()
     except Exception as error:
-        if not simulate:
-            raise
-        from ..simulator._stand_ins.unsupported import as_simulator_error
-
-        if (cause := as_simulator_error(error)) is None:
-            raise
-        print(f"trainer-plugins: {cause}", file=sys.stderr)
-        return 2
+        if simulate and (status := simulator_limit(error)):
+            return status
+        raise
     return 0

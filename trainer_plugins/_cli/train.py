@@ -1,14 +1,17 @@
 """`trainer-plugins sft`, `dpo` and so on: TRL's own script and YAML, plus our key."""
 
 import argparse
+import dataclasses
 import os
 from typing import Any
 
+from .._base.patching import Patches
 from .._base.ranks import local_rank
 from .._base.yaml_files import ConfigError
 from .._launch.processes import torchrun_flags
 from .._launch.script import Script
-from .._launch.trl_scripts import PROCESS_COUNT_KEYS
+from .._launch.trl_command import run_trl, takes_flag
+from .._launch.trl_scripts import PROCESS_COUNT_KEYS, apply_environment
 from .flags import add_simulate_argument, positive
 from .run import run_with_plugin
 
@@ -19,43 +22,49 @@ def add_command(commands: Any, name: str) -> None:
         name,
         help=summary,
         description=summary,
-        epilog=f"All other arguments go to TRL; see `trl {name} --help`.",
+        epilog=f"All other arguments go to TRL, the launcher's too; see `trl {name} --help`.",
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="X.yaml", help="TRL's keys, and device_placement")
     add_simulate_argument(parser)
-    parser.add_argument(
-        *(f"--{key}" for key in PROCESS_COUNT_KEYS),
-        type=positive,
-        metavar="N",
-        help="processes to start (default: one for each accelerator)",
-    )
     parser.set_defaults(command=_train, name=name, trl_arguments=[])
 
 
 def _train(options: argparse.Namespace) -> int:
     script = Script.of_trl(options.name, options.trl_arguments, options.config)
+    key, count, arguments = _process_count(script)
     is_launched = local_rank() is not None or "ACCELERATE_MIXED_PRECISION" in os.environ
-    if is_launched or (processes := _process_count(options, script)) == 1:
-        return run_with_plugin(script, options.simulate)
+    # TRL's launcher would count no simulated device, and an older one takes no count.
+    is_ours_to_launch = key is not None and (options.simulate or not takes_flag(key))
+    if not (is_launched or is_ours_to_launch):
+        return run_trl(script, options.simulate)
+    if is_launched or count == "1" or (options.simulate and not count.isdecimal()):
+        return run_with_plugin(dataclasses.replace(script, arguments=arguments), options.simulate)
     from torch.distributed.run import main as torchrun
 
     ours = ["--simulate"] * options.simulate + ["--config", options.config] * bool(options.config)
-    launcher = torchrun_flags(processes)
-    torchrun([*launcher, "-m", "trainer_plugins", options.name, *ours, *script.arguments])
+    with Patches() as patches:
+        apply_environment(patches, options.config, script.config_file.others)
+        torchrun([*torchrun_flags(count), "-m", "trainer_plugins", options.name, *ours, *arguments])
     return 0
 
 
-def _process_count(options: argparse.Namespace, script: Script) -> int:
-    if options.nproc_per_node:
-        return int(options.nproc_per_node)
-    for key in script.config_file.others.keys() & PROCESS_COUNT_KEYS:
-        try:
-            return positive(str(script.config_file.others[key]))
-        except argparse.ArgumentTypeError as error:
-            raise ConfigError(f"{script.config_path}: {key} {error}") from None
-    if options.simulate:
-        return 1
-    import torch
-
-    return max(getattr(torch, "accelerator", torch.cuda).device_count(), 1)
+def _process_count(script: Script) -> tuple[str | None, str, list[str]]:
+    """The flag or key that sets the number of processes, its value, and the other arguments."""
+    parser = argparse.ArgumentParser(prog=script.path.stem, add_help=False, allow_abbrev=False)
+    for key in PROCESS_COUNT_KEYS:
+        parser.add_argument(f"--{key}", f"--{key.replace('_', '-')}")
+    flags, arguments = parser.parse_known_args(script.arguments)
+    for source, values in (
+        ("--", vars(flags)),
+        (f"{script.config_path}: ", script.config_file.others),
+    ):
+        for key in (key for key in PROCESS_COUNT_KEYS if values.get(key) is not None):
+            count = str(values[key])
+            if not (count.isalpha() and key == "nproc_per_node"):  # such as auto, or gpu
+                try:
+                    positive(count)
+                except argparse.ArgumentTypeError as error:
+                    raise ConfigError(f"{source}{key} {error}") from None
+            return key, count, arguments
+    return None, "", arguments

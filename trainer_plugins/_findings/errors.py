@@ -1,5 +1,27 @@
 """What a refusal raises."""
 
+import functools
+from typing import Any
+
 
 class DeviceMismatchError(RuntimeError):
-    """A device mismatch that was not repaired. The message explains it and gives the fix."""
+    """A device mismatch that was not repaired. The message explains it and gives the fix.
+
+    Where the device would raise another type, such as TypeError, the error is of that type too.
+    """
+
+
+def mismatch_error(message: str, also: type[Exception]) -> DeviceMismatchError:
+    return _combined(also)(message)
+
+
+@functools.cache
+def _combined(also: type[Exception]) -> type[DeviceMismatchError]:
+    if issubclass(DeviceMismatchError, also):
+        return DeviceMismatchError
+
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        return mismatch_error, (str(error), also)
+
+    members = {"__module__": __name__, "__reduce__": reduce}
+    return type(DeviceMismatchError.__name__, (DeviceMismatchError, also), members)

@@ -16,7 +16,7 @@ class Reporter:
     def __init__(self, report: Report) -> None:
         self._report = report
         self.directory: Path | None = None
-        self._summarised = 0
+        self._announced = self._saved = self._summarised = 0
         self._has_warned = False
         self.is_silent = False
 
@@ -25,7 +25,12 @@ class Reporter:
             return
         if finding.repaired:  # else the error shows it
             logging.getLogger("trainer_plugins").warning("%s", finding)
-        self._save()  # now, since a job that is killed never reaches its summary
+        # Now, since a job that is killed never reaches its summary. Each save writes all findings,
+        # so past the first dozens they are saved in growing batches.
+        self._announced += 1
+        if self._announced <= 32 or self._announced >= 1.25 * self._saved:
+            self._saved = self._announced
+            self._save()
 
     def summarise(self) -> None:
         """Store and print the counts, if anything has happened since the last time."""

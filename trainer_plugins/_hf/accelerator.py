@@ -51,7 +51,7 @@ def _needs_the_device() -> bool:
 def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], data: Any) -> Any:
     from accelerate.utils import recursively_apply
 
-    own_device = repairer.device
+    own_device = torch.empty(0, device=accelerate_state()["device"]).device
     tensors: list[torch.Tensor] = []
     recursively_apply(tensors.append, data)
     strays = [tensor for tensor in tensors if tensor.device != own_device]

@@ -1,6 +1,7 @@
 """Extends the two moves that a trainer makes on each batch: the loader's, then its own."""
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 
 from .._base.frames import is_stock
 from .._base.patching import Patches
-from .._base.upstream import PREPARE_INPUT, PREPARE_INPUTS
+from .._base.upstream import ATTENTION, PREPARE_INPUT, PREPARE_INPUTS
+from .._base.weak import weak
 from .._batch.kept import is_dispatching
-from .._batch.placement import HIDDEN, ORDINARY, Placer, kept_patterns, place, with_items
+from .._batch.placement import HIDDEN, ORDINARY, Placer, keeps, kept_patterns, place, with_items
 from .._findings.expression import first_argument
 from .._findings.finding import MAX_OPERANDS, Kind, describe
 from .._findings.ledger import Explanation
@@ -38,11 +40,29 @@ class Batches:
     """Places one trainer's batches. Each public method wraps one of the trainer's or loader's."""
 
     def __init__(self, trainer: Any, repairer: Repairer) -> None:
-        self._trainer, self._repairer = trainer, repairer
+        self._trainer, self._repairer = weak(trainer), repairer
 
     @property
     def _patterns(self) -> tuple[str, ...]:
         return tuple(self._repairer.config.keep_on_host)
+
+    def warn_of_conflicts(self) -> None:
+        trainer = self._trainer()
+        if getattr(getattr(trainer, "args", None), "n_gpu", 1) > 1:
+            warnings.warn(
+                "nn.DataParallel scatters all of a model's inputs to the GPUs, keep_on_host keys "
+                "too. Launch with torchrun, or show the process one GPU.",
+                stacklevel=2,
+            )
+        config = getattr(getattr(trainer, "model", None), "config", None)
+        is_flash = "flash" in str(getattr(config, ATTENTION, ""))
+        is_kept = any(keeps(self._patterns, f"cu_seq_lens_{side}") for side in "qk")
+        if is_flash and is_kept and self._repairer.device.type not in ("npu", "cpu"):
+            warnings.warn(
+                "keep_on_host matches cu_seq_lens_q or cu_seq_lens_k, which flash attention needs "
+                "on the GPU. Remove that pattern: on an NPU they stay on the host without it.",
+                stacklevel=2,
+            )
 
     def keep_in(self, loader: Any, patches: Patches) -> None:
         """Keep keys on the host in a loader that the user iterates outside any run."""
@@ -65,7 +85,7 @@ class Batches:
             batch.patterns += self._patterns
             return batch.to(device, non_blocking)
         # A trainer with its own preparation may place the hidden tensors itself.
-        cls = type(self._trainer)
+        cls = type(self._trainer())
         methods = getattr(cls, PREPARE_INPUT, None), getattr(cls, PREPARE_INPUTS, None)
         zones = (ORDINARY, HIDDEN) if _are_stock(*methods) else (ORDINARY,)
         return self._place(batch, device, zones, non_blocking)
@@ -130,7 +150,7 @@ class Batches:
         if not (is_namedtuple or isinstance(data, defaultdict)) or not is_stock(original):
             return original(data)
         self._record(f"Trainer cannot rebuild a {type(data).__name__}", [], wrapping_helps=False)
-        prepare = getattr(self._trainer, PREPARE_INPUT)
+        prepare = getattr(self._trainer(), PREPARE_INPUT)
         if isinstance(data, torch.nn.utils.rnn.PackedSequence):
             return place(data._replace(data=prepare(data.data)), self._repairer.device)
         if is_namedtuple:
@@ -140,7 +160,7 @@ class Batches:
     def _record(
         self, problem: str, tensors: list[torch.Tensor], wrapping_helps: bool = True
     ) -> None:
-        collator = self._trainer.data_collator
+        collator = self._trainer().data_collator
         if not wrapping_helps and type(collator).__name__ == "DeviceCollator":
             return  # the user has asked for placement by name
         fix = "return plain dicts, lists and tuples from the collator"
@@ -153,4 +173,5 @@ class Batches:
                 problem, [describe("tensor", t, own_device) for t in tensors[:MAX_OPERANDS]], fix
             )
 
-        self._repairer.record(Kind.BATCH, "collate", Site.of_definition(collator), explanation)
+        site, error_type = Site.of_definition(collator), RuntimeError if tensors else TypeError
+        self._repairer.record(Kind.BATCH, "collate", site, explanation, error_type=error_type)

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from .._base.frames import frames, owner_of
+from .._base.frames import frames, locals_of, owner_of
 from .._base.upstream import ADD_CALLBACK, CALL_EVENT
 
 
@@ -32,7 +32,7 @@ def trainer_of(handler: Any) -> tuple[Any, Any] | None:
         is_building = frame.f_code.co_name == "__init__" and _is_a(owner, "trainer")
         if is_building and "callback_handler" not in vars(owner):
             return owner, handler
-        for value in (owner, *frame.f_locals.values()):
+        for value in (owner, *locals_of(frame).values()):
             if _is_a(value, "trainer") and vars(value).get("callback_handler") is handler:
                 return value, handler
     return None

@@ -13,6 +13,7 @@ from .._base.frames import is_stock
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from .._base.upstream import PRECOMPUTE_LOGPS, PREPARE_INPUT, PREPARE_INPUTS
+from .._base.weak import weak
 from .._findings.report import Report
 from .._repair.watching.mode import run_under
 from .global_patches import missing_hook_points
@@ -56,12 +57,11 @@ class Plugin:
     """The wrappers on one trainer. The newest holder that was given options sets them."""
 
     def __init__(self, trainer: Any, config: DevicePlacementConfig, report: Report) -> None:
-        self.trainer, self.report = trainer, report
+        self._trainer, self.report = weak(trainer), report
         self._holders: dict[Any, DevicePlacementConfig | None] = {}
         self.runner = Runner(trainer, config, report, self._sync_with_trainer)
         self._patches, self._accelerator_patches = Patches(), Patches()
-        self._accelerator: Any = None
-        self._handler: Any = None
+        self._accelerator = self._handler = weak(None)
         try:
             self._install(config)
         except BaseException:  # half a plugin would pass for a whole one at the next attempt
@@ -97,14 +97,14 @@ class Plugin:
             self._install(config)
 
     def follow_handler(self, handler: Any) -> None:
-        if handler is not None and handler is not self._handler:
-            self._handler = handler
+        if handler is not None and handler is not self._handler():
+            self._handler = weak(handler)
             self._patches.wrap(handler, "on_init_end", self.runner.enter_without_models)
             for name in ("remove_callback", "pop_callback"):  # there is no event for it
                 self._patches.wrap(handler, name, self._remove_callback)
 
     def _install(self, config: DevicePlacementConfig) -> None:
-        trainer, patches, runner = self.trainer, self._patches, self.runner
+        trainer, patches, runner = self._trainer(), self._patches, self.runner
         # First, since it may refuse this trainer, and then nothing must have changed.
         reduction = LossReduction(trainer, config.loss_reduction) if config.loss_reduction else None
         patches.undo()
@@ -133,16 +133,16 @@ class Plugin:
         runner.batches.keep_in(vars(trainer).get("dataloader"), patches)
 
         patches.on_undo(self._accelerator_patches.undo)
-        handler = self._handler or getattr(trainer, "callback_handler", None)
-        self._accelerator = self._handler = None
+        handler = self._handler() or getattr(trainer, "callback_handler", None)
+        self._accelerator = self._handler = weak(None)
         self._follow_accelerator()
         self.follow_handler(handler)
 
     def _follow_accelerator(self) -> None:
-        accelerator = getattr(self.trainer, "accelerator", None)
-        if accelerator is self._accelerator:
+        accelerator = getattr(self._trainer(), "accelerator", None)
+        if accelerator is self._accelerator():
             return
-        self._accelerator, patches = accelerator, self._accelerator_patches
+        self._accelerator, patches = weak(accelerator), self._accelerator_patches
         patches.undo()
         wrappers: dict[str, Callable[..., Any]] = {
             # Not left to the mode, before which accelerate's debug mode raises.
@@ -163,9 +163,10 @@ class Plugin:
     def _sync_with_trainer(self) -> None:
         """Notice a removed callback, and the new accelerator of each hyperparameter trial."""
         self._follow_accelerator()
+        handler = self._handler()
         for holder in list(self._holders):
             is_callback = hasattr(holder, "on_train_begin")
-            if is_callback and self._handler and id(holder) not in map(id, self._handler.callbacks):
+            if is_callback and handler and id(holder) not in map(id, handler.callbacks):
                 self.release(holder)
 
 

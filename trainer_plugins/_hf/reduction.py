@@ -1,5 +1,6 @@
 """Replaces a trainer's loss with a weighted one, normalised over the whole step and all ranks."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from .._base.frames import is_stock
 from .._base.patching import Patches
+from .._base.weak import weak
 from .._torch_compat import COMPILED_CHILD
 from ..losses import normalize_loss, shift_labels, token_logps, token_weights, total_weight
 
@@ -15,17 +17,18 @@ class LossReduction:
     """The `loss_reduction` option on one trainer."""
 
     def __init__(self, trainer: Any, reduction: str) -> None:
-        self._trainer, self._reduction = trainer, reduction
+        self._trainer, self._reduction = weak(trainer), reduction
         self._step_total: torch.Tensor | None = None
         self._step_size = 1
+        self._is_verified = False
         self._outputs: list[Any] = []
         self._unscaled: Patches | None = None
         self._require_supported_class()
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "get_batch_samples", self._get_batch_samples)
-        patches.wrap(self._trainer, "training_step", self._training_step)
-        patches.wrap(self._trainer, "compute_loss", self._compute_loss)
+        patches.wrap(self._trainer(), "get_batch_samples", self._get_batch_samples)
+        patches.wrap(self._trainer(), "training_step", self._training_step)
+        patches.wrap(self._trainer(), "compute_loss", self._compute_loss)
 
     def _refuse(self, cause: str) -> ValueError:
         return ValueError(
@@ -35,7 +38,7 @@ class LossReduction:
         )
 
     def _require_supported_class(self) -> None:
-        cls = type(self._trainer)
+        cls = self._trainer().__class__
         if not hasattr(cls, "get_batch_samples"):
             raise self._refuse(f"{cls.__name__} is not a Trainer of transformers 4.46 or later")
         author = next(base for base in cls.__mro__ if "compute_loss" in vars(base))
@@ -43,7 +46,7 @@ class LossReduction:
             raise self._refuse(f"{author.__name__} has a compute_loss of its own")
 
     def _require_supported_settings(self, inputs: Mapping[str, Any]) -> None:
-        trainer, args = self._trainer, self._trainer.args
+        trainer, args = self._trainer(), self._trainer().args
         parallelism = getattr(trainer.accelerator, "parallelism_config", None)
         for is_present, cause in (
             (callable(trainer.compute_loss_func), "compute_loss_func is set"),
@@ -64,7 +67,7 @@ class LossReduction:
             )
 
     def _model(self) -> Any:
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model)
+        model = self._trainer().accelerator.unwrap_model(self._trainer().model)
         model = getattr(model, COMPILED_CHILD, model)
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -92,7 +95,7 @@ class LossReduction:
         return rows.view_as(labels), token_weights(rows, bounds, self._reduction).view_as(labels)
 
     def _total(self, weights: list[torch.Tensor]) -> torch.Tensor:
-        return total_weight([w.to(self._trainer.args.device) for w in weights])
+        return total_weight([w.to(self._trainer().args.device) for w in weights])
 
     def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, items = original(*args, **kwargs)
@@ -119,7 +122,8 @@ class LossReduction:
         with Patches() as patches:
             patches.on_undo(self._outputs.clear)
             patches.on_undo(model.register_forward_hook(self._capture).remove)
-            if getattr(self._trainer.args, "loss_type", None) == "chunked_nll":
+            asks_for_logits = getattr(self._trainer().args, "loss_type", None) == "chunked_nll"
+            if asks_for_logits:
                 self._ask_for_logits(model, patches)
             result = original(model, inputs, *args, **kwargs)
             output = self._outputs[0]
@@ -127,14 +131,19 @@ class LossReduction:
             output.get(name) for name in ("log_probs", "logits", "aux_loss")
         )
         returned_outputs = result[1:] if isinstance(result, tuple) else None
+        stock = output.get("loss") if not self._is_verified else None
+        stock = stock.detach() if isinstance(stock, torch.Tensor) and not asks_for_logits else None
         del result, output  # the stock loss holds a float32 copy of the logits
 
         if logps is not None:  # TRL's fused head, which drops the last position
-            weights = weights[:, : logps.shape[1]]
+            self._require_a_label_for_each(logps.shape, weights := weights[:, :-1])
         elif logits is not None:
-            logps = token_logps(logits, labels)
+            self._require_a_label_for_each(logits.shape[:-1], labels)
         else:
             raise self._refuse("the model returned no logits, as with a fused loss kernel")
+        if stock is not None:
+            self._verify(stock, logps, logits, auxiliary, inputs, kwargs.get("num_items_in_batch"))
+        logps = token_logps(logits, labels) if logps is None else logps
         is_step = self._unscaled is not None and self._step_total is not None
         total = self._step_total if is_step else self._total([weights])
         loss = normalize_loss(-logps * weights.to(logps.device), total)  # type: ignore[arg-type]
@@ -143,8 +152,52 @@ class LossReduction:
             loss = loss + share * auxiliary.mean().to(loss.device)
         if is_step:
             self._prevent_division_by_accumulation()
-        loss = loss.to(self._trainer.args.device)
+        loss = loss.to(self._trainer().args.device)
         return loss if returned_outputs is None else (loss, *returned_outputs)
+
+    def _require_a_label_for_each(self, positions: torch.Size, labels: torch.Tensor) -> None:
+        if positions != labels.shape:
+            raise self._refuse(
+                f"the model predicts {list(positions)} positions for {list(labels.shape)} labels, "
+                "as it does under prompt tuning"
+            )
+
+    @torch.no_grad()
+    def _verify(
+        self, stock: torch.Tensor, logps: Any, logits: Any, auxiliary: Any, inputs: Any, items: Any
+    ) -> None:
+        """The model's own loss shows whether it pairs labels with positions as we do."""
+        labels = inputs.get("shift_labels")
+        if labels is None:  # with no regard to packing, of which the model's loss knows nothing
+            labels = (
+                shift_labels(inputs["labels"]) if self._predicts_next_token() else inputs["labels"]
+            )
+        is_autocast = self._trainer().accelerator.mixed_precision != "no"
+        precision = torch.finfo(torch.bfloat16 if is_autocast else stock.dtype).eps
+        if logps is None:
+            logps = token_logps(logits, labels)
+        labels = labels[:, : logps.shape[1]]
+        parts = stock.numel()  # nn.DataParallel returns a loss for each replica
+        is_label = (labels != -100).to(logps.device).chunk(parts)[0]
+        if not (count := int(is_label.sum())):
+            return
+        total, found = -logps.chunk(parts)[0][is_label].sum().item(), stock.flatten()[0].item()
+        extras = [0.0]
+        if isinstance(auxiliary, torch.Tensor):
+            extras.append(self._auxiliary_coefficient() * auxiliary.flatten()[0].item())
+        divisors = [count] if items is None else [count, torch.as_tensor(items).sum().item()]
+        self._is_verified = math.isfinite(found)
+        if self._is_verified and not any(
+            math.isclose(found, total / divisor + extra, rel_tol=max(1e-4, 2 * precision))
+            for divisor in divisors
+            for extra in extras
+        ):
+            self._is_verified = False
+            raise self._refuse(
+                f"{type(self._model()).__name__} has another loss: on the first batch it gives "
+                f"{found:.6g}, and the mean over the tokens is {total / count:.6g}. It may not "
+                "shift its labels"
+            )
 
     def _ask_for_logits(self, model: Any, patches: Patches) -> None:
         """The chunked head of TRL 1.12 returns only a sum, but without labels it gives logits."""
@@ -155,19 +208,19 @@ class LossReduction:
         def with_a_loss(module: Any, args: Any, output: Any) -> None:
             output["loss"] = output.logits.new_zeros(())
 
-        patches.set(self._trainer.args, "loss_type", "nll")
+        patches.set(self._trainer().args, "loss_type", "nll")
         patches.on_undo(model.register_forward_pre_hook(without_labels, with_kwargs=True).remove)
         patches.on_undo(model.register_forward_hook(with_a_loss).remove)
 
     def _auxiliary_coefficient(self) -> float:
         in_model = getattr(self._model().config.get_text_config(), "router_aux_loss_coef", 0.0)
-        return float(getattr(self._trainer, "router_aux_loss_coef", in_model))
+        return float(getattr(self._trainer(), "router_aux_loss_coef", in_model))
 
     def _prevent_division_by_accumulation(self) -> None:
         """Every version of training_step leaves the loss of a compute_loss_func as it is."""
         assert self._unscaled is not None
-        self._unscaled.set(self._trainer, "compute_loss_func", "set by trainer-plugins")
-        self._unscaled.set(self._trainer, "loss_is_scaled_for_ga", True)
+        self._unscaled.set(self._trainer(), "compute_loss_func", "set by trainer-plugins")
+        self._unscaled.set(self._trainer(), "loss_is_scaled_for_ga", True)
 
 
 def _sample_bounds(positions: torch.Tensor) -> torch.Tensor:

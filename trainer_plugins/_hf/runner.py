@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import nn
 from .._base.frames import is_stock
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
+from .._base.weak import weak
 from .._findings.expression import returned_values
 from .._findings.finding import Kind, describe
 from .._findings.ledger import Explanation, Ledger
@@ -20,7 +20,7 @@ from .._findings.report import Report
 from .._findings.reporter import Reporter
 from .._findings.site import Site
 from .._repair.repairer import Repairer
-from .._repair.watching.mode import active_mode, run_under
+from .._repair.watching.mode import active_mode, run_under, swap_mode
 from .._repair.watching.watch import Watch, enclosing_policy
 from .._torch_compat import without_modes
 from .accelerator import run_collective
@@ -41,7 +41,11 @@ class Runner:
         report: Report,
         sync_with_trainer: Callable[[], None],
     ) -> None:
-        self._trainer, self._report, self._sync_with_trainer = trainer, report, sync_with_trainer
+        self._trainer, self._report, self._sync_with_trainer = (
+            weak(trainer),
+            report,
+            sync_with_trainer,
+        )
         self.reporter = Reporter(report)
         self.repairer = Repairer(config, Ledger(report, self.reporter.announce))
         self._adopt_policy()
@@ -63,17 +67,15 @@ class Runner:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         self._adopt_policy()
-        args, accelerator = (getattr(self._trainer, name, None) for name in ("args", "accelerator"))
+        args, accelerator = (
+            getattr(self._trainer(), name, None) for name in ("args", "accelerator")
+        )
         device = getattr(accelerator or args, "device", None)
         self.repairer.device = torch.empty(0, device=device).device  # with its index
         output_dir = getattr(args, "output_dir", None) or getattr(accelerator, "project_dir", None)
         self.reporter.directory = Path(output_dir).absolute() if output_dir else None
-        if self.repairer.config.keep_on_host and getattr(args, "n_gpu", 1) > 1:
-            warnings.warn(
-                "nn.DataParallel scatters all of a model's inputs to the GPUs, keep_on_host keys "
-                "too. Launch with torchrun, or show the process one GPU.",
-                stacklevel=2,
-            )
+        if self.repairer.config.keep_on_host:
+            self.batches.warn_of_conflicts()
         with Patches() as patches, contextlib.ExitStack() as stack:
             patches.set(self, "_is_running", True)
             stack.enter_context(placing_with(self.batches))
@@ -81,15 +83,17 @@ class Runner:
                 watch = stack.enter_context(Watch(self.repairer))
                 patches.set(self, "_watch", watch)
                 # GRPO and RLOO run async rewards and tools there. `check` covers every thread.
-                loop = vars(self._trainer).get("async_loop")
+                loop = vars(self._trainer()).get("async_loop")
                 if isinstance(loop, asyncio.AbstractEventLoop) and self.repairer.policy.steps_aside:
                     watch.extend_to(loop)
+            elif self.repairer.policy.steps_aside:  # `run` watches the script around the trainer
+                stack.callback(swap_mode, *swap_mode(None))
             self._has_stepped = False
             yield
 
     def _find_models(self) -> None:
         if self._watch is not None:
-            attributes = vars(self._trainer)
+            attributes = vars(self._trainer())
             values = [attributes.get("model_wrapped"), *attributes.values()]  # outermost first
             if isinstance(rewards := attributes.get("reward_funcs"), list | tuple):
                 values += rewards
@@ -151,7 +155,7 @@ class Runner:
         with without_modes():  # even reading an attribute goes through the mode
             if loss.device == own_device:
                 return loss
-        author = getattr(self._trainer, "compute_loss_func", None) if is_stock(method) else None
+        author = getattr(self._trainer(), "compute_loss_func", None) if is_stock(method) else None
         site = Site.of_definition(author if callable(author) else method)
 
         def explanation() -> Explanation:
@@ -163,7 +167,7 @@ class Runner:
                 [value.followed_by(suffix, safe=False) for value in returned_values(site)],
             )
 
-        self.repairer.record(Kind.LOSS, "return", site, explanation)
+        self.repairer.record(Kind.LOSS, "return", site, explanation, error_type=ValueError)
         return loss.to(own_device)
 
     def get_loader(self, patches: Patches, original: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,9 +178,14 @@ class Runner:
 
     def log(self, original: Method, logs: Any, *args: Any, **kwargs: Any) -> Any:
         # Added here, since what on_log adds reaches neither the history nor earlier callbacks.
-        if self._report.repairs and isinstance(logs, dict):
-            logs[REPAIRS_METRIC] = self._report.repairs
-        return original(logs, *args, **kwargs)
+        if not self._report.repairs or not isinstance(logs, dict):
+            return original(logs, *args, **kwargs)
+        # In a copy: evaluate() returns `logs`, and a hyperparameter search sums its values.
+        ours = {**logs, REPAIRS_METRIC: self._report.repairs}
+        result = original(ours, *args, **kwargs)
+        logs.clear()
+        logs.update(item for item in ours.items() if item[0] != REPAIRS_METRIC)
+        return result
 
     def log_stats(self, original: Method, stats: Any, *args: Any, **kwargs: Any) -> Any:
         if self._report.repairs:

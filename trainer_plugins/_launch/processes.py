@@ -71,7 +71,7 @@ def load(path: Path) -> Any:
     return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
-def torchrun_flags(ranks: int) -> list[str]:
+def torchrun_flags(ranks: int | str) -> list[str]:
     return ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
 
 

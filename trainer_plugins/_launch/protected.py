@@ -1,6 +1,7 @@
-"""Runs an unedited script in this process, with the plugin on."""
+"""Runs an unedited script with the plugin on, inside its trainers and around them."""
 
-from collections.abc import Mapping
+import functools
+import sys
 
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
@@ -12,29 +13,37 @@ from .every_trainer import attach_to_every_trainer
 
 def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate: bool) -> None:
     """Repair what runs until `patches` is undone. With no `config`, only simulate."""
-    device_names: Mapping[str, str] = {}
     if simulate:
         from .. import simulator
-        from ..simulator._state import AS_CUDA
 
-        device_names = AS_CUDA
         patches.enter(simulator.simulate(as_cuda=True))
-        _watch_script(patches, config, device_names)
     if config is not None:
         attach_to_every_trainer(patches, config)
+        patches.when_imported("torch", functools.partial(_watch, patches, config, simulate))
 
 
-def _watch_script(
-    patches: Patches, config: DevicePlacementConfig | None, device_names: Mapping[str, str]
-) -> None:
+def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: object) -> None:
+    from .._hf.global_patches import accelerate_patches
     from .._repair.policy import Policy
     from .._repair.repairer import Repairer
     from .._repair.watching.watch import Watch
 
-    report = Report()
-    ledger = Ledger(report, Reporter(report).announce)
-    repairer = Repairer(
-        config or DevicePlacementConfig(), ledger, Policy(device_names=device_names)
-    )
-    repairer.is_on = False
-    patches.enter(Watch(repairer))
+    policy = Policy()
+    if simulate:
+        from ..simulator._state import AS_CUDA
+
+        policy = Policy(device_names=AS_CUDA)
+    reporter = Reporter(report := Report())
+    patches.on_undo(reporter.summarise)
+    patches.when_imported("accelerate", lambda _: patches.enter(accelerate_patches))
+    patches.enter(Watch(Repairer(config, Ledger(report, reporter.announce), policy)))
+
+
+def simulator_limit(error: BaseException) -> int:
+    """If the simulation is the cause of `error`, say so and return the exit status. Else 0."""
+    from ..simulator._stand_ins.unsupported import as_simulator_error
+
+    if (cause := as_simulator_error(error)) is None:
+        return 0
+    print(f"trainer-plugins: {cause}", file=sys.stderr, flush=True)
+    return 2

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from .._base.options import KEY, nearest
+from .._base.options import KEY, unknown_names
 from .._base.patching import Patches
 from .._base.yaml_files import ConfigError
 
@@ -29,26 +29,55 @@ def installed_scripts() -> dict[str, Path]:
     }
 
 
-def arguments_for(patches: Patches, source: str, settings: dict[Any, Any]) -> list[str]:
-    """The `--config` arguments that give `settings` to a script, which must know every key."""
-    settings = {key: value for key, value in settings.items() if key not in PROCESS_COUNT_KEYS}
+def apply_environment(patches: Patches, source: str, settings: dict[Any, Any]) -> None:
+    """TRL applies `env:` while parsing, which is in time only for a process that it then starts."""
+    variables = settings.get("env", {})
+    if not isinstance(variables, dict):
+        raise ConfigError(f"{source}: env must be a mapping of variables, got {variables!r}")
+    for name, value in variables.items():
+        patches.set_environment(str(name), str(value))
+
+
+def arguments_for(
+    patches: Patches, source: str, settings: dict[Any, Any], *, is_launcher: bool = False
+) -> list[str]:
+    """The `--config` arguments that give `settings` to TRL, which must know every key."""
+    if not is_launcher:
+        settings = {key: value for key, value in settings.items() if key not in PROCESS_COUNT_KEYS}
     if not settings:
         return []
+    apply_environment(patches, source, settings)
     directory = tempfile.TemporaryDirectory(prefix="trainer-plugins-")
     patches.on_undo(directory.cleanup)
     copy = Path(directory.name, "config.yaml")
     copy.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
 
-    # Run directly, TRL's scripts ignore an unknown key in silence.
+    # TRL's scripts ignore an unknown key in silence, and its command hands it to the launcher.
+    def check_keys(parser: Any) -> None:
+        known = _keys_of(parser)
+        if "output_dir" in known:  # else it is the parser above the one for the script
+            known |= {"env", KEY, *PROCESS_COUNT_KEYS}
+            if is_launcher and settings.keys() - known:
+                known |= _launcher_keys()
+            if problem := unknown_names("key", settings, known):
+                raise ConfigError(f"{source}: {problem}")
+
     def parse(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
         if type(parser).__name__ == "TrlParser":
-            known = {action.dest for action in parser._actions} | {"env", KEY, *PROCESS_COUNT_KEYS}
-            for key in settings:
-                if key not in known:
-                    raise ConfigError(
-                        f"{source}: unknown key {key!r}; did you mean {nearest(key, known)!r}?"
-                    )
+            check_keys(parser)
         return original(parser, *args, **kwargs)
 
     patches.wrap(argparse.ArgumentParser, "parse_known_args", parse)
     return ["--config", str(copy)]
+
+
+def _keys_of(parser: argparse.ArgumentParser) -> set[str]:
+    return {action.dest for action in parser._actions}
+
+
+def _launcher_keys() -> set[str]:
+    from accelerate.commands.launch import launch_command_parser
+    from torch.distributed.run import get_args_parser
+
+    keys = {"accelerate_config", *_keys_of(launch_command_parser()), *_keys_of(get_args_parser())}
+    return keys | {key.replace("_", "-") for key in keys}

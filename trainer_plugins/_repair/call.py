@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._findings.finding import Kind
-from .._torch_compat import sparse_indices, sparse_values
+from .._torch_compat import sparse_indices, sparse_values, version_of
 
 
 class Slot(NamedTuple):
@@ -38,13 +38,16 @@ class Call(NamedTuple):
         return found
 
     def replacing(self, tensors: dict[Slot, torch.Tensor]) -> "Call":
-        values = self._values()
+        values, lists = self._values(), dict[int | str, list[Any]]()
         for (key, index), tensor in tensors.items():
             if index is None:
                 values[key] = tensor
             else:
-                items = [*values[key][:index], tensor, *values[key][index + 1 :]]
-                values[key] = items if isinstance(values[key], list) else tuple(items)
+                if key not in lists:
+                    lists[key] = list(values[key])
+                lists[key][index] = tensor
+        for key, items in lists.items():
+            values[key] = items if isinstance(values[key], list) else tuple(items)
         args = tuple(values.pop(position) for position in range(len(self.args)))
         return Call(self.func, args, values)
 
@@ -59,8 +62,9 @@ class Plan(NamedTuple):
     operation: str
     operands: dict[Slot, torch.Tensor]  # those that the device cares about
     moves: dict[Slot, torch.device]
-    copy_back: tuple[Slot, ...] = ()  # moved operands that the call writes to
+    copy_back: tuple[Slot, ...] = ()  # moved operands that it writes to, leaving no trace
     result_device: torch.device | None = None
+    is_in_replica: bool = False
 
     def bytes_moved(self) -> int:
         tensors = {id(self.operands[slot]): self.operands[slot] for slot in self.moves}
@@ -75,9 +79,33 @@ class Plan(NamedTuple):
             slot: copies[id(self.operands[slot]), device] for slot, device in self.moves.items()
         }
 
+    def run(self, call: Call) -> Any:
+        """Run `call` on moved operands, and take what it writes to them back to the caller's."""
+        moved = self.move()
+        versions = list(map(_version, moved.values()))
+        result = call.replacing(moved).run()
+        originals = {}
+        for (slot, copy), version in zip(moved.items(), versions, strict=True):
+            if slot.key == "out" or _version(copy) != version:
+                originals[id(copy)] = original = self.operands[slot]
+                with torch.no_grad():
+                    (
+                        original if original.shape == copy.shape else original.resize_(copy.shape)
+                    ).copy_(copy)
+        self.write_back(moved)
+        if originals and isinstance(result, tuple | list):
+            return type(result)([originals.get(id(item), item) for item in result])
+        if self.result_device is not None:
+            return result.to(self.result_device)
+        return originals.get(id(result), result)
+
     def write_back(self, moved: dict[Slot, torch.Tensor]) -> None:
         for slot in self.copy_back:  # through `.data`, as the call itself would go unrecorded
             self.operands[slot].data.copy_(moved[slot].data)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)  # type: ignore[no-any-return]
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._base.frames import layers_of
-from .._base.groups import backends, is_distributed
+from .._base.frames import frames, layers_of, package_of
+from .._base.groups import backends
 from .._findings.finding import Kind
-from .._torch_compat import functional_collectives, group_named
+from .._torch_compat import address_of, functional_collectives, group_named
 from .call import Call, Plan, Slot
 
 # Each collective, and the position of the argument that it writes to.
@@ -59,59 +59,97 @@ def _parameters(func: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(func).parameters)
 
 
-def plan_collective(call: Call, own_device: torch.device, *, always_device: bool) -> Plan | None:
-    operands = call.tensors()
-    if all(tensor.device == own_device for tensor in operands.values()) or not is_distributed():
-        return None
-    if call.func in _FUNCTIONAL:
-        return _plan_functional(call, own_device)
-    name, parameters = COLLECTIVES[call.func], _parameters(call.func)
-    group = (dict(zip(parameters, call.args, strict=False)) | call.kwargs).get("group")
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+def plan_collective(call: Call, device_of_type: Callable[[str], torch.device]) -> Plan | None:
+    """`device_of_type` gives this rank's device, for the type that the group works on."""
+    operands, is_functional = call.tensors(), call.func in _FUNCTIONAL
+    name = COLLECTIVES[call.func]
+    if is_functional:
+        group = group_named(call.args[-1]) if isinstance(call.args[-1], str) else call.args[-1]
+    else:
+        arguments = dict(zip(_parameters(call.func), call.args, strict=False)) | call.kwargs
+        group = arguments.get("group")
+    if group == dist.GroupMember.NON_GROUP_MEMBER or any(t.is_meta for t in operands.values()):
         return None
     if has_one_backend_for_all(group):
         if len({tensor.device for tensor in operands.values()}) == 1:
             return None
-        own_device = torch.device("cpu")
-    elif takes_host_tensors(group) and not always_device:
+        device = torch.device("cpu")
+    elif takes_host_tensors(group) and not _must_meet_on_the_device():
         return None
-    moves = {slot: own_device for slot, tensor in operands.items() if tensor.device != own_device}
+    else:
+        device = device_of_type(next(kind for kind in backends(group) if kind != "cpu"))
+    if not (moves := {slot: device for slot, t in operands.items() if t.device != device}):
+        return None
+    if is_functional:
+        return Plan(Kind.COLLECTIVE, name, operands, moves, result_device=call.args[0].device)
     position = WRITTEN[name]
-    written = () if position is None else (position, parameters[position])
+    written = () if position is None else (position, _parameters(call.func)[position])
     return Plan(Kind.COLLECTIVE, name, operands, moves, tuple(s for s in moves if s.key in written))
 
 
-def _plan_functional(call: Call, own_device: torch.device) -> Plan | None:
-    tensor, group = call.args[0], call.args[-1]
-    if isinstance(group, str):
-        group = group_named(group)
-    if takes_host_tensors(group) or tensor.is_meta:
-        return None
-    name = _FUNCTIONAL[call.func]
-    return Plan(
-        Kind.COLLECTIVE, name, {Slot(0): tensor}, {Slot(0): own_device}, result_device=tensor.device
-    )
+def _must_meet_on_the_device() -> bool:
+    """Ranks call accelerate's collectives with tensors from wherever, and must still meet."""
+    for frame in frames():
+        package = package_of(frame.f_code.co_filename)
+        if package == "torch" and "object" in frame.f_code.co_name:
+            return False  # torch sends pickles through the host, on every rank alike
+        if package not in ("trainer_plugins", "torch", "python"):
+            return package == "accelerate"
+    return False
 
 
-class PendingWork:
-    """An asynchronous collective whose results are still to be copied back to the caller."""
+def run_plan(call: Call, plan: Plan, receiving: "Receipts") -> Any:
+    moved = plan.move()
+    result = call.replacing(moved).run()
+    if plan.result_device is not None:
+        return functional_collectives.wait_tensor(result).to(plan.result_device)
+    if plan.operation == "irecv":  # to wait here would hang two ranks that both receive first
+        receiving.append(Receipt(result, plan, moved, receiving))
+        return receiving[-1]
+    if plan.copy_back and hasattr(result, "wait"):
+        result.wait()  # the caller may wait for a later handle, or for a barrier, and not this one
+    plan.write_back(moved)
+    return result
 
-    def __init__(self, work: Any, write_back: Callable[[], None]) -> None:
-        self._work, self._write_back = work, functools.cache(write_back)
+
+class Receipts(list["Receipt"]):
+    """The receives that have not reached the caller's tensor yet."""
+
+    def deliver_to(self, call: Call) -> None:
+        """Finish those whose memory `call` uses."""
+        used = {_memory(t) for t in call.tensors().values() if t.layout == torch.strided}
+        for receipt in [receipt for receipt in self if receipt.memory in used]:
+            receipt.wait()
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return address_of(tensor.untyped_storage())  # type: ignore[no-any-return]
+
+
+class Receipt:
+    """The handle of an `irecv` whose result is still to be copied back to the caller."""
+
+    def __init__(
+        self, work: Any, plan: Plan, moved: dict[Slot, torch.Tensor], pending: Receipts
+    ) -> None:
+        self._work, self._plan, self._moved, self._pending = work, plan, moved, pending
+        self.memory = _memory(plan.operands[plan.copy_back[0]])
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
+        if self not in self._pending:
+            return True
         result = self._work.wait(*args, **kwargs)
-        self._write_back()
+        self._pending.remove(self)
+        self._plan.write_back(self._moved)
         return result
 
     def is_completed(self) -> bool:
-        return bool(self._work.is_completed() and self.wait() is not False)
+        return self not in self._pending or bool(self._work.is_completed() and self.wait())
 
     def get_future(self) -> Any:
         def finish(future: Any) -> Any:
-            value = future.wait()
-            self._write_back()
-            return value
+            self.wait()
+            return future.wait()
 
         return self._work.get_future().then(finish)
 

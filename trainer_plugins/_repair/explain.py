@@ -1,20 +1,22 @@
 """Puts a planned repair into words."""
 
 import ast
-import inspect
+from types import FrameType
 
 import torch
+from torch import nn
 
 from .._findings.edit import Edit
-from .._findings.expression import running_node
+from .._findings.expression import called_function, running_node
 from .._findings.finding import MAX_OPERANDS, Kind, Operand, describe
 from .._findings.ledger import Explanation
 from .._findings.site import Site
-from .._torch_compat import OverloadPacket, schema_of
-from . import source
+from . import rules, source
 from .call import Call, Plan, Slot
+from .modules import named_tensors_of
 from .names import names
 from .operations import destination
+from .parameters import parameter_names
 
 _PUBLIC_NAMES = {
     "__getitem__": "index",
@@ -22,15 +24,6 @@ _PUBLIC_NAMES = {
     "__array__": "np.asarray",
     "_pack_padded_sequence": "pack_padded_sequence",
     "_pad_packed_sequence": "pad_packed_sequence",
-}
-_ARGUMENT_NAMES = {
-    "__getitem__": ("tensor", "index"),
-    "__setitem__": ("tensor", "index", "value"),
-    "_pack_padded_sequence": ("input", "lengths"),
-    "_pad_packed_sequence": ("data", "batch_sizes"),
-    "set_grad": ("tensor", "gradient"),
-    "numpy": ("tensor",),
-    "__array__": ("tensor",),
 }
 
 
@@ -70,9 +63,11 @@ def explain(call: Call, plan: Plan, site: Site) -> Explanation:
 
     if plan.kind is Kind.HOST:
         # An array from .numpy() may be written to, and then .cpu() would lose the write.
-        text, edits = appending(".cpu()", safe=name not in ("numpy", "np.asarray"))
-        fix = f"bring it to the host first: {text}"
-        return Explanation(f"{name}() needs a tensor on the host", operands, fix, edits)
+        text, edits = appending(".cpu()", safe=plan.operation not in rules.ARRAYS)
+        problem = f"{name}() needs a tensor on the host"
+        if plan.operation in rules.ARRAYS:
+            problem += ", and a copy is read-only"
+        return Explanation(problem, operands, f"bring it to the host first: {text}", edits)
     if plan.kind is Kind.COLLECTIVE:
         return explain_collective(name, operands, *appending(".to(accelerator.device)", safe=False))
 
@@ -90,30 +85,32 @@ def explain(call: Call, plan: Plan, site: Site) -> Explanation:
         fix += ", and move the result back"
     elif written is not None and is_written_on_host:
         fix = f"create {code.get(written, 'the destination')} on the device, or {fix}"
+    elif plan.is_in_replica:
+        advice = "make it a buffer with register_buffer(), so that each replica has its own, or"
+        fix = f"under nn.DataParallel, {advice} {fix}"
     return Explanation(f"{name}() got tensors on different devices", operands, fix, edits)
 
 
+def explain_module(
+    module: nn.Module, entry: FrameType, site: Site, device: torch.device, fix: str | None
+) -> Explanation:
+    """`entry` is the module's outermost frame, and `site` the line that called it."""
+    called = called_function(site)
+    if called and getattr(called.node, "attr", None) == entry.f_code.co_name:
+        called = called._replace(node=called.node.value)  # type: ignore[attr-defined]
+    suffix = ".to(accelerator.device)"
+    return Explanation(
+        f"{type(module).__name__} is on the host and got inputs on {device}",
+        [describe(*next(named_tensors_of(module)), device)],
+        fix or f"move it once, where it is created: {called or 'module'}{suffix}",
+        [called.followed_by(suffix, safe=False)] if called and not fix else [],
+    )
+
+
 def _label(call: Call, plan: Plan, slot: Slot, is_operator: bool) -> str:
-    if isinstance(slot.key, str):
-        name = slot.key
+    if is_operator and slot.key in (0, 1):
+        name = "right" if slot.key else "left"
     else:
-        known = ("left", "right") if is_operator else _positional_names(call, plan.operation)
-        name = known[slot.key] if slot.key < len(known) else f"args[{slot.key}]"
+        keys = frozenset(key for key, _ in call.tensors())
+        name = parameter_names(call.func, plan.operation, keys)[slot.key]
     return name if slot.index is None else f"{name}[{slot.index}]"
-
-
-def _positional_names(call: Call, name: str) -> tuple[str, ...]:
-    if name in _ARGUMENT_NAMES:
-        return _ARGUMENT_NAMES[name]
-    if inspect.isfunction(call.func):
-        parameters = inspect.signature(call.func).parameters.values()
-        return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-    packet = getattr(torch.ops.aten, name.strip("_"), None)
-    if not isinstance(packet, OverloadPacket) or name == "where":
-        return ()
-    tensors = {slot.key for slot in call.tensors() if isinstance(slot.key, int)}
-    for overload in packet.overloads():
-        arguments = schema_of(getattr(packet, overload)).arguments
-        if all(k < len(arguments) and "Tensor" in str(arguments[k].type) for k in tensors):
-            return tuple("input" if a.name == "self" else a.name for a in arguments)
-    return ()

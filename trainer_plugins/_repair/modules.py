@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import os
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,8 +13,11 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from .._base.frames import frames, owner_of
+from .._base.groups import world_size
+from .._base.ranks import local_rank
 from .._base.upstream import OFFLOAD_HOOK
 from .._torch_compat import FSDP_MARKS, base_of, can_take_data_of
+from .aliases import is_aliased
 from .call import size_in_bytes
 
 # An attribute by which a module or parameter shows that something else decides where it lives.
@@ -26,6 +31,8 @@ _OWNERS = {
     "device_mesh": "FSDP or tensor parallelism",
 }
 _FETCH_INPUTS = "call it with .cpu() inputs and move its result with .to(accelerator.device)"
+_RAM_EFFICIENT_FLAGS = ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING")
+_staying: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # decided once, so that eval agrees
 
 
 def tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -42,12 +49,14 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
     Found on the call stack at the first mismatch, not by a hook: a module that brings its inputs
     to the host itself is healthy, and must stay. Returns it with its outermost frame.
     """
+    running = [
+        (m, frame) for frame in frames() if issubclass(type(m := owner_of(frame)), nn.Module)
+    ]
+    if any(module in _staying for module, _ in running):
+        return None
     wanted = {id(tensor) for operand in operands for tensor in (operand, base_of(operand))}
     found = None
-    for frame in frames():
-        module = owner_of(frame)
-        if not issubclass(type(module), nn.Module):
-            continue
+    for module, frame in running:
         if (found and module is found[0]) or (
             all(tensor.is_cpu for tensor in tensors_of(module))
             and any(id(tensor) in wanted for tensor in tensors_of(module))
@@ -59,13 +68,56 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
 def should_stay(module: nn.Module, can_copy_each_time: bool) -> bool:
     """Whether to repair its operations one by one instead of moving it."""
     parameters = list(module.parameters())
-    return (
-        isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        # These tensors are still the user's: a loss's class weights, or functional_call's weights.
-        or (not parameters and can_copy_each_time)
-        or not all(isinstance(parameter, nn.Parameter) for parameter in parameters)
-        or _is_in_a_graph(module)
+    if lacks_weights(module):
+        return False  # no repair is right, and `obstacle` says why
+    # These tensors are still the user's: a loss's class weights, or functional_call's weights.
+    if (not parameters and can_copy_each_time) or not all(
+        isinstance(parameter, nn.Parameter) for parameter in parameters
+    ):
+        return True
+    is_held_here = _owner(module) is None and (
+        _has_aliases(module) or _optimizer_devices(module) == {"cpu"}
     )
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) or is_held_here or _is_in_a_graph(module):
+        _staying.add(module)
+    return module in _staying
+
+
+def _pretrained_tensors(module: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
+    loaded = [part for part in module.modules() if vars(part).get("name_or_path")]
+    return {id(named[1]): named for part in loaded for named in named_tensors_of(part)}
+
+
+def _has_aliases(module: nn.Module) -> bool:
+    mapped = _pretrained_tensors(module)
+    return any(is_aliased(t, may_be_mapped=id(t) in mapped) for t in tensors_of(module))
+
+
+def _optimizer_devices(module: nn.Module) -> set[str]:
+    """The device types on which optimizers hold state for `module`."""
+    parameters, found = set(map(id, module.parameters())), set()
+    for candidate in gc.get_objects():  # a parameter does not know its optimizers
+        if issubclass(type(candidate), torch.optim.Optimizer):
+            state = vars(candidate).get("state", {})
+            held = [v for key in state if id(key) in parameters for v in state[key].values()]
+            found |= {value.device.type for value in held if isinstance(value, torch.Tensor)}
+    return found
+
+
+def lacks_weights(module: nn.Module) -> bool:
+    """Whether FSDP's cpu_ram_efficient_loading may have left it unfilled on some rank."""
+    if world_size() == 1 or not (loaded := _pretrained_tensors(module)):
+        return False
+    if all(os.environ.get(flag, "").lower() in ("1", "true") for flag in _RAM_EFFICIENT_FLAGS):
+        return True
+    # Nothing marks such weights, and a script may set those flags for one call, so look at them.
+    weights = [t for name, t in loaded.values() if name.endswith("weight") and "lora" not in name]
+    allocated = [t for t in weights if t.numel() and t.untyped_storage().resizable()]
+    if not local_rank() or not allocated:
+        return False
+    peaks = [t.detach().abs().max().item() for t in allocated if t.is_floating_point()]
+    zeros = sum(peak < 1e-20 for peak in peaks)
+    return not all(peak < 1e8 for peak in peaks) or zeros > len(weights) / 4
 
 
 def _is_in_a_graph(module: nn.Module) -> bool:
@@ -89,26 +141,29 @@ class Obstacle(NamedTuple):
     fix: str | None = None  # None if it is enough to move the module earlier
 
 
+def _owner(module: nn.Module) -> str | None:
+    parts = (*module.modules(), *module.parameters())
+    marks = (mark for part in parts for mark in _OWNERS if getattr(part, mark, None) is not None)
+    return _OWNERS.get(next(marks, ""))
+
+
 def obstacle(module: nn.Module, device: torch.device) -> Obstacle | None:
     """Why `module` cannot be moved to `device`, if it cannot."""
-    for part in (*module.modules(), *module.parameters()):
-        for attribute, owner in _OWNERS.items():
-            if getattr(part, attribute, None) is not None:
-                fix = f"have {owner} put it on accelerator.device, or {_FETCH_INPUTS}"
-                return Obstacle(f"{owner} decides where it lives", fix)
-    parameters = set(map(id, module.parameters()))
-    for candidate in gc.get_objects():  # a parameter does not know its optimizers
-        if issubclass(type(candidate), torch.optim.Optimizer):
-            state = vars(candidate).get("state", {})
-            held = [v for key in state if id(key) in parameters for v in state[key].values()]
-            if any(isinstance(value, torch.Tensor) and not value.is_cpu for value in held):
-                return Obstacle(
-                    "an optimizer holds state for it on the device, which it has left",
-                    "find the .cpu() or .to() that moved it during training, and apply that to "
-                    "a copy: copy.deepcopy(model).cpu()",
-                )
-            if held:
-                return Obstacle("an optimizer holds state for it on the host")
+    if owner := _owner(module):
+        fix = f"have {owner} put it on accelerator.device, or {_FETCH_INPUTS}"
+        return Obstacle(f"{owner} decides where it lives", fix)
+    if lacks_weights(module):
+        return Obstacle(
+            "FSDP's cpu_ram_efficient_loading gives real weights to the first rank only",
+            "prepare it with FSDP too, as trl.models.utils.prepare_fsdp does, or turn off "
+            "fsdp_cpu_ram_efficient_loading and move it with .to(accelerator.device)",
+        )
+    if _optimizer_devices(module):
+        return Obstacle(
+            "an optimizer holds state for it on the device, which it has left",
+            "find the .cpu() or .to() that moved it during training, and apply that to a copy: "
+            "copy.deepcopy(model).cpu()",
+        )
     needed, free = sum(map(size_in_bytes, tensors_of(module))), _free_memory(device)
     if needed > free:
         reason = f"it needs {needed / 2**20:,.0f} MiB and {free / 2**20:,.0f} MiB are free"

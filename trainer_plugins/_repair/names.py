@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._base.frames import locals_of
 from .._findings.expression import Expression
 from .._findings.site import Site
 from .._torch_compat import base_of, children_of, tensor_tables_of
@@ -22,7 +23,7 @@ def names(
     frame = site.frame()
     if frame is None or node is None:
         return {}
-    scope = ChainMap(dict(frame.f_locals), frame.f_globals)
+    scope = ChainMap(locals_of(frame), frame.f_globals)
     parts = {
         ast.unparse(part): part
         for part in ast.walk(node)

@@ -1,5 +1,6 @@
 """Decides, before an operation runs, which of its operands have to move and where."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -8,18 +9,16 @@ from torch import Tensor
 from .._base.groups import is_distributed
 from .._findings.finding import Kind
 from .._torch_compat import base_of
-from . import rules
+from . import recorded, rules
 from .call import Call, Plan, Slot, size_in_bytes
+from .home import Home
 
 HOST = torch.device("cpu")
 Operands = dict[Slot, Tensor]
 
 
-def plan_operation(call: Call, own_device: torch.device, limit: float) -> Plan | None:
-    """The repair for `call`, or None if the device accepts it.
-
-    `own_device` is this rank's device, and `limit` the size in bytes above which a copy is avoided.
-    """
+def plan_operation(call: Call, home: Home) -> Plan | None:
+    """The repair for `call`, or None if the device accepts it."""
     name = rules.operation_name(call.func)
     operands = call.tensors()
     if name is None or call.kwargs.get("device") is not None:
@@ -32,18 +31,16 @@ def plan_operation(call: Call, own_device: torch.device, limit: float) -> Plan |
     if name in rules.GRADIENT_ARGUMENTS:
         return _plan_gradients(name, operands)
     if name in rules.INDEXING:
-        return _plan_indexing(call, name, operands, limit)
+        return _plan_indexing(call, name, operands, home)
     if name.startswith("_foreach_"):
-        return _plan_lists(name, operands, own_device)
+        return _plan_lists(call, name, operands, home)
 
-    operands = _checked_operands(name, operands)
+    operands = _checked_operands(call, name, operands)
     if len({tensor.device for tensor in operands.values()}) < 2:
         return None
-    if name in rules.LOOKUPS and (plan := _plan_lookup(call, name, operands, limit)):
+    if name in rules.LOOKUPS and (plan := _plan_lookup(call, name, operands, home)):
         return plan
-    plan = _towards(
-        _target_device(name, operands, own_device, limit), Kind.OPERATION, name, operands
-    )
+    plan = _towards(_target_device(name, operands, home), Kind.OPERATION, name, operands)
     if plan and name in rules.NORMALISING:
         first = next(iter(operands))
         statistics = [s for s in plan.moves if s != first and not operands[s].requires_grad]
@@ -64,29 +61,32 @@ def destination(name: str, operands: Operands) -> Slot | None:
     return next(iter(operands), None) if rules.writes_first_argument(name) else None
 
 
-def _checked_operands(name: str, operands: Operands) -> Operands:
+def _checked_operands(call: Call, name: str, operands: Operands) -> Operands:
     """The operands whose device matters."""
-    written, family = destination(name, operands), name.removesuffix("_")
-    slots = list(operands)
-    if (
-        name in rules.RECURRENT
-        and Slot(1) in operands
-        and not operands[Slot(1)].is_floating_point()
-    ):
-        slots.remove(Slot(1))
-    if family == "index_fill":
-        slots = slots[:2]
-    if rules.takes_one_tensor(name):
-        slots = [slot for slot in slots if slot in (slots[0], written) or slot.key == "out"]
-    if family in rules.NO_SCALARS:
-        return {slot: operands[slot] for slot in slots}
-    exact = [written, *slots[:2]] if family in rules.FILLS else [written]
-    if name in rules.EXPANDING and any(tensor.dim() for tensor in operands.values()):
-        exact = [*slots]
-    return {s: operands[s] for s in slots if s in exact or not _is_number(operands[s])}
+    written = destination(name, operands)
+    inputs = {slot: tensor for slot, tensor in operands.items() if slot.key != "out"}
+    labels = recorded.labels(call, name, inputs)
+    context, first = recorded.context(labels), next(iter(operands), None)
+
+    def may_stray(slot: Slot, tensor: Tensor, from_device: str) -> bool:
+        if slot.key == "out" or (slot == written and name not in rules.LEGAL):
+            return False
+        places = recorded.other_places(name, context, labels[slot])
+        if places is not None:
+            return (recorded.HOST if tensor.is_cpu else from_device) in places
+        is_batch_sizes = name in rules.RECURRENT and slot.key == 1 and tensor.dtype == torch.int64
+        is_number = slot != first and rules.takes_one_tensor(name)
+        return name in rules.LEGAL or is_batch_sizes or is_number or _is_host_scalar(tensor)
+
+    for from_device in (recorded.OTHER_DEVICE, recorded.ONLY_ONE_ON_A_DEVICE):
+        checked = {s: t for s, t in operands.items() if not may_stray(s, t, from_device)}
+        deciding = [operands[written]] if written in checked else checked.values()
+        if not deciding or not all(tensor.is_cpu for tensor in deciding):
+            break  # else it runs on the host, which takes less from a device
+    return checked
 
 
-def _is_number(tensor: Tensor) -> bool:
+def _is_host_scalar(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dim() == 0
 
 
@@ -94,29 +94,32 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(base_of(tensor), torch.nn.Parameter)
 
 
-def _target_device(
-    name: str, operands: Operands, own_device: torch.device, limit: float
-) -> torch.device:
+def _target_device(name: str, operands: Operands, home: Home) -> torch.device:
     if (written := destination(name, operands)) is not None:
         return operands[written].device
     on_devices = [tensor for tensor in operands.values() if not tensor.is_cpu]
+    if not on_devices:
+        return HOST
+    if home.is_replica:
+        return home.device
     for tensor in on_devices:
         if _is_weight(tensor):  # in a split model, parameters stay and activations move
             return tensor.device
     largest = max(on_devices, key=size_in_bytes)
-    is_ours = any(tensor.device == own_device for tensor in on_devices) or is_distributed()
-    return own_device if is_ours and size_in_bytes(largest) <= limit else largest.device
+    is_ours = any(tensor.device == home.device for tensor in on_devices) or is_distributed()
+    return home.device if is_ours and size_in_bytes(largest) <= home.limit else largest.device
 
 
-def _plan_lookup(call: Call, name: str, operands: Operands, limit: float) -> Plan | None:
+def _plan_lookup(call: Call, name: str, operands: Operands, home: Home) -> Plan | None:
     """Send the indices to a table that is large, or that the lookup renormalises in place."""
     table = next((tensor for tensor in operands.values() if tensor.is_floating_point()), None)
     if table is None:
         return None
     stays = call.kwargs.get("max_norm") is not None or call.kwargs.get("sparse")
-    if table.is_cpu and (stays or _is_weight(table) or size_in_bytes(table) > limit):
+    is_away = table.is_cpu or (home.is_replica and table.device != home.device)
+    if is_away and (stays or _is_weight(table) or size_in_bytes(table) > home.limit):
         return _visit_table(table, name, operands)
-    return _towards(table.device, Kind.OPERATION, name, operands) if not table.is_cpu else None
+    return None if is_away else _towards(table.device, Kind.OPERATION, name, operands)
 
 
 def _visit_table(table: Tensor, name: str, operands: Operands) -> Plan | None:
@@ -125,15 +128,14 @@ def _visit_table(table: Tensor, name: str, operands: Operands) -> Plan | None:
     return plan and plan._replace(result_device=asker)
 
 
-def _plan_indexing(call: Call, name: str, operands: Operands, limit: float) -> Plan | None:
+def _plan_indexing(call: Call, name: str, operands: Operands, home: Home) -> Plan | None:
     first = next(iter(operands))
     table = operands[first]
     value = next((slot for slot in operands if slot.key in (2, "values")), None)
-    checked = {first: table}
-    for slot, tensor in operands.items():
+    checked, is_read = {first: table}, name == "__getitem__"
+    for slot, tensor in operands.items() if is_read else ():  # a write takes indices from anywhere
         # Brackets read a 0-dim index as a Python number, from any device.
-        is_number = tensor.dim() == 0 and name.startswith("__")
-        if slot not in (first, value) and not tensor.is_cpu and not is_number:
+        if slot != first and not tensor.is_cpu and tensor.dim():
             checked[slot] = tensor
     is_advanced = not name.startswith("__") or _is_advanced(call.args[1])
     if value is not None and operands[value].dim() > 0 and is_advanced:  # else it is a copy_
@@ -142,9 +144,10 @@ def _plan_indexing(call: Call, name: str, operands: Operands, limit: float) -> P
     others = [tensor.device for tensor in checked.values() if tensor.device != table.device]
     if not others:
         return None
-    if rules.writes_first_argument(name) or not table.is_cpu:
+    is_pinned_elsewhere = home.is_replica and table.device != home.device
+    if rules.writes_first_argument(name) or not (table.is_cpu or is_pinned_elsewhere):
         return _towards(table.device, Kind.OPERATION, name, checked)
-    if size_in_bytes(table) > limit and value is None:
+    if size_in_bytes(table) > home.limit and value is None:
         return _visit_table(table, name, checked)
     return _towards(others[0], Kind.OPERATION, name, checked)
 
@@ -174,14 +177,37 @@ def _plan_gradients(name: str, operands: Operands) -> Plan | None:
     return Plan(Kind.OPERATION, name, checked, moves) if moves else None
 
 
-def _plan_lists(name: str, operands: Operands, own_device: torch.device) -> Plan | None:
+def _plan_lists(call: Call, name: str, operands: Operands, home: Home) -> Plan | None:
     """A `_foreach` operation is one operation for each index, and each may have its own device."""
+    rows: dict[int | None, Operands] = defaultdict(dict)
+    for slot, tensor in operands.items():
+        rows[slot.index][slot] = tensor
+    shared = rows.pop(None, {})
     checked: Operands = {}
     moves: dict[Slot, torch.device] = {}
-    for index in sorted({slot.index for slot in operands if slot.index is not None}):
-        row = _checked_operands(name, {s: t for s, t in operands.items() if s.index == index})
-        if len({tensor.device for tensor in row.values()}) > 1:
-            device = _target_device(name, row, own_device, float("inf"))
+    devices = set()
+    for row in rows.values():
+        row = _checked_operands(call, name.removeprefix("_foreach_"), row) or row
+        devices.add(device := _target_device(name, row, home._replace(limit=float("inf"))))
+        if strays := {slot: device for slot, tensor in row.items() if tensor.device != device}:
             checked |= row
-            moves |= {slot: device for slot, tensor in row.items() if tensor.device != device}
+            moves |= strays
+    for slot, tensor in shared.items():
+        if (device := _place_of_shared(call, name, tensor, devices)) != tensor.device:
+            checked |= rows.get(0, {}) | {slot: tensor}
+            moves[slot] = device
     return Plan(Kind.OPERATION, name, checked, moves) if moves else None
+
+
+def _place_of_shared(
+    call: Call, name: str, tensor: Tensor, devices: set[torch.device]
+) -> torch.device:
+    """Where the one tensor that serves all rows must be. PyTorch's samples have no such call."""
+    family = name.removeprefix("_foreach_").removesuffix("_")
+    if family in ("addcmul", "addcdiv"):  # it holds a factor for each row
+        return HOST
+    if family not in ("add", "mul", "div"):  # it is read as a number
+        return tensor.device
+    if len(devices) != 1:
+        return HOST
+    return HOST if tensor.is_cpu and "alpha" not in call.kwargs else next(iter(devices))

@@ -3,23 +3,25 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._base.frames import frames, is_stock, package_of
+from .._base.frames import is_stock
 from .._base.groups import is_distributed
 from .._base.options import DevicePlacementConfig
-from .._findings.errors import DeviceMismatchError
-from .._findings.expression import called_function
+from .._findings.errors import mismatch_error
 from .._findings.finding import Finding, Kind, describe
 from .._findings.ledger import Explanation, Ledger, finding_at
 from .._findings.site import Site
-from .._torch_compat import functional_collectives, is_coalescing
-from . import collectives, modules
+from .._torch_compat import is_coalescing
+from . import collectives, modules, recorded, rules
+from .aliases import is_aliased, read_only_while_alive
 from .call import Call, Plan
-from .explain import explain, public_name
+from .explain import explain, explain_module, public_name
+from .home import Home, current_device, device_outside_a_trainer
 from .operations import plan_operation
 from .policy import Policy
 from .watching import trust
@@ -36,13 +38,16 @@ class Repairer:
         self, config: DevicePlacementConfig, ledger: Ledger, policy: Policy | None = None
     ) -> None:
         self.config, self.ledger, self.policy = config, ledger, policy or Policy()
-        self.device = torch.device("cpu")  # this rank's device
+        self.device = torch.device("cpu")  # this rank's device, if a trainer has told us
+        self.replicating_thread: int | None = None  # the others run nn.DataParallel's replicas
+        self.receiving = collectives.Receipts()
         self.is_on = True  # False once detached, for a mode that is still on the stack
         self.interventions = 0
         self.must_watch_backward = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"policy": Policy()}  # a policy belongs to the running command
+        # These belong to the running command.
+        return vars(self) | {"policy": Policy(), "receiving": collectives.Receipts()}
 
     def record(
         self,
@@ -51,8 +56,12 @@ class Repairer:
         site: Site,
         explanation: Callable[[], Explanation],
         refusal: str | None = None,
+        error_type: type[Exception] = RuntimeError,
     ) -> None:
-        """Count a repair that is about to be made, or raise if it is not to be made."""
+        """Count a repair that is about to be made, or raise if it is not to be made.
+
+        `error_type` is what the script would have got without us.
+        """
         self.interventions += 1
         policy = self.policy
         is_refused = refusal is not None or (self.config.strict and policy.raises)
@@ -68,7 +77,7 @@ class Repairer:
         if policy.ledger is not None and policy.ledger is not self.ledger:
             policy.ledger.enter(key, make_finding)
         if is_refused and policy.raises:
-            raise DeviceMismatchError(str(make_finding()))
+            raise mismatch_error(str(make_finding()), error_type)
 
     def run(self, call: Call) -> Any:
         """Run a call that may mix devices, repaired if the device would refuse it."""
@@ -85,27 +94,51 @@ class Repairer:
             )
         elif name == "__set__":  # as in `parameter.data = other`
             trust.notice_move()
-        limit = self.config.max_copy_mib * 2**20
-        plan = plan_operation(call, self.device, limit)
-        if plan is not None and self._moved_a_module(plan, limit):
-            plan = plan_operation(call, self.device, limit)
+        home = self._home(call)
+        plan = plan_operation(call, home)
+        if plan is not None and not home.is_replica and self._moved_a_module(plan, home):
+            plan = plan_operation(call, home)
         if call.kwargs.get("generator") is not None:
             call = self._check_generator(call, plan)
         if plan is None:
             return call.run()
+        plan = plan._replace(is_in_replica=home.is_replica)
+        if plan.operation == "set_grad":
+            return self._assign_gradient(call, plan)
 
         size = plan.bytes_moved()
         refusal = None
-        if size > limit:
+        if size > home.limit:
             refusal = (
                 f"the repair would copy {size / 2**20:,.1f} MiB each time, over "
                 f"max_copy_mib={self.config.max_copy_mib:g}"
             )
         self._record_plan(call, plan, refusal)
-        moved = plan.move()
-        result = call.replacing(moved).run()
-        plan.write_back(moved)
-        return result if plan.result_device is None else result.to(plan.result_device)
+        result = plan.run(call)
+        if plan.operation in rules.ARRAYS and self.policy.raises:
+            return read_only_while_alive(result, call.args[0])
+        return result
+
+    def _home(self, call: Call, default_type: str | None = None) -> Home:
+        limit = self.config.max_copy_mib * 2**20
+        device = self.device
+        if device.type == "cpu":
+            device = device_outside_a_trainer(call, default_type)
+        if self.replicating_thread in (None, threading.get_ident()) or device.type == "cpu":
+            return Home(device, limit)
+        return Home(current_device(device.type), limit, is_replica=True)
+
+    def _assign_gradient(self, call: Call, plan: Plan) -> Any:
+        """`x.grad = g` makes the two one tensor, so `g` itself moves, and no copy of it."""
+        ((slot, device),) = plan.moves.items()
+        gradient = plan.operands[slot]
+        is_held = gradient.requires_grad or is_aliased(gradient)
+        refusal = "a copy would not be the tensor that other tensors or autograd refer to"
+        self._record_plan(call, plan, refusal if is_held else None)
+        if is_held:  # only `check` gets here
+            return plan.run(call)
+        gradient.data = gradient.to(device)
+        return call.run()
 
     def _record_plan(self, call: Call, plan: Plan, refusal: str | None) -> None:
         site = Site.of_caller()
@@ -115,55 +148,36 @@ class Repairer:
                 frame = frame.f_back
             self.must_watch_backward = frame is not None
         name = public_name(plan.operation)
-        self.record(plan.kind, name, site, functools.partial(explain, call, plan, site), refusal)
+        error_type = (
+            TypeError if plan.operation in rules.ARRAYS else recorded.error_type(plan.operation)
+        )
+        explanation = functools.partial(explain, call, plan, site)
+        self.record(plan.kind, name, site, explanation, refusal, error_type)
 
     def _run_collective(self, call: Call) -> Any:
-        # Ranks call accelerate's functions with tensors from wherever, and must still meet.
-        callers = (package_of(frame.f_code.co_filename) for frame in frames())
-        caller = next((p for p in callers if p not in ("trainer_plugins", "torch", "python")), None)
-        plan = collectives.plan_collective(call, self.device, always_device=caller == "accelerate")
+        if not is_distributed():
+            return call.run()
+        plan = collectives.plan_collective(call, lambda kind: self._home(call, kind).device)
         if plan is None:
             return call.run()
         is_lost = plan.copy_back and is_coalescing()
         self._record_plan(call, plan, "a batched result cannot be copied back" if is_lost else None)
-        moved = plan.move()
-        result = call.replacing(moved).run()
-        if plan.result_device is not None:
-            return functional_collectives.wait_tensor(result).to(plan.result_device)
-        if hasattr(result, "wait"):
-            return collectives.PendingWork(result, functools.partial(plan.write_back, moved))
-        plan.write_back(moved)
-        return result
+        return collectives.run_plan(call, plan, self.receiving)
 
-    def _moved_a_module(self, plan: Plan, limit: float) -> bool:
+    def _moved_a_module(self, plan: Plan, home: Home) -> bool:
         on_host = [tensor for tensor in plan.operands.values() if tensor.is_cpu]
-        found = (
-            modules.forgotten_module(on_host) if on_host and plan.kind is Kind.OPERATION else None
-        )
-        if found is None:
+        is_candidate = on_host and plan.kind is Kind.OPERATION
+        found = modules.forgotten_module(on_host) if is_candidate else None
+        if found is None or modules.should_stay(found[0], plan.bytes_moved() <= home.limit):
             return False
         module, frame = found
-        if modules.should_stay(module, can_copy_each_time=plan.bytes_moved() <= limit):
-            return False
-        site, name = Site.of_caller(frame.f_back), type(module).__name__
+        site = Site.of_caller(frame.f_back)
         devices = [tensor.device for tensor in plan.operands.values() if not tensor.is_cpu]
-        device = self.device if self.device in devices or is_distributed() else devices[0]
+        device = home.device if home.device in devices or is_distributed() else devices[0]
         reason, fix = modules.obstacle(module, device) or (None, None)
-
-        def explanation() -> Explanation:
-            called = called_function(site)
-            if called and getattr(called.node, "attr", None) == frame.f_code.co_name:
-                called = called._replace(node=called.node.value)  # type: ignore[attr-defined]
-            label, tensor = next(modules.named_tensors_of(module))
-            suffix = ".to(accelerator.device)"
-            return Explanation(
-                f"{name} is on the host and got inputs on {devices[0]}",
-                [describe(label, tensor, device)],
-                fix or f"move it once, where it is created: {called or 'module'}{suffix}",
-                [called.followed_by(suffix, safe=False)] if called and not fix else [],
-            )
-
-        self.record(Kind.MODULE, name, site, explanation, reason and f"cannot be moved: {reason}")
+        explanation = functools.partial(explain_module, module, frame, site, device, fix)
+        refusal = reason and f"cannot be moved: {reason}"
+        self.record(Kind.MODULE, type(module).__name__, site, explanation, refusal)
         modules.move(module, device)
         return True
 

@@ -1,4 +1,4 @@
-"""What a device accepts and refuses, by the name of the operation."""
+"""What `recorded.py` cannot say of an operation: what it writes, and what it is for."""
 
 import functools
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from .._torch_compat import Overload, OverloadPacket, qualified_name_of, schema_of
+from . import recorded
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These take tensors from any mix of devices.
+# These take tensors from any mix of devices, unless the recording says otherwise.
 LEGAL = _names("""
     to type_as view_as expand_as reshape_as resize_as_ resize_as copy_ copy _foreach_copy_ set_
     module_load is_same_size is_set_to result_type new new_tensor tensor as_tensor asarray
@@ -22,19 +23,6 @@ LEGAL = _names("""
     split pad interpolate resize unflatten
 """)
 
-# Operations that refuse a 0-dim host tensor, such as `torch.stack([gpu, torch.tensor(1.0)])`.
-NO_SCALARS = _names("""
-    cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag meshgrid
-    cartesian_prod mm bmm mv dot vdot matmul addmm addmv addbmm baddbmm linear
-    gather scatter scatter_add scatter_reduce take take_along_dim put masked_scatter masked_select
-    index_select index_add index_copy index_reduce repeat_interleave embedding
-    cross_entropy nll_loss binary_cross_entropy searchsorted bucketize equal isin
-""")
-# Operations that take a 0-dim host tensor as the fill value only, not as the mask or index.
-FILLS = _names("masked_fill index_fill")
-# Losses that broadcast a 0-dim host target to the input's shape, and then refuse it.
-EXPANDING = _names("mse_loss l1_loss smooth_l1_loss huber_loss")
-
 # Where these take a gradient for each of their first argument's tensors.
 GRADIENT_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "backward": ("gradient", "grad_tensors"),
@@ -42,6 +30,7 @@ GRADIENT_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "set_grad": (1,),
 }
 INDEXING = _names("__getitem__ __setitem__ index_put index_put_")
+ARRAYS = _names("numpy __array__")
 LOOKUPS = _names("embedding embedding_bag")
 
 # Arguments that must be on the host, by position or keyword.
@@ -73,8 +62,8 @@ def writes_first_argument(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def operation_name(func: Any) -> str | None:
-    """The name under which `func` stands in these tables, or None if it is not ours to judge."""
+def torch_name(func: Any) -> str | None:
+    """The name under which `func` would stand in the tables, or None if it is not torch's own."""
     if isinstance(func, Overload):
         func = func.overloadpacket
     name = getattr(func, "__name__", "")
@@ -82,12 +71,18 @@ def operation_name(func: Any) -> str | None:
         is_torch = qualified_name_of(func).startswith("aten::")
     else:
         is_torch = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
-    is_private = name.startswith("_") and not name.startswith(("__", "_foreach_"))
     if name == "__set__":
         return "set_grad" if func.__self__.__name__ == "grad" else None
-    if not is_torch or name in LEGAL or (is_private and name not in _KNOWN_PRIVATE):
-        return None
-    return name.removeprefix("linalg_")
+    return name.removeprefix("linalg_") if is_torch else None
+
+
+def operation_name(func: Any) -> str | None:
+    """`torch_name`, or None if a call of `func` is not ours to judge."""
+    name = torch_name(func)
+    if name is None or recorded.has(name):
+        return name
+    is_private = name.startswith("_") and not name.startswith(("__", "_foreach_"))
+    return None if name in LEGAL or (is_private and name not in _KNOWN_PRIVATE) else name
 
 
 @functools.cache

@@ -78,7 +78,7 @@ def _arguments(node: ast.AST, call: Call, name: str) -> dict[int | str, ast.expr
             ):
                 positional = [func.value, *positional]
             arguments: dict[int | str, ast.expr] = dict(enumerate(positional))
-            if inspect.isfunction(call.func):  # it may hand the mode its arguments in either form
+            if inspect.isfunction(inspect.unwrap(call.func)):  # it may pass either form on
                 parameters = list(inspect.signature(call.func).parameters)
                 named = {k.arg: k.value for k in keywords if k.arg in parameters}
                 arguments |= dict(zip(parameters, positional, strict=False))

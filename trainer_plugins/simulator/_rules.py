@@ -39,6 +39,10 @@ def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> 
             op,
             operands,
         )
+    elif op in ("masked_fill", "where") and not any(t.is_cpu and t.dim() for _, t in operands):
+        scalars = ("value",) if op == "masked_fill" else ("self", "other")
+        if not operands[0][1].is_cpu or op == "where":  # these come from any device
+            operands = [(n, t) for n, t in operands if t.dim() or n not in scalars]
     elif op == "_fused_adamw" or op == "_fused_adam":
         operands = [operand for operand in operands if operand[0] != "lr"]
     found = None
@@ -59,7 +63,10 @@ def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> 
 
 def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:
     device = operands[0][1].device
-    if any(name == "indices" and not (t.is_cpu or t.device == device) for name, t in operands):
+    strays = [
+        t for name, t in operands if name == "indices" and not t.is_cpu and t.device != device
+    ]
+    if strays and "put" not in op:
         raise refusal(
             "indices should be either on cpu or on the same device as the indexed tensor "
             f"({device})",

@@ -1,16 +1,25 @@
 """Watches backward where user code can run in it. Elsewhere it would only slow recomputation."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import Function
+from torch.autograd.graph import Node
 
 from ..._base.frames import is_stock, package_of
 from ..._base.patching import Patches
-from ..._torch_compat import backward_hooks_of, gradient_hooks_of
+from ..._findings.finding import Kind, describe
+from ..._findings.ledger import Explanation
+from ..._findings.site import Site
+from ..._torch_compat import (
+    backward_hooks_of,
+    gradient_hooks_of,
+    gradient_metadata_of,
+    without_modes,
+)
+from .compiled import is_tracing
 from .mode import RepairMode, active_mode, run_under
 
 HOOK_REGISTRATIONS = ("register_full_backward_hook", "register_full_backward_pre_hook")
@@ -57,7 +66,38 @@ class UserFunctions:
             self._covered.add(cls)
             code = getattr(inspect.unwrap(vars(cls).get("backward", dir)), "__code__", None)
             if code is not None and package_of(code.co_filename) is None:
-                self._patches.wrap(cls, "backward", functools.partial(run_under, self._mode))
+                self._patches.wrap(cls, "backward", self._backward)
+
+    def _backward(self, original: Callable[..., Any], context: Any, *gradients: Any) -> Any:
+        result = run_under(self._mode, original, context, *gradients)
+        if is_tracing() or not self._mode.repairer.is_on or not isinstance(context, Node):
+            return result
+        results = list(result) if isinstance(result, tuple) else [result]
+        with without_modes():
+            for position, device in _input_devices(context):
+                gradient = results[position] if position < len(results) else None
+                # Autograd itself moves only a gradient with no dimensions.
+                if isinstance(gradient, Tensor) and gradient.dim() and gradient.device != device:
+                    self._record(original, gradient, device)
+                    results[position] = gradient.to(device)
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def _record(self, backward: Callable[..., Any], gradient: Tensor, device: Any) -> None:
+        explanation = Explanation(
+            "backward() returned a gradient that is not on its input's device",
+            [describe("gradient", gradient, device)],
+            "move the input to the device before apply(), or return each gradient on its input's",
+        )
+        site = Site.of_definition(backward)
+        self._mode.repairer.record(Kind.OPERATION, "backward", site, lambda: explanation)
+
+
+def _input_devices(context: Any) -> Iterator[tuple[int, Any]]:
+    """The position and device of each input that needs a gradient."""
+    positions = (position for position, needs in enumerate(context.needs_input_grad) if needs)
+    edges = (edge for edge in context.next_functions if edge[0] is not None)
+    for position, (node, number) in zip(positions, edges, strict=False):
+        yield position, gradient_metadata_of(node)[number].device
 
 
 def _descendants(cls: Any) -> Iterator[type]:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from ..._base.patching import Patches
-from ..._torch_compat import CALL, COMPILED_CALL, COMPILED_CHILD, IS_REPLICA, children_of
+from ..._torch_compat import CALL, COMPILED_CALL, COMPILED_CHILD, children_of
+from ..home import current_device
 from . import trust
 from .compiled import is_tracing
 from .mode import RepairMode, run_under, swap_mode
@@ -38,6 +39,7 @@ class Bypasses:
             return stock[module]
 
         def visit(module: nn.Module, is_inside_bypass: bool) -> None:
+            _drop_anothers_bypass(module)
             if module in visited or isinstance(vars(module).get(COMPILED_CALL), Bypass):
                 return
             visited.add(module)
@@ -58,6 +60,8 @@ class Bypasses:
         visited: set[nn.Module] = set()
         for root in roots:
             visit(root, False)
+        for held in (stock, bypassed, visited):  # the two closures are in a cycle, and outlive this
+            held.clear()
         for module in self._patches:  # adding a bypass is itself a change
             if isinstance(bypass := vars(module).get(COMPILED_CALL), Bypass):
                 bypass.fingerprint = trust.Fingerprint(module)
@@ -66,6 +70,17 @@ class Bypasses:
         for module in list(self._patches if modules is None else modules):
             if module in self._patches:
                 self._patches.pop(module).undo()
+
+
+def _drop_anothers_bypass(module: nn.Module) -> bool:
+    """A copy that was made of a module's __dict__, as for regional compilation, has its bypass."""
+    bypass = vars(module).get(COMPILED_CALL)
+    if not isinstance(bypass, Bypass) or bypass.module is module:
+        return False
+    del vars(module)[COMPILED_CALL]
+    if bypass.compiled is not None:
+        vars(module)[COMPILED_CALL] = bypass.compiled
+    return True
 
 
 def _has_layers(module: nn.Module) -> bool:
@@ -84,6 +99,7 @@ class Bypass:
     """Calls one module unwatched, once a call with the same signature has run clean."""
 
     fingerprint: trust.Fingerprint | None = None
+    is_in_replica = False
 
     def __init__(self, module: nn.Module, bypasses: Bypasses) -> None:
         self.module, self.bypasses = module, bypasses
@@ -96,21 +112,25 @@ class Bypass:
     def for_replica(self, replica: nn.Module) -> "Bypass":
         bypass = object.__new__(Bypass)
         vars(bypass).update(vars(self), module=replica, fingerprint=self.fingerprint)
+        bypass.is_in_replica = True
         return bypass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.compiled or getattr(self.module, CALL)
         if is_tracing():
             return call(*args, **kwargs)
+        caller = sys._getframe(1).f_locals.get("self", self.module)
+        if caller is not self.module and _drop_anothers_bypass(caller):
+            return caller(*args, **kwargs)
         mode, position = swap_mode(None)
         if mode is None:
             return call(*args, **kwargs)
         try:
             if self.fingerprint is None or self.fingerprint.has_changed():
                 return self._call_after_change(mode, call, args, kwargs)
-            signature = trust.signature(self.module, self.fingerprint.layout(), args, kwargs)
+            signature = trust.signature(self.module, self._layout(self.fingerprint), args, kwargs)
             verdict = self.verdicts.get(signature)
-            if verdict is None and _is_compiled(self.module):
+            if verdict is None and any(map(_is_compiled, self.module.modules())):
                 # A watched first call would compile it twice, so go by the devices alone.
                 verdict = self.verdicts[signature] = len(signature.devices()) <= 1
             if verdict is None:
@@ -119,8 +139,15 @@ class Bypass:
         finally:
             swap_mode(mode, position)
 
+    def _layout(self, fingerprint: trust.Fingerprint) -> trust.Layout:
+        layout = fingerprint.layout()
+        if not self.is_in_replica or not layout.strip():
+            return layout
+        # The fingerprint is the original's, and a replica's tensors are all on its thread's device.
+        return str(current_device(layout.split()[0].partition(":")[0]))
+
     def _call_after_change(self, mode: RepairMode, call: Any, args: Any, kwargs: Any) -> Any:
-        if not getattr(self.module, IS_REPLICA, False):
+        if not self.is_in_replica:
             self.bypasses.remove(self.module.modules())
             self.bypasses.install([self.module])
             call = vars(self.module).get(COMPILED_CALL) or call
@@ -136,10 +163,12 @@ class Bypass:
             result = run_under(mode, call, *args, **kwargs)
         finally:
             mode.probed_frame = outer
-        if self.fingerprint and self.fingerprint.layout() == signature.layout:  # else it has moved
+        if (
+            self.fingerprint and self._layout(self.fingerprint) == signature.layout
+        ):  # else it has moved
             is_clean = before == (mode.repairer.interventions, mode.user_calls)
             self.verdicts[signature] = is_clean
-            if not is_clean and not getattr(self.module, IS_REPLICA, False):
+            if not is_clean and not self.is_in_replica:
                 self.bypasses.install(self.module.children())
         return result
 

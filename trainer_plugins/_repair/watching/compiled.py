@@ -7,6 +7,7 @@ import torch
 
 from ..._torch_compat import pack_padded_sequence
 from ..call import Call
+from ..home import Home
 from ..operations import plan_operation
 from ..repairer import Repairer
 
@@ -53,7 +54,7 @@ def _stand_in(outline: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _is_refused(func: Any, args: Any, keywords: Any) -> bool:
     call = Call(func, _stand_in(args), {name: _stand_in(value) for name, value in keywords})
-    return plan_operation(call, torch.device("cpu"), 0) is not None
+    return plan_operation(call, Home(torch.device("cpu"), 0)) is not None
 
 
 @torch.compiler.disable(**{"reason": _WHY} if _takes_reason else {})

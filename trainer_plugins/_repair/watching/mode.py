@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..._base.frames import STOCK, package_of
 from ..._torch_compat import mode_at, mode_count, pop_mode, push_mode
 from .. import rules
+from ..call import Call
 from ..collectives import COLLECTIVES
 from ..repairer import Repairer
 from .compiled import is_compiling, is_tracing, repair_eagerly, trace
@@ -39,6 +40,8 @@ class RepairMode(TorchFunctionMode):
             return trace(self.repairer, func, args, kwargs or {})
         if self.probed_frame is not None:
             self._look_for_user_code()
+        if self.repairer.receiving:
+            self.repairer.receiving.deliver_to(Call(func, args, kwargs or {}))
         is_suspect = getattr(func, "__name__", "") in _ALWAYS_EXAMINED or func in COLLECTIVES
         if kwargs:
             is_suspect = is_suspect or "generator" in kwargs

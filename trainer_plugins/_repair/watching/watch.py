@@ -4,15 +4,19 @@ import asyncio
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._base.patching import Patches, SharedPatches
 from ..._torch_compat import CONVERT_TENSORS, REPLICATE, RUN_BACKWARD, SWAP_TENSOR
+from ..foreign import explain_foreign_kernel
+from ..optimizers import checked_states, place_state
 from ..policy import Policy
 from ..repairer import Repairer
 from . import trust
@@ -50,8 +54,13 @@ class Watch:
         self._exits.callback(swap_mode, *swap_mode(self.mode))
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._exits.close()
+        repairer = self.mode.repairer
+        for receipt in list(repairer.receiving):
+            receipt.is_completed()
+        if isinstance(error, Exception) and repairer.is_on and repairer.policy.raises:
+            explain_foreign_kernel(repairer, error)
 
     def extend_to(self, loop: asyncio.AbstractEventLoop) -> None:
         """Repair on the thread that runs `loop` too, in all that is scheduled from now on."""
@@ -97,10 +106,16 @@ def _install(patches: Patches) -> None:
         patches.wrap(nn.Module, name, notice_module_hook)
     for owner, name in _MOVERS:
         patches.set(owner, name, _noticing_moves(getattr(owner, name)))
+    patches.on_undo(register_optimizer_step_pre_hook(_before_optimizer_step).remove)
     expose_to_modes(patches)
 
 
 _shared_patches = SharedPatches(_install)
+
+
+def _before_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not is_tracing() and _watches and checked_states.get(optimizer) is not optimizer.state:
+        run_under(None, place_state, _watches[-1].mode.repairer, optimizer)
 
 
 def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -140,5 +155,6 @@ def _has_torch_function(original: Callable[..., bool], tensors: Any) -> bool:
 
 def _parallel_apply(original: Callable[..., Any], parallel: Any, replicas: Any, *args: Any) -> Any:
     if (mode := active_mode()) is not None:
+        mode.repairer.replicating_thread = threading.get_ident()
         replicas = [functools.partial(run_under, RepairMode(mode.repairer), r) for r in replicas]
     return original(parallel, replicas, *args)

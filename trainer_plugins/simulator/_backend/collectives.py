@@ -181,8 +181,8 @@ def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 def _object_device(original: Callable[..., Any], group: Any = None) -> Any:
-    if isinstance(group or dist.group.WORLD, _Group):
-        return torch.device(NAME, _own_device())
+    if isinstance(ours := group or dist.group.WORLD, _Group):
+        return torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, _own_device())
     return original(group)
 
 

@@ -1,0 +1,14 @@
+"""Sets torch up in every Python process that `run` starts."""
+
+import os
+import sys
+
+sys.modules["triton"] = None  # its kernels cannot run, and torch and TRL do without
+
+import torch  # noqa: E402
+
+torch.backends.cudnn.enabled = False
+if not os.environ.get("HOLLOW_NO_DATA"):
+    import hollow_values
+
+    hollow_values.install()

@@ -1,0 +1,20 @@
+"""References that keep no trainer or model alive, and that follow it into a copy or a pickle."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class _Weak(weakref.ref[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return weak, (self(),)
+
+
+def weak(value: Any) -> Callable[[], Any]:
+    """Call the result to get `value`, or None once that is gone."""
+    return _Weak(value) if type(value).__weakrefoffset__ else functools.partial(_itself, value)
+
+
+def _itself(value: Any) -> Any:
+    return value

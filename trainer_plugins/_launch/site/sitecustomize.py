@@ -1,0 +1,28 @@
+"""Python runs this at start-up in each process under a command, since it is first on PYTHONPATH."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _run_the_hidden_one() -> None:
+    """This file hides any other sitecustomize, such as a distribution's or a coverage tool's."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def _join_the_job() -> None:
+    if importlib.util.find_spec("trainer_plugins") is None:
+        print(f"trainer-plugins: {sys.executable} lacks the package: not covered", file=sys.stderr)
+        return
+    from trainer_plugins._launch.inherited import join
+
+    join()
+
+
+_run_the_hidden_one()
+_join_the_job()
