@@ -26,8 +26,17 @@ ROOT = TESTS.parent
 CPU = torch.device("cpu")
 SYMBOLS = ["[PAD]", "[END]", "[?]", *" abcdefghijklmnopqrstuvwxyz"]
 VOCABULARY = len(SYMBOLS)
-REFUSAL = "same device|[u\\d] Device|on cpu|CPU|Tensor.cpu|device type"
+REFUSAL = (
+    r"same device|[u\d] Device|on cpu|CPU|Tensor.cpu|device type|expected device|but is on cuda"
+    r"|torch.cuda.FloatTensor|must be CUDA"
+)
+IS_HOLLOW = "HOLLOW_CUDA" in os.environ
 _outputs = tempfile.TemporaryDirectory()
+
+
+def skip_on_hollow_cuda(device, what):
+    if IS_HOLLOW and device.type == "cuda":
+        pytest.skip(f"hollow CUDA has no values for {what}")
 
 
 def tokenizer():

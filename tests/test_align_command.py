@@ -54,3 +54,12 @@ def test_other_scripts(source, status, message, tmp_path):
     assert (done.returncode, message in done.stdout + done.stderr) == (status, True), (
         done.stdout + done.stderr
     )
+
+
+@pytest.mark.slow
+def test_deepspeed_is_refused(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import kit\nkit.trainer(kit.CPU, deepspeed={'a': 1}).train()"
+    )
+    done = kit.command("align", tmp_path / "train.py")
+    assert (done.returncode, "without its DeepSpeed config" in done.stderr) == (2, True)

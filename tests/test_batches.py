@@ -5,15 +5,18 @@ import copy
 import dataclasses
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import DataCollatorWithPadding
 
 import kit
-from trainer_plugins import DeviceCollator, DevicePlacementCallback, attach
+from trainer_plugins import DeviceCollator, DevicePlacementCallback, attach, place
+from trainer_plugins._batch.placement import keeps, kept_patterns
 from trainer_plugins.simulator import counts
 
 Span = collections.namedtuple("Span", "start stop")
@@ -208,3 +211,32 @@ def test_the_collator_stands_in_for_the_one_it_wraps(device):
 def test_the_collator_must_be_callable():
     with pytest.raises(TypeError, match="trainer.data_collator"):
         DeviceCollator(None)
+
+
+def test_a_kept_key_that_comes_first_leaves_a_split_models_outputs_alone(device, second_device):
+    def logits_device(**options):
+        model, seen = dispatch_model(kit.llama(), {"model": 0, "lm_head": 1}), set()
+        model.register_forward_hook(lambda _, args, output: seen.add(output.logits.device))
+        callbacks = [DevicePlacementCallback(**options)]
+
+        def collate(rows):
+            return {"lengths": torch.ones(2), **kit.collate(rows)}
+
+        kit.trainer(device, model=model, collator=collate, callbacks=callbacks).train()
+        return seen
+
+    assert logits_device(keep_on_host="lengths") == logits_device() == {device}
+
+
+def test_keeping_what_flash_attention_needs_is_warned_of(device):
+    callback = DevicePlacementCallback(keep_on_host="cu_seq_lens*")
+    trainer = kit.trainer(device, callbacks=[callback])
+    trainer.model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.warns(UserWarning, match="flash attention needs"):
+        trainer.get_train_dataloader()
+
+
+def test_a_pattern_with_an_exclamation_mark_is_an_exception(device):
+    batch = place(dict.fromkeys(["a1", "a2", "b"], torch.ones(1)), device, "a*, !a2")
+    assert [tensor.is_cpu for tensor in batch.values()] == [True, False, False]
+    assert not keeps(kept_patterns(mock.Mock(type="npu"), ("!cu_seq_lens*",)), "cu_seq_lens_q")

@@ -82,6 +82,42 @@ def test_the_plugin_is_on_in_each_rank_of_a_trl_script(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launch", [[], ["--nnodes", 1, "--standalone"]])
+def test_trl_decides_how_to_launch_and_the_plugin_is_on(launch, tmp_path):
+    pytest.importorskip("trl.cli.commands")
+    (tmp_path / "accelerate").mkdir()
+    (tmp_path / "accelerate/default_config.yaml").write_text(
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmixed_precision: bf16\n"
+    )
+    config = (kit.ROOT / "configs/sft.yaml").read_text()
+    config = config.replace("true", "{keep_on_host: input_ids}") + "env: {HF_HUB_OFFLINE: 1}\n"
+    (tmp_path / "x.yaml").write_text(config)
+    arguments = (
+        "--model_name_or_path",
+        kit.save_checkpoint(tmp_path / "m"),
+        "--output_dir",
+        tmp_path,
+    )
+    done = kit.command(
+        *("sft", "--config", tmp_path / "x.yaml", "--simulate", *launch, *arguments),
+        HF_HOME=str(tmp_path),
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("default_config.yaml" in done.stderr) == (not launch)
+    assert (tmp_path / "device_report.json").exists()
+
+
+@pytest.mark.slow
+def test_run_repairs_outside_a_trainer_too(tmp_path):
+    (tmp_path / "loop.py").write_text(
+        "import torch\nprint(torch.nn.Linear(2, 3).cuda()(torch.ones(2)).sum().item() < 9)"
+    )
+    done = kit.command("--local_rank=0", "run", "--simulate", tmp_path / "loop.py")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    assert "1 device mismatch, 1 repair" in done.stderr
+
+
+@pytest.mark.slow
 def test_a_misspelt_key_of_trls_is_named(tmp_path):
     pytest.importorskip("trl")
     (tmp_path / "x.yaml").write_text("device_placement: true\nlearning_rat: 1\n")

@@ -115,3 +115,16 @@ def test_the_yaml_of_a_users_parser(tmp_path, monkeypatch):
     parser = pytest.importorskip("trl").TrlParser([DevicePlacementArguments])
     monkeypatch.setattr("sys.argv", ["train.py", "--config", str(path)])
     assert parser.parse_args_and_config()[0].callback().config == CONFIG
+
+
+@pytest.mark.parametrize("line", ["device_placement.strict: true", "strict: true"])
+def test_an_option_outside_the_key_is_warned_of(line, tmp_path):
+    (tmp_path / "x.yaml").write_text(f"device_placement:\n  keep_on_host: a, b[1,2]\n{line}\n")
+    with pytest.warns(UserWarning, match="indent 'strict:' under 'device_placement:'"):
+        config = DevicePlacementCallback.from_yaml(tmp_path / "x.yaml").config
+    assert (config.keep_on_host, config.strict) == (("a", "b[1,2]"), False)
+
+
+def test_every_unknown_option_is_named_at_once():
+    with pytest.raises(ValueError, match="'strikt'.*'strict'.*'keep'.*'keep_on_host'"):
+        DevicePlacementCallback(strikt=True, keep="a")

@@ -2,8 +2,10 @@
 
 import copy
 import errno
+import gc
 import io
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -297,3 +299,42 @@ def test_a_failed_attach_leaves_no_patch():
         attach(trainer, loss_reduction="token")
     assert type(trainer) is Sealed
     assert set(vars(trainer)) == before
+
+
+def test_del_frees_the_model_at_once(device):
+    callback = DevicePlacementCallback(loss_reduction="token")
+    kit.trainer(device).train()  # so that imports, which leave cycles, are done
+    gc.disable()
+    try:
+        model = kit.llama()
+        reference = weakref.ref(model.lm_head.weight)
+        trainer = kit.trainer(device, model=model, callbacks=[callback])
+        trainer.train()
+        del trainer, model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_trainer_that_nobody_holds_trains(device):
+    callback = DevicePlacementCallback()
+    kit.trainer(device, cls=kit.Weighted, callbacks=[callback]).train()
+    assert callback.report.repairs == 3
+
+
+def test_a_copy_of_a_modules_attributes_runs_the_copy(device):
+    ran = []
+
+    def copy_and_call(model, step):
+        twin = object.__new__(type(model.model))
+        vars(twin).update(vars(model.model), forward=lambda: ran.append(step))
+        twin()
+
+    kit.trainer(device, callbacks=[DevicePlacementCallback(), kit.EachStep(copy_and_call)]).train()
+    assert ran == [1, 2, 3]
+
+
+def test_the_count_of_repairs_is_logged_and_not_returned(device):
+    trainer = kit.trainer(device, cls=kit.Weighted, callbacks=[DevicePlacementCallback()])
+    assert "device_repairs" not in trainer.train().metrics | trainer.evaluate()
+    assert trainer.state.log_history[-1]["device_repairs"] > 3

@@ -1,6 +1,7 @@
 import itertools
 import random
 import re
+import time
 from unittest import mock
 
 import numpy as np
@@ -12,13 +13,17 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
-from kit import CPU, REFUSAL, repairing
+from kit import CPU, REFUSAL, repairing, skip_on_hollow_cuda
 from trainer_plugins import DeviceMismatchError
 from trainer_plugins.simulator import counts
+
+NEED_A_REAL_GPU = {"sparse_mm": "sparse tensors", "solve": "cuSOLVER"}
 
 
 @pytest.mark.parametrize("name", TABLE)
 def test_any_placement_gives_the_cpu_outcome_and_is_repaired_only_if_refused(name, device):
+    if name in NEED_A_REAL_GPU:
+        skip_on_hollow_cuda(device, NEED_A_REAL_GPU[name])
     devices = [
         CPU,
         *(torch.device(device.type, i) for i in range(getattr(torch, device.type).device_count())),
@@ -193,6 +198,7 @@ def test_pinning_is_repaired_where_a_backend_has_replaced_it(device):
 
 
 def test_ctc_lengths_may_stay_on_the_host(device):
+    skip_on_hollow_cuda(device, "CTC")
     logps = torch.randn(5, 1, 3, device=device).log_softmax(-1)
     with repairing(device) as report:
         F.ctc_loss(
@@ -289,3 +295,51 @@ def test_other_modes_keep_their_place(device):
     with repairing(device) as report, torch.device("meta"):
         assert nn.Linear(2, 2).weight.is_meta
     assert not report.findings
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, power, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, None, gradient * ctx.saved_tensors[0]
+
+
+def test_a_host_parameter_in_a_users_function_gets_its_gradient(device):
+    x, weight = torch.arange(3.0, device=device), nn.Parameter(torch.ones(3))
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        Scale.apply(x, 2, weight)
+    with repairing(device):
+        Scale.apply(x, 2, weight).sum().backward()
+    assert (weight.grad.is_cpu, weight.grad.tolist()) == (True, [0, 1, 2])
+
+
+@torch.library.custom_op("tests::picky", mutates_args=())
+def picky(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    if weights.is_cpu:
+        raise ValueError("weights must be a CUDA tensor")
+    raise ValueError("weights must be positive")
+
+
+def test_a_custom_operators_refusal_is_explained_and_its_other_errors_pass(simulated_device):
+    values = torch.ones(2, device=simulated_device)
+    with pytest.raises(ValueError, match="tests.picky") as caught, repairing(simulated_device):
+        picky(values, torch.ones(2))
+    assert isinstance(caught.value, DeviceMismatchError)
+    assert "picky(values, torch.ones(2))" in str(caught.value)
+    with pytest.raises(ValueError, match="^weights must be positive"), repairing(simulated_device):
+        picky(values, values)
+
+
+def test_the_cost_of_a_list_of_host_tensors_is_linear(simulated_device):
+    def calls(count):
+        parts = [torch.ones(2, device=simulated_device), *map(torch.clone, torch.ones(count, 2))]
+        with repairing(simulated_device):
+            start = time.process_time()
+            assert torch.stack(parts).shape == (count + 1, 2)
+            return time.process_time() - start
+
+    assert calls(8000) < 25 * max(calls(800), 0.02)

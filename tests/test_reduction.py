@@ -75,3 +75,21 @@ def test_a_loss_of_the_users_own_is_never_replaced():
         pytest.raises(ValueError, match="label_smoothing"),
     ):
         trainer.train()
+
+
+def unshifted():
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.5}
+    return transformers.BartForCausalLM(transformers.BartConfig(vocab_size=kit.VOCABULARY, **sizes))
+
+
+def prompt_tuned():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=1)
+    return peft.get_peft_model(kit.llama(), config)
+
+
+@pytest.mark.parametrize("build", [unshifted, prompt_tuned])
+def test_a_model_that_pairs_labels_otherwise_is_refused(build):
+    callback = DevicePlacementCallback(loss_reduction="sample")
+    with pytest.raises(ValueError, match=r"loss_reduction.*(another loss|prompt tuning)"):
+        kit.trainer(kit.CPU, model=build(), callbacks=[callback]).train()

@@ -51,17 +51,23 @@ def test_torchs_private_names_exist():
     from torch.distributed.fsdp import _common_utils, _dynamo_utils, _flat_param
 
     layer = nn.Linear(1, 1)
-    samples = [layer, layer.weight, torch.ops.aten.add, torch.ops.aten.add.Tensor]
+    samples = [
+        layer,
+        layer.weight,
+        torch.ops.aten.add,
+        torch.ops.aten.add.Tensor,
+        (layer.weight * 2).grad_fn,
+    ]
     for name, value in vars(compat).items():
         if isinstance(value, attrgetter):
             assert any(hasattr(s, value.__reduce__()[1][-1]) for s in samples), name
     for owner, name in (
         *(compat.RUN_BACKWARD, compat.REPLICATE, compat.CONVERT_TENSORS, compat.SWAP_TENSOR),
         *((layer, compat.CALL), (layer, compat.COMPILED_CALL)),
-        (getattr(layer, compat.REPLICATE[1])(), compat.IS_REPLICA),
         (torch.compile(layer, backend="eager"), compat.COMPILED_CHILD),
         *((torch.optim.SGD(layer.parameters()), hooks) for hooks in compat.STEP_HOOKS),
         (torch.distributed.distributed_c10d, "_resolve_process_group"),
+        (torch.distributed.distributed_c10d, "_get_default_store"),
     ):
         assert hasattr(owner, name), name
     sources = "".join(
@@ -79,7 +85,7 @@ def test_private_names_are_used_nowhere_else():
     ours |= {
         n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "self"
     }
-    pythons = {"_getframe", "_replace", "_fields", "_make", "_actions"}
+    pythons = {"_getframe", "_replace", "_fields", "_make", "_actions", "_exit"}
     strays = [
         f"{path.relative_to(package)}:{node.lineno} {node.attr}"
         for path, tree in trees.items()

@@ -67,6 +67,10 @@ def group_named(name: str) -> Any:
     return _torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def default_store() -> Any:
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
 def is_coalescing() -> bool:
     """Whether collectives are being batched, as under `batch_isend_irecv`."""
     return bool(_torch.distributed.distributed_c10d._world.pg_coalesce_state)

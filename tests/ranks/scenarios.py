@@ -32,14 +32,14 @@ def run_all(namespace, *args):
 
 
 @functools.cache
-def _launch(file):
+def _launch(file, **environment):
     with tempfile.TemporaryDirectory() as directory:
-        done = kit.torchrun(file, directory)
+        done = kit.torchrun(file, directory, **environment)
         return [json.loads(path.read_text()) for path in Path(directory).glob("[01]")], done.stderr
 
 
-def assert_passes(file, name):
-    ranks, log = _launch(file)
+def assert_passes(file, name, **environment):
+    ranks, log = _launch(file, **environment)
     assert [name in outcomes for outcomes in ranks] == [True, True], log
     for outcome in filter(None, (outcomes[name] for outcomes in ranks)):
         if "skip" in outcome:

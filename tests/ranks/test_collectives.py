@@ -15,7 +15,7 @@ from reduction_kit import assert_step_matches_the_definition
 from torch import nn
 
 import kit
-from trainer_plugins import DevicePlacementCallback, attach, losses, place
+from trainer_plugins import DeviceMismatchError, DevicePlacementCallback, attach, losses, place
 from trainer_plugins.simulator import simulate
 
 RANK = int(os.environ.get("RANK", 0))
@@ -74,6 +74,28 @@ def scenario_raw_collectives_from_the_host_or_another_ranks_device(device):
             with kit.repairing(device) as report:
                 assert outcome(name, elsewhere) == expected, name
             assert [f.kind for f in report.findings] == ["collective"] * (elsewhere != device), name
+
+
+def scenario_async_results_arrive_without_their_own_wait(device):
+    total, received = filled(kit.CPU), torch.zeros(2)
+    with kit.repairing(device):
+        dist.all_reduce(total, async_op=True)
+        if "isend" in RAW:
+            pending = dist.irecv(received, 1 - RANK)
+            dist.isend(filled(kit.CPU), 1 - RANK).wait()
+            assert received[:1].tolist() == [2 - RANK]
+            assert pending.is_completed()
+    assert total.tolist() == [3, 3]
+
+
+def scenario_a_teacher_that_fsdp_left_unfilled_is_refused(device):
+    teacher = kit.llama()
+    teacher.name_or_path = "a checkpoint"
+    with pytest.MonkeyPatch.context() as patch, kit.repairing(device):
+        patch.setenv("ACCELERATE_USE_FSDP", "true")
+        patch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+        with pytest.raises(DeviceMismatchError, match="cpu_ram_efficient_loading"):
+            teacher(torch.ones(1, 2, dtype=torch.long, device=device))
 
 
 def scenario_functional_collectives(device):

@@ -132,10 +132,12 @@ def _plan_indexing(call: Call, name: str, operands: Operands, home: Home) -> Pla
     first = next(iter(operands))
     table = operands[first]
     value = next((slot for slot in operands if slot.key in (2, "values")), None)
-    checked, is_read = {first: table}, name == "__getitem__"
-    for slot, tensor in operands.items() if is_read else ():  # a write takes indices from anywhere
+    checked = {first: table}
+    # A write takes indices from any device, but the value's gradient is a read with the same ones.
+    has_gradient = value is not None and operands[value].requires_grad and torch.is_grad_enabled()
+    for slot, tensor in operands.items() if name == "__getitem__" or has_gradient else ():
         # Brackets read a 0-dim index as a Python number, from any device.
-        if slot != first and not tensor.is_cpu and tensor.dim():
+        if slot not in (first, value) and not tensor.is_cpu and tensor.dim():
             checked[slot] = tensor
     is_advanced = not name.startswith("__") or _is_advanced(call.args[1])
     if value is not None and operands[value].dim() > 0 and is_advanced:  # else it is a copy_

@@ -96,6 +96,9 @@ def run(op, args, kwargs, device):
             on_host(tensor).copy_(old)
     values = compute(op, args, kwargs)
     if written:
+        for shell, value in zip(tree_leaves(shells), tree_leaves(values), strict=False):
+            if not any(shell is tensor for tensor in written):
+                fill(shell, value)
         return shells
     if shells is None and values is not None:
         shells = tree_map(lambda value: value.new_empty(0, device=device), values)

@@ -29,7 +29,6 @@ class Bypasses:
     def install(self, roots: Iterable[nn.Module]) -> None:
         """Bypass the largest library-only subtrees of `roots`."""
         stock: dict[nn.Module, bool] = {}
-        bypassed: dict[nn.Module, Bypass] = {}
 
         def is_stock(module: nn.Module) -> bool:
             if module not in stock:
@@ -48,10 +47,9 @@ class Bypasses:
             if is_inside_bypass and (isinstance(module, _LISTS) or not _has_layers(module)):
                 return
             if is_stock(module) and children_of(module) and not isinstance(module, _LISTS):
-                bypassed[module] = Bypass(module, self)
-                self._patches.setdefault(module, Patches()).set(
-                    module, COMPILED_CALL, bypassed[module]
-                )
+                patches = self._patches.setdefault(module, Patches())
+                patches.set(module, COMPILED_CALL, bypass := Bypass(module, self))
+                patches.on_undo(setattr, bypass, "fingerprint", None)  # the two are in a cycle
                 is_inside_bypass = True
             if not _is_compiled(module):
                 for child in module.children():
@@ -60,7 +58,7 @@ class Bypasses:
         visited: set[nn.Module] = set()
         for root in roots:
             visit(root, False)
-        for held in (stock, bypassed, visited):  # the two closures are in a cycle, and outlive this
+        for held in (stock, visited):  # the two closures are in a cycle, and outlive this
             held.clear()
         for module in self._patches:  # adding a bypass is itself a change
             if isinstance(bypass := vars(module).get(COMPILED_CALL), Bypass):

@@ -37,7 +37,8 @@ def trace(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> A
 def _outline(value: Any) -> Any:
     """What the device's rules depend on, as constants: Dynamo cannot trace the rules themselves."""
     if isinstance(value, torch.Tensor):
-        return {"dimensions": value.dim(), "dtype": value.dtype, "device": value.device}
+        options = {"dtype": value.dtype, "device": value.device}
+        return {"dimensions": value.dim(), "requires_grad": value.requires_grad, **options}
     if isinstance(value, (list, tuple)):
         items = [_outline(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -47,7 +48,9 @@ def _outline(value: Any) -> Any:
 def _stand_in(outline: Any) -> Any:
     if isinstance(outline, dict):
         shape = (1,) * outline["dimensions"]
-        return torch.empty(shape, dtype=outline["dtype"], device=outline["device"])
+        return torch.empty(
+            shape, **{key: outline[key] for key in ("dtype", "device", "requires_grad")}
+        )
     return type(outline)(map(_stand_in, outline)) if isinstance(outline, list | tuple) else outline
 
 

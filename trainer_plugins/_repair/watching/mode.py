@@ -20,6 +20,7 @@ from .compiled import is_compiling, is_tracing, repair_eagerly, trace
 _ALWAYS_EXAMINED = {
     *("numpy", "__array__", "pin_memory", "register_hook", "register_post_accumulate_grad_hook"),
     *rules.HOST_ARGUMENTS,
+    *("_foreach_addcmul", "_foreach_addcmul_", "_foreach_addcdiv", "_foreach_addcdiv_"),
 }
 _SEQUENCES = (list, tuple)
 

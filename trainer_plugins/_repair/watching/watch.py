@@ -17,6 +17,7 @@ from ..._base.patching import Patches, SharedPatches
 from ..._torch_compat import CONVERT_TENSORS, REPLICATE, RUN_BACKWARD, SWAP_TENSOR
 from ..foreign import explain_foreign_kernel
 from ..optimizers import checked_states, place_state
+from ..peers import share_refusal
 from ..policy import Policy
 from ..repairer import Repairer
 from . import trust
@@ -61,6 +62,7 @@ class Watch:
             receipt.is_completed()
         if isinstance(error, Exception) and repairer.is_on and repairer.policy.raises:
             explain_foreign_kernel(repairer, error)
+            share_refusal(error)
 
     def extend_to(self, loop: asyncio.AbstractEventLoop) -> None:
         """Repair on the thread that runs `loop` too, in all that is scheduled from now on."""

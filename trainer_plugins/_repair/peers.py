@@ -1,0 +1,27 @@
+"""Tells the other ranks why this one has stopped. They would see only a closed connection."""
+
+import contextlib
+import re
+
+import torch.distributed as dist
+
+from .._base.groups import is_distributed
+from .._findings.errors import DeviceMismatchError
+from .._torch_compat import default_store
+
+_KEY = "trainer_plugins/refusal"
+_PEER_LOST = re.compile("Connection (closed|reset) by peer")
+
+
+def share_refusal(error: BaseException | None) -> None:
+    """Store the refusal that is ending this rank's run, or raise the one that ended a peer's."""
+    if not isinstance(error, RuntimeError) or not is_distributed():
+        return
+    refusal = None
+    with contextlib.suppress(dist.DistError):  # the store may have gone with the rank that held it
+        if isinstance(error, DeviceMismatchError):
+            default_store().set(_KEY, f"Rank {dist.get_rank()} has stopped: {error}")
+        elif _PEER_LOST.search(str(error)) and default_store().check([_KEY]):
+            refusal = default_store().get(_KEY).decode()
+    if refusal:
+        raise DeviceMismatchError(refusal) from error
