@@ -58,5 +58,14 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext trainer_plugins` checks each cell as it runs."""
+    _import_module("._check.jupyter", __name__).load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    _import_module("._check.jupyter", __name__).unload()
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]

@@ -31,7 +31,7 @@ def assert_repaired_under(device, wrapper, **settings):
         assert wrapper in type(trainer.model_wrapped).__name__
         return losses
 
-    with pytest.raises(RuntimeError, match=kit.REFUSAL):
+    with pytest.raises((RuntimeError, ValueError), match=kit.REFUSAL):
         run(True, [])
     callback, healthy = DevicePlacementCallback(), DevicePlacementCallback(strict=True)
     expected = run(False, [])

@@ -7,11 +7,15 @@ import logging
 import sys
 import warnings
 
-from . import judges, placements, verdicts
+from . import judges, kernels, placements, verdicts
 from .known import KNOWN
 from .questions import questions
 
-RECORDINGS = {"record-verdicts": verdicts.record, "record-repair-rules": placements.record}
+RECORDINGS = {
+    "record-verdicts": verdicts.record,
+    "record-repair-rules": placements.record,
+    "record-simulator-rules": kernels.record,
+}
 
 
 def judge(name, chosen):

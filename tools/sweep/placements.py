@@ -52,7 +52,9 @@ def calls_of(info):
 def with_scalars(call):
     """The call, and the same with each tensor in turn, and all of them, cut down to 0-dim."""
     yield call
-    if re.match("_[a-z]", call.func.__name__):  # private operators trust their callers, and crash
+    if re.match(
+        "_(?!prelu)[a-z]", call.func.__name__
+    ):  # private operators trust their callers, and crash
         return
     scalars = {slot: t.flatten()[0] for slot, t in call.tensors().items() if t.numel()}
     yield call.replacing(scalars)

@@ -1,9 +1,14 @@
 """Runs a script on several processes, then on one."""
 
+import functools
 from collections.abc import Callable
 
 from .._findings.finding import counted
-from .._launch.processes import Failure, JobError, launch, load, workspace
+from .._launch.child import command_for
+from .._launch.containment.overlay import describe_diverted, diverted_paths
+from .._launch.keeper import workspace
+from .._launch.member import Member
+from .._launch.processes import Failure, JobError, launch, load, on_ranks
 from .._launch.script import Script
 from .runs import ParallelRun, SingleRun
 
@@ -16,6 +21,7 @@ def compare(
     rtol: float,
     atol: float,
     timeout: float,
+    allow_writes: bool,
     announce: Callable[[str], None],
 ) -> list[tuple[str, list[str]]]:
     """Each step's two losses in words, and what differs. Raises `JobError` if a run fails."""
@@ -30,6 +36,12 @@ def compare(
         for run, count in ((parallel, ranks), (single, 1)):
             where = "the CPU" if on_cpu else "GPUs"
             announce(f"running as {counted(count, 'process', 'es')} on {where}")
-            if failure := launch(run, directory / f"ranks-{count}", count, timeout):
+            (folder := directory / f"ranks-{count}").mkdir()
+            command = on_ranks(count, command_for(functools.partial(run, folder), folder))
+            if failure := launch(
+                command, Member(folder, allow_writes, None, ranks), folder, timeout
+            ):
                 raise JobError(failure)
+        if diverted := diverted_paths(folder):
+            announce(describe_diverted(diverted))
         return list(load(directory / "verdicts"))

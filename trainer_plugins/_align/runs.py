@@ -7,14 +7,14 @@ import random
 from pathlib import Path
 from typing import Any
 
-from .._base import stand_ins
-from .._base.notes import say_each_note_once
+from .._base import ranks, stand_ins
 from .._base.patching import Patches
 from .._base.upstream import GPU_COUNT
+from .._launch.coverage import CoverageLog
 from .._launch.every_trainer import attach_to_every_trainer, on_every_trainer
 from .._launch.processes import Failure, JobError, load, save
 from .._launch.script import Script
-from .._launch.short_run import ShortRun, silence_trackers
+from .._launch.short_run import ShortRun
 
 _MAX_GRADIENTS_SHOWN = 3
 _DEEPSPEED = (
@@ -33,12 +33,12 @@ class ParallelRun:
     on_cpu: bool
     shared: Path
 
-    def __call__(self, directory: Path, rank: int) -> None:
+    def __call__(self, directory: Path) -> None:
         with Patches() as patches:
             if self.on_cpu:
                 patches.set_environment("CUDA_VISIBLE_DEVICES", "")
                 patches.set_environment("ACCELERATE_USE_CPU", "true")
-            self._prepare(patches, directory, rank)
+            self._prepare(patches, directory, ranks.rank())
             self.script.run()
         self._finish()
 
@@ -52,9 +52,7 @@ class ParallelRun:
             seed(0)  # for what a script draws before its trainer seeds
         self._rank, self._step, self._runs = rank, 0, itertools.count()
         recorder = recording.Recorder(self._before_step, self._after_backward)
-        say_each_note_once(patches)
-        silence_trackers(patches)
-        short_run = ShortRun(self.steps, directory / "output", self._adjust_arguments)
+        short_run = ShortRun(self.steps, directory, self._adjust_arguments, CoverageLog(directory))
         stand_ins.install(patches, short_run.stand_ins())
         recording.without_functional_dropout(patches)
         # Only on request: the script is to be compared as it is.

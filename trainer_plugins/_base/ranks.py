@@ -4,7 +4,7 @@ import os
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))  # Lightning sets no RANK
 
 
 def local_rank() -> int | None:

@@ -30,6 +30,10 @@ CHOOSE_ATTENTION = _path(
 SHARED_STATE = _name("accelerate.state:AcceleratorState._shared_state")
 PREPARE_BACKEND = _path("accelerate.state:PartialState._prepare_backend")
 GATHER = _name("accelerate.utils.operations:_gpu_gather")
+SPAWNED_MAIN = _path("torch.multiprocessing.spawn:_wrap")
+LOADER_NEXT = _path("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__")
+BATCHES_YIELDED = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._num_yielded")
+HUB_SESSION = _path("huggingface_hub.utils._http:get_session")
 OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")
 PRECOMPUTE_LOGPS = _name("trl.trainer.dpo_trainer:DPOTrainer._precompute_ref_logps")
 

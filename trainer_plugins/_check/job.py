@@ -1,114 +1,154 @@
-"""What each rank of `check` does: run the script on the simulator, repairing as it goes."""
+"""What each Python process under `check` does: simulate, repair as it goes, and keep a log."""
 
+import atexit
 import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
 from .._base.notes import note
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
-from .._base.yaml_files import ConfigError
+from .._base.ranks import local_rank
+from .._findings.finding import RANK_GONE
 from .._findings.ledger import Ledger, rename_devices
 from .._findings.report import Report
+from .._launch.coverage import CoverageLog
 from .._launch.every_trainer import attach_to_every_trainer
-from .._launch.processes import Failure, JobError, script_traceback
-from .._launch.script import Script
-from .._launch.short_run import ShortRun, silence_trackers
+from .._launch.launchers import is_torchrun
+from .._launch.member import Member, plain_failure
+from .._launch.processes import Failure
+from .._launch.short_run import ShortRun
 from . import shrink
-from .faults import device
 from .faults.log import FaultLog
+from .loops import Loops
 
-if TYPE_CHECKING:
-    from .._repair.policy import Policy
-
-USED_DEVICE = "used-device"  # a file that says that some rank ran a kernel
+DEFAULT_DEVICES = 2
+_AS_CUDA = {"sim": "cuda"}
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckJob:
-    """A script, and how to check it."""
+class Settings:
+    """How to check. None for `ranks` and `devices` means that the user has not said."""
 
-    script: Script
-    steps: int
-    devices: int
-    shrink: bool
-    keep_width: bool
+    steps: int = 3
+    ranks: int | None = None
+    devices: int | None = None
+    shrink: bool = False
+    keep_width: bool = False
+    allow_writes: bool = False
+    config: DevicePlacementConfig | None = None
 
-    def __call__(self, directory: Path, rank: int) -> None:
-        from .._repair.policy import Policy
-        from ..simulator._state import AS_CUDA, counts
 
-        report, path = Report(), directory / f"repairs.{rank:05}"
-        ledger = Ledger(report, lambda finding: report.save(path))
-        policy = Policy(ledger, raises=False, steps_aside=False, device_names=AS_CUDA)
-        log = FaultLog(directory, rank, policy)
-        try:
-            with Patches() as patches:
-                self._prepare(patches, directory, ledger, policy, log)
-                self.script.run()
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise JobError(_failure(error, log, policy)) from None
-        finally:
-            log.withdraw(log.was_handled_by_a_library)
-            report.save(path)
-            if counts.kernels:
-                (directory / USED_DEVICE).touch()
+def join(settings: Settings, member: Member) -> None:
+    """Runs before the script of each process. The rest waits for the script to import torch."""
+    patches = Patches()
+    process = CheckedProcess(settings, member, stop=lambda: os._exit(0))
+    member.enlist(patches, process.failure)
+    if not is_torchrun():
+        process.start(patches)
+        atexit.register(process.finish)
+        patches.wrap(os, "_exit", lambda exit, status: exit(process.finish() or status))
 
-    def _prepare(
-        self, patches: Patches, directory: Path, ledger: Ledger, policy: "Policy", log: FaultLog
-    ) -> None:
+
+class CheckedProcess:
+    """One process's part of a check. `stop` ends a loop that would go on for ever."""
+
+    def __init__(self, settings: Settings, member: Member, stop: Callable[[], None]) -> None:
+        self._settings, self._directory, self._stop = settings, member.directory, stop
+        self.log, self._coverage = FaultLog(self._directory, _AS_CUDA), CoverageLog(self._directory)
+        self.loops = Loops(settings.steps, self._coverage, self._stop_endless_loop)
+        self._is_simulating = False
+
+    def start(self, patches: Patches) -> None:
+        patches.when_imported("torch", lambda _: self._simulate(patches))
+
+    def _simulate(self, patches: Patches) -> None:
         from .._hf.global_patches import accelerate_patches
+        from .._repair.policy import Policy
         from .._repair.repairer import Repairer
         from .._repair.watching.watch import Watch
         from ..simulator._faults import listen
         from ..simulator._session import switch_on
-        from ..simulator._stand_ins import UNDER_DISGUISE
+        from ..simulator._stand_ins import FOR_CHECK
+        from ..simulator._stand_ins.packages import stand_in_for_packages
+        from ..simulator._state import machine
 
-        stand_ins = [  # in the order in which they see a call
-            *ShortRun(self.steps, directory / "output", self._adjust_arguments).stand_ins(),
-            *UNDER_DISGUISE,
-            *(shrink.stand_ins(keep_width=self.keep_width) if self.shrink else ()),
+        settings, coverage = self._settings, self._coverage
+        short_run = ShortRun(
+            settings.steps, self._directory, self._adjust_arguments, coverage, resumes=True
+        )
+        on_shrink = functools.partial(coverage.update, shrunk=True)
+        library_stand_ins = [  # in the order in which they see a call
+            *FOR_CHECK,
+            *short_run.stand_ins(),
+            *(
+                shrink.stand_ins(keep_width=settings.keep_width, on_shrink=on_shrink)
+                if settings.shrink
+                else ()
+            ),
         ]
-        config = self.script.config or DevicePlacementConfig()
+        config, ledger = (
+            settings.config or DevicePlacementConfig(),
+            Ledger(Report(), self.log.store),
+        )
+        policy = Policy(ledger, raises=False, steps_aside=False, device_names=_AS_CUDA)
         repairer = Repairer(config, ledger, policy)
-        repairer.device = switch_on(patches, self.devices, True, stand_ins)
-        listen(patches, log)
-        silence_trackers(patches)
+        device = switch_on(patches, self._device_count(), True, library_stand_ins)
+        if local_rank() is not None:  # else each call shows its device, as after mp.spawn
+            repairer.device = device
+        patches.set(machine, "offers_data_parallel", bool(settings.devices and not settings.ranks))
+        stand_in_for_packages(patches)
+        listen(patches, self.log)
+        self.loops.install(patches)
         attach_to_every_trainer(patches, config)
+        patches.wrap(sys.modules["torch.distributed"], "init_process_group", self._form_group)
         patches.when_imported("accelerate", lambda _: patches.enter(accelerate_patches))
         patches.enter_in_new_threads(lambda: Watch(repairer))
         patches.enter(Watch(repairer))
+        self._is_simulating = True
+
+    def _device_count(self) -> int:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        in_sight = (
+            len(visible.split(",")) if visible and not visible.startswith("-") else DEFAULT_DEVICES
+        )
+        return self._settings.devices or in_sight
+
+    def _form_group(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        from .._base.groups import world_size
+
+        original(*args, **kwargs)
+        self._coverage.update(ranks=world_size())
 
     def _adjust_arguments(self, args: Any) -> None:
-        if args.fsdp:
-            note("FSDP runs as DDP")
-            args.fsdp, args.fsdp_config = type(args).fsdp, None
-        if self.shrink:
+        if self._settings.shrink:
             shrink.cap_batch_size(args)
 
+    def _stop_endless_loop(self) -> None:
+        note("a loop that goes on past --steps is stopped, so the code after it is not checked")
+        self.finish()
+        self._coverage.update(stopped=True)
+        self._stop()
 
-def _failure(error: Exception, log: FaultLog, policy: "Policy") -> Failure:
-    """Why the script ended: at a fault, at a limit of the simulator, or at an error of its own."""
-    from ..simulator._faults import ONE_DEVICE
-    from ..simulator._stand_ins.unsupported import as_simulator_error
+    def finish(self) -> None:
+        self.log.finish()
+        if self._is_simulating and sys.modules["trainer_plugins.simulator._state"].counts.kernels:
+            self._coverage.update(used_device=True)
 
-    details = "".join(
-        line if line.startswith(" ") else rename_devices(line, policy.device_names)  # not source
-        for line in script_traceback(error).splitlines(keepends=True)
-    )
-    message = rename_devices(str(error), policy.device_names)
-    fatal = next((finding for finding in log.findings() if finding.problem in message), None)
-    if fatal is None and (fatal := device.finding_from(error, message, ONE_DEVICE)):
-        log.add(fatal)
-    elif fatal is not None and "Traceback of TorchScript" in message:
-        log.withdraw(fatal.__eq__)  # the simulator saw only the Python line that called it
-        log.add(device.located(fatal, error))
-    log.fatal = fatal
-    if fatal is not None:
-        message = "the run stopped at one that cannot be repaired, so there may be more"
-        return Failure(message, details, is_mismatch=True)
-    if cause := as_simulator_error(error):
-        return Failure(str(cause))
-    return Failure(f"the script raised {type(error).__name__}", details)
+    def failure(self, error: BaseException) -> Failure:
+        """Why the script ended: at a fault, at a limit of the simulator, or at an error of its own."""
+        from ..simulator._stand_ins.unsupported import as_simulator_error
+
+        failure = plain_failure(error)
+        failure.details = "".join(
+            line if line.startswith(" ") else rename_devices(line, _AS_CUDA)  # not source
+            for line in failure.details.splitlines(keepends=True)
+        )
+        if fatal := self.log.explain_fatal(error):
+            message = "the run stopped at one that cannot be repaired, so there may be more"
+            return Failure(message, is_finding=True, is_consequence=fatal.operation == RANK_GONE)
+        cause = as_simulator_error(error)
+        return Failure(str(cause)) if cause else failure

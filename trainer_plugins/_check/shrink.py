@@ -1,8 +1,8 @@
 """Builds a `from_pretrained` model from its config alone, tiny and random."""
 
 import copy
-import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +10,8 @@ from .._base.notes import note
 from .._base.stand_ins import FROM_PRETRAINED, StandIn
 from .._base.upstream import ATTENTION
 
-BATCH_SIZE = 2
-_LAYERS, _WIDTH, _HEADS = 2, 64, 2
-_DEPTHS = (
-    *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"),
-    *("num_decoder_layers", "encoder_layers", "decoder_layers"),
-)
+BATCH_SIZE, NEW_TOKENS = 2, 8
+_WIDTH, _HEADS = 64, 2
 _WIDTHS = (
     "hidden_size",
     "n_embd",
@@ -36,14 +32,18 @@ _INNER_SIZES = {
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
     **dict.fromkeys(("num_experts_per_tok", "experts_per_token"), 2),
-    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
-    "num_kv_shared_layers": 0,
+    **dict.fromkeys(("n_group", "topk_group"), 1),
 }
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 
 
-def stand_ins(*, keep_width: bool) -> list[StandIn]:
-    return [StandIn(FROM_PRETRAINED, functools.partial(_from_config_alone, keep_width))]
+def stand_ins(*, keep_width: bool, on_shrink: Callable[[], None] = tuple) -> list[StandIn]:  # type: ignore[assignment]
+    def load(*args: Any, **kwargs: Any) -> Any:
+        on_shrink()
+        return _from_config_alone(keep_width, *args, **kwargs)
+
+    generate = "transformers.generation.utils:GenerationMixin.generate"
+    return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
 
 
 def cap_batch_size(args: Any) -> None:
@@ -59,6 +59,10 @@ def cap_batch_size(args: Any) -> None:
         if (getattr(args, name, None) or 0) > BATCH_SIZE:
             note(f"--shrink caps {name} at {BATCH_SIZE}")
             setattr(args, name, BATCH_SIZE)
+    for name in ("max_completion_length", "response_length"):
+        if (getattr(args, name, None) or 0) > NEW_TOKENS and hasattr(args, "temperature"):
+            note(f"--shrink caps {name} at {NEW_TOKENS}")
+            setattr(args, name, NEW_TOKENS)
     if hasattr(args, "num_generations"):  # these must divide by it, and are derived again if unset
         args.generation_batch_size = args.steps_per_generation = None
         args.per_device_train_batch_size = args.per_device_eval_batch_size = BATCH_SIZE
@@ -71,8 +75,6 @@ def shrink_config(config: Any, *, keep_width: bool) -> None:
             shrink_config(value, keep_width=keep_width)
     for name in sizes.keys() & _INNER_SIZES.keys():
         setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
-    for name in sizes.keys() & _DEPTHS:
-        _cut_layers(config, name)
     if keep_width:
         return
     heads = next((sizes[name] for name in _HEAD_COUNTS if name in sizes), None)
@@ -90,16 +92,20 @@ def shrink_config(config: Any, *, keep_width: bool) -> None:
         )
 
 
-def _cut_layers(config: Any, name: str) -> None:
-    depth = getattr(config, name)
-    kinds = getattr(config, "layer_types", None) or []
-    # One layer of each kind, so that sliding and full attention both run.
-    layers = {kinds.index(kind) for kind in kinds} if len(kinds) == depth else set()
-    kept = sorted(layers | set(range(min(depth, _LAYERS))))
-    for other, value in list(vars(config).items()):
-        if isinstance(value, list) and len(value) == depth and "layer" in other:
-            setattr(config, other, [value[index] for index in kept])
-    setattr(config, name, len(kept))
+def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A random model never stops by itself."""
+    import torch
+    from transformers import StoppingCriteriaList
+
+    calls = itertools.count(1)
+
+    def is_long_enough(ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+        if is_over := next(calls) >= NEW_TOKENS:
+            note(f"--shrink ends each generate() after {NEW_TOKENS} tokens")
+        return torch.full(ids.shape[:1], is_over, device=ids.device)
+
+    criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), is_long_enough])
+    return original(model, *args, **kwargs | {"stopping_criteria": criteria})
 
 
 def _from_config_alone(
@@ -111,6 +117,10 @@ def _from_config_alone(
     **kwargs: Any,
 ) -> Any:
     import torch
+    import transformers
+
+    from ..simulator._stand_ins.device_maps import place_model
+    from ..simulator._stand_ins.quantisation import quantise
 
     name = str(pretrained_model_name_or_path)
     hub = {option: kwargs[option] for option in _HUB_OPTIONS if kwargs.get(option)}
@@ -127,32 +137,22 @@ def _from_config_alone(
             setattr(config, ATTENTION, value)
         elif hasattr(config, option):
             setattr(config, option, value)
-    vars(config).pop("quantization_config", None)
+    stored = vars(config).pop("quantization_config", None)
     config.name_or_path = name
     shrink_config(config, keep_width=keep_width)
 
     with torch.random.fork_rng(devices=[]):  # a reference model equals its policy, as it would
         torch.manual_seed(0)
         model = cls(config, *args, **own_arguments).eval()
-    if dtype not in (None, "auto"):
+    if dtype == "auto" or (dtype is None and not transformers.__version__.startswith("4.")):
+        dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    if dtype is not None:
         model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     note(
         f"--shrink built {name} as a random {cls.__name__} of {model.num_parameters():,} parameters"
     )
-    model = _placed(model, kwargs.get("device_map"))
+    if (stored or {}).get("quant_method") == "bitsandbytes":  # a checkpoint that was saved so
+        quantise(model, transformers.BitsAndBytesConfig.from_dict(stored))
+        kwargs["device_map"] = kwargs.get("device_map") or "cuda"
+    model = place_model(model, kwargs.get("device_map"))
     return (model, {}) if kwargs.get("output_loading_info") else model
-
-
-def _placed(model: Any, device_map: Any) -> Any:
-    if device_map is None:
-        return model
-    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        return model.to(0)
-    if not isinstance(device_map, dict):
-        return model.to(device_map)
-    from accelerate import dispatch_model
-
-    parts = {name for name, _ in (*model.named_modules(), *model.state_dict().items())}
-    return dispatch_model(
-        model, {name: place for name, place in device_map.items() if name in parts}
-    )

@@ -42,6 +42,7 @@ def _align(options: argparse.Namespace) -> int:
             rtol=options.rtol,
             atol=options.atol,
             timeout=options.timeout,
+            allow_writes=options.allow_writes,
             announce=lambda text: print(f"trainer-plugins: {text}", file=sys.stderr, flush=True),
         )
     except JobError as error:

@@ -1,4 +1,4 @@
-"""`trainer-plugins check`: every device mismatch in a script, with no GPU."""
+"""`trainer-plugins check`: what would crash a job on a GPU, with no GPU."""
 
 import argparse
 import sys
@@ -6,69 +6,129 @@ from pathlib import Path
 from typing import Any
 
 from .._base.yaml_files import ConfigError
-from .._check.job import CheckJob
+from .._check.job import Settings
 from .._check.verdict import Verdict, check
-from .._findings.finding import counted
-from .._launch.script import Script
+from .._findings.finding import NOT_MISMATCHES, counted
+from .._findings.report import Report
+from .._launch.command_line import CommandLine
+from .._launch.processes import Failure
+from . import github
 from .flags import add_script_arguments, add_short_run_arguments, positive
+
+_OURS = (
+    "--shrink",
+    "--keep-width",
+    "--ranks",
+    "--devices",
+    "--steps",
+    "--allow-writes",
+    "--json",
+    "--timeout",
+)
 
 
 def add_command(commands: Any) -> None:
-    summary = "find every device mismatch in a script, with no GPU"
+    summary = "find what would crash a job on a GPU, with no GPU"
     parser = commands.add_parser(
         "check",
         help=summary,
         description=summary,
-        epilog="Exit status: 0 clean, 1 mismatches found, 2 could not check.",
+        epilog="Exit status: 0 clean, 1 faults found, 2 could not check.",
     )
-    add_short_run_arguments(parser, ranks=1)
+    add_short_run_arguments(parser, ranks=None)
     parser.add_argument(
-        "--devices", type=positive, metavar="N", help="GPUs in sight (default: 2, or one a rank)"
+        "--devices",
+        type=positive,
+        metavar="N",
+        help="GPUs in sight (default: 2). Without --ranks, Trainer then uses nn.DataParallel",
     )
     parser.add_argument(
         "--shrink",
         action="store_true",
-        help="build from_pretrained models tiny and random, and cap the batch size at 2",
+        help="build from_pretrained models narrow and random, and cap batches and generation",
     )
     parser.add_argument(
         "--keep-width", action="store_true", help="--shrink, but keep the hidden size"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
-    add_script_arguments(parser)
+    parser.add_argument(
+        "--format", choices=["text", "github"], default="text", help="github prints annotations"
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
+    )
+    what = "a Python file, a notebook, one of TRL's scripts, or any command, such as torchrun"
+    add_script_arguments(parser, nargs="?", help=what)
     parser.set_defaults(command=_check)
 
 
 def _check(options: argparse.Namespace) -> int:
-    job = CheckJob(
-        Script.find(options.script, options.arguments, options.config),
+    try:
+        command = _command_line(options)
+    except ConfigError as error:  # so that an older report does not pass for this run's
+        _save(Verdict(Report(), Failure(str(error))), options.json)
+        raise
+    settings = Settings(
         steps=options.steps,
-        devices=options.devices or 2,
+        ranks=options.ranks,
+        devices=options.devices,
         shrink=options.shrink or options.keep_width,
         keep_width=options.keep_width,
+        allow_writes=options.allow_writes,
+        config=command.config,
     )
-    verdict = check(job, ranks=options.ranks, timeout=options.timeout)
-    _present(verdict)
-    if options.json:
-        try:
-            verdict.report.save(options.json)
-        except OSError as error:
-            raise ConfigError(
-                f"{options.json}: cannot write the report: {error.strerror}"
-            ) from None
+    for flag in {word.partition("=")[0] for word in options.module or options.arguments} & set(
+        _OURS
+    ):
+        hint = (
+            f"{flag} goes to the script. If it is meant for check, put it before the script's name"
+        )
+        print(f"trainer-plugins: note: {hint}", file=sys.stderr)
+    verdict = check(command, settings, timeout=options.timeout)
+    if options.format == "github":
+        github.present(verdict, _conclusion(verdict))
+    else:
+        _present(verdict)
+    _save(verdict, options.json)
     return verdict.status
 
 
+def _command_line(options: argparse.Namespace) -> CommandLine:
+    if options.module:
+        return CommandLine.of_module([*options.module, *options.arguments], options.config)
+    if options.script is None:
+        raise ConfigError("check needs a script, a notebook, -m and a module, or a command")
+    return CommandLine.find(options.script, options.arguments, options.config)
+
+
+def _save(verdict: Verdict, path: Path | None) -> None:
+    try:
+        if path is not None:
+            verdict.save(path)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot write the report: {error.strerror}") from None
+
+
+def _conclusion(verdict: Verdict) -> str:
+    findings, failure = verdict.report.findings, verdict.failure
+    found = counted(len(findings), "device mismatch", "es")
+    if any(finding.kind in NOT_MISMATCHES for finding in findings):
+        found = counted(len(findings), "fault")
+    if failure is None:
+        return f"{found} found" if findings else "no device mismatches found, and no other fault"
+    if failure.is_finding:
+        return f"{found} found; {failure.message}"
+    return f"could not check: {failure.message}" + f" ({found} found before that)" * bool(findings)
+
+
 def _present(verdict: Verdict) -> None:
-    report, failure = verdict
-    found = counted(len(report.findings), "device mismatch", "es")
+    failure = verdict.failure
     if failure:
         failure.print_details()
-    if report.findings:
-        print(f"\n{report}\n", flush=True)
-    if failure is None:
-        print(f"trainer-plugins: {found if report.findings else 'no device mismatches'} found")
-    elif failure.is_mismatch:
-        print(f"trainer-plugins: {found} found; {failure.message}")
-    else:
-        so_far = f" ({found} found before that)" if report.findings else ""
-        print(f"trainer-plugins: could not check: {failure.message}{so_far}", file=sys.stderr)
+    for note in verdict.late_notes:
+        print(f"trainer-plugins: note: {note}", file=sys.stderr, flush=True)
+    if verdict.report.findings:
+        print(f"\n{verdict.report}\n")
+    print(f"trainer-plugins: covered {verdict.describe_coverage()}", flush=True)
+    stream = sys.stderr if failure and not failure.is_finding else sys.stdout
+    print(f"trainer-plugins: {_conclusion(verdict)}", file=stream, flush=True)

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
 
 
 def positive(text: str) -> int:
@@ -9,9 +10,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+def add_script_arguments(parser: argparse.ArgumentParser, **script: Any) -> None:
     parser.add_argument("--config", metavar="X.yaml", help="a file with the device_placement key")
-    parser.add_argument("script", help="a Python file, or the name of one of TRL's scripts")
+    script.setdefault("help", "a Python file, or the name of one of TRL's scripts")
+    parser.add_argument("script", **script)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
 
@@ -19,10 +21,13 @@ def add_simulate_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--simulate", action="store_true", help="run on the simulated accelerator")
 
 
-def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int) -> None:
+def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int | None) -> None:
+    parser.add_argument(
+        "--allow-writes", action="store_true", help="let the script change files and keep weights"
+    )
     for flag, default, meaning in (
         ("--ranks", ranks, "processes to start"),
-        ("--steps", 3, "steps of each train()"),
+        ("--steps", 3, "steps of each training loop"),
         ("--timeout", 900, "seconds after which a run is ended"),
     ):
         parser.add_argument(
@@ -30,5 +35,5 @@ def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int) -> N
             type=positive,
             default=default,
             metavar="N",
-            help=f"{meaning} (default: {default})",
+            help=f"{meaning} (default: {default or 'as launched'})",
         )

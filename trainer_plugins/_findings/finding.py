@@ -10,6 +10,8 @@ from .edit import Edit
 
 MAX_OPERANDS = 6  # the rows shown of a list of tensors
 
+RANK_GONE = "wait for a finished rank"  # the operation of such a hang
+
 
 class Kind(str, enum.Enum):
     """The kinds of fault. docs/report.md describes them, and a finding holds the value."""
@@ -21,6 +23,14 @@ class Kind(str, enum.Enum):
     BATCH = "batch"
     LOSS = "loss"
     GENERATOR = "generator"
+    DTYPE = "dtype"
+    INDEX = "index"
+    DDP = "ddp"
+    HANG = "hang"
+    SETUP = "setup"
+
+
+NOT_MISMATCHES = (Kind.DTYPE, Kind.INDEX, Kind.DDP, Kind.HANG, Kind.SETUP)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +73,11 @@ class Finding:
         outcome = f"repaired {counted(self.count, 'time')}" if self.repaired else "not repaired"
         if self.ranks:
             outcome += f", on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
-        return f"{_short(self.file)}:{self.line} in {self.function}: {self.problem} ({outcome})"
+        return f"{short_path(self.file)}:{self.line} in {self.function}: {self.problem} ({outcome})"
 
     def _summary(self) -> str:
         outcome = counted(self.count, "repair") if self.repaired else "not repaired"
-        return f"{_short(self.file)}:{self.line}  {self.operation}  {outcome}"
+        return f"{short_path(self.file)}:{self.line}  {self.operation}  {outcome}"
 
     def __str__(self) -> str:
         rows = [(o.name, f"{o.dtype}{o.shape}", o.device, self._move(o)) for o in self.operands]
@@ -76,7 +86,9 @@ class Finding:
         lines = [self._headline(), *(f"    {line}" for line in (self.source, *table) if line)]
         if self.library:
             caller = (
-                f", called from {_short(self.user_file)}:{self.user_line}" if self.user_file else ""
+                f", called from {short_path(self.user_file)}:{self.user_line}"
+                if self.user_file
+                else ""
             )
             lines.append(f"  In {self.library}{caller}")
         return "\n".join([*lines, f"  Fix: {self.fix}"])
@@ -97,7 +109,7 @@ def counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count} {noun}{'' if count == 1 else plural}"
 
 
-def _short(file: str) -> str:
+def short_path(file: str) -> str:
     path = Path(file)
     if "site-packages" in path.parts:
         return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))

@@ -44,13 +44,21 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON. A reader sees the old file or the new one, never a part."""
-        path = Path(path)
+        self._save(Path(path))
+
+    def _save(self, path: Path, **extras: Any) -> None:
         findings = list(map(dataclasses.asdict, self.findings))
-        text = json.dumps({"version": FORMAT_VERSION, "findings": findings}, indent=2)
+        stored = {"version": FORMAT_VERSION, **extras, "findings": findings}
+        text = json.dumps(stored, indent=2) + "\n"
+        if path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file()):
+            with path.open("a", encoding="utf-8") as stream:  # a pipe or a device stays what it is
+                stream.write(text)
+            return
+        path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
-            draft.write_text(text + "\n", encoding="utf-8")
+            draft.write_text(text, encoding="utf-8")
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)

@@ -69,7 +69,7 @@ def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], 
         edits = [argument.inside("place({}, accelerator.device)", safe=False)] if argument else []
         return explain_collective(called, operands, f"place({code}, accelerator.device)", edits)
 
-    repairer.record(Kind.COLLECTIVE, name, site, explanation)
+    repairer.record(Kind.COLLECTIVE, name, site, explanation, error_type=ValueError)
     result = collective(recursively_apply(lambda tensor: tensor.to(own_device), data))
     origins = iter(tensors)
     return recursively_apply(lambda tensor: tensor.to(next(origins).device), result)

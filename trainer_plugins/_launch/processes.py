@@ -7,29 +7,29 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
+
+import psutil
 
 from .._base.frames import package_of
-
-
-class Job(Protocol):
-    """What each rank runs. It is pickled to get there."""
-
-    def __call__(self, directory: Path, rank: int) -> None: ...
+from .._base.patching import Patches
+from . import inherited
+from .containment import shell
+from .keeper import MARK, end_processes
 
 
 @dataclasses.dataclass
 class Failure:
-    """Why a rank did not finish. `details` is its traceback or stack, if that helps."""
+    """Why a process did not finish. `details` is its traceback or stack, if that helps."""
 
     message: str
     details: str = ""
-    is_mismatch: bool = False
+    is_finding: bool = False
+    is_consequence: bool = False  # of another process's end, as a launcher's failure is
     time: float = dataclasses.field(default_factory=time.time)
 
     def print_details(self) -> None:
@@ -45,24 +45,21 @@ class JobError(Exception):
 
 
 def script_traceback(error: BaseException) -> str:
-    """The traceback from the script's first frame on, as Python would have printed it."""
-    entry = error.__traceback__
-    while entry and package_of(entry.tb_frame.f_code.co_filename) in ("trainer_plugins", "python"):
-        entry = entry.tb_next
-    # A syntax error has no frame in the script. Any other such error is ours, so show it all.
-    entry = entry or (None if isinstance(error, SyntaxError) else error.__traceback__)
-    return "".join(traceback.format_exception(type(error), error, entry))
-
-
-@contextlib.contextmanager
-def workspace() -> Iterator[Path]:
-    """A temporary folder, through which a job's processes talk to the command."""
-    with tempfile.TemporaryDirectory(prefix="trainer-plugins-", ignore_cleanup_errors=True) as name:
-        yield Path(name)
+    """The traceback as Python would have printed it without us."""
+    summary: Any = traceback.TracebackException.from_exception(error)
+    part = summary
+    while part is not None:
+        theirs = [f for f in part.stack if package_of(f.filename) != "trainer_plugins"]
+        start = next((i for i, f in enumerate(theirs) if package_of(f.filename) != "python"), None)
+        # A syntax error has no frame in the script. Any other such error is ours, so show it all.
+        if start is not None or isinstance(error, SyntaxError):
+            part.stack[:] = theirs[start:] if start is not None else []
+        part = part.__cause__ or part.__context__
+    return "".join(summary.format())
 
 
 def save(path: Path, value: Any) -> None:
-    draft = path.with_name(f".{path.name}")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_bytes(pickle.dumps(value))
     draft.replace(path)
 
@@ -75,90 +72,95 @@ def torchrun_flags(ranks: int | str) -> list[str]:
     return ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
 
 
-def launch(job: Job, directory: Path, ranks: int, timeout: float) -> Failure | None:
-    """Run `job` once on each rank. Returns the failure that caused any others."""
-    directory.mkdir(parents=True, exist_ok=True)
-    save(directory / "job", job)
-    command = [sys.executable, "-m", f"{__package__}.child", str(directory), str(ranks)]
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    if ranks > 1:
-        environment.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // ranks, 1)))
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = [signal.signal(stop, signal.default_int_handler) for stop in stops]
-    child = subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+def on_ranks(ranks: int, command: list[str]) -> list[str]:
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *torchrun_flags(ranks),
+        "--no-python",
+    ]
+    return [*launcher, *command] if ranks > 1 else command
+
+
+def launch(
+    command: list[str],
+    member: Callable[[], None],
+    directory: Path,
+    timeout: float,
+    is_over: Callable[[], bool] = bool,
+) -> Failure | None:
+    """Run `command`, with `member()` at the start of each Python process under it.
+
+    Ends it early once `is_over()`. Returns the failure that caused any others.
+    """
+    with Patches() as patches:
+        inherited.bequeath(patches, member)
+        patches.set_environment(MARK, str(directory))
+        patches.set_environment("PYTHONUNBUFFERED", "1")
+        if "torch.distributed.run" in command and "OMP_NUM_THREADS" not in os.environ:
+            patches.set_environment("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
+        patches.set_environment("PATH", shell.search_path(directory))
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            patches.on_undo(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        try:
+            return _wait(child, directory, timeout, is_over)
+        except KeyboardInterrupt:
+            return Failure("interrupted")
+        finally:
+            end_processes(directory)
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+def _wait(
+    child: "subprocess.Popen[bytes]", directory: Path, timeout: float, is_over: Callable[[], bool]
+) -> Failure | None:
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return _cause(directory, child.wait(0.2), child.pid)
+        if is_over():
+            return _first_failure(directory)
+    message = (
+        f"the script was still running after {timeout:g} s; if it is only slow, raise --timeout"
     )
-    try:
-        return _cause(directory, ranks, child.wait(timeout))
-    except subprocess.TimeoutExpired:
-        message = (
-            f"the script was still running after {timeout:g} s; if it is only slow, raise --timeout"
-        )
-        return _first_failure(directory, ranks) or Failure(message, _stacks(directory, ranks))
-    except KeyboardInterrupt:
-        return Failure("interrupted")
-    finally:
-        # The launcher first, so that it starts no more. Each rank leads a group with its workers.
-        _kill_group(child.pid)
-        child.wait()
-        for pid in _pids(directory, ranks).values():
-            _kill_group(pid)
-        for stop, handler in zip(stops, handlers, strict=True):
-            signal.signal(stop, handler)
+    return _first_failure(directory) or Failure(message, _stacks(directory))
 
 
-def _kill_group(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already
-        os.killpg(pid, signal.SIGKILL)
+def _first_failure(directory: Path) -> Failure | None:
+    failures = map(load, directory.glob("failure.*"))
+    return min(failures, key=lambda failure: (failure.is_consequence, failure.time), default=None)
 
 
-def _pids(directory: Path, ranks: int) -> dict[int, int]:
-    return {rank: pid for rank in range(ranks) if (pid := load(directory / f"pid.{rank}"))}
-
-
-def _who(rank: int, ranks: int) -> str:
-    return f"rank {rank}" if ranks > 1 else "the script"
-
-
-def _first_failure(directory: Path, ranks: int) -> Failure | None:
-    failures = {rank: f for rank in range(ranks) if (f := load(directory / f"failure.{rank}"))}
-    if not failures:
-        return None
-    rank = min(failures, key=lambda rank: failures[rank].time)
-    prefix = f"rank {rank}: " if ranks > 1 else ""
-    return dataclasses.replace(failures[rank], message=prefix + failures[rank].message)
-
-
-def _cause(directory: Path, ranks: int, status: int) -> Failure | None:
-    statuses = {0: status} if ranks == 1 else load(directory / "statuses") or {}
-    failure = _first_failure(directory, ranks)
-    for rank, code in statuses.items():
-        is_collateral = ranks > 1 and code == -signal.SIGTERM and (failure or len(statuses) > 1)
-        if code == 0 or is_collateral or (directory / f"failure.{rank}").exists():
-            continue
-        how = (
-            f"died of signal {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with status {code}"
-        )
-        return Failure(f"{_who(rank, ranks)} {how}", _stack(directory, rank))
-    if failure is None and status != 0:
-        return Failure(f"the launcher exited with status {status}")
+def _cause(directory: Path, status: int, pid: int) -> Failure | None:
+    failure = _first_failure(directory)
+    if status != 0 and (failure is None or status < 0):
+        return death("the script", status, directory, pid)
     return failure
 
 
-def _stack(directory: Path, rank: int) -> str:
-    path = directory / f"stack.{rank}"
+def death(who: str, status: int, directory: Path, pid: int) -> Failure:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"died of signal {signal.Signals(-status).name}"
+    return Failure(f"{who} {how}", _stack(directory / f"stack.{pid}"))
+
+
+def _stack(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def _stacks(directory: Path, ranks: int) -> str:
-    pids = _pids(directory, ranks)
-    for pid in pids.values():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGUSR1)
+def _stacks(directory: Path) -> str:
+    """Where each rank is, or each process if there are no ranks."""
+    names = {int(path.suffix[1:]): load(path) for path in directory.glob("process.*")}
+    ranks = {pid: name for pid, name in names.items() if name.startswith("rank")}
+    for pid in (names := ranks or names):
+        with contextlib.suppress(psutil.Error):  # it has ended
+            if psutil.Process(pid).environ().get(MARK) == str(directory):
+                os.kill(pid, signal.SIGUSR1)
     time.sleep(0.3)  # for faulthandler to write
-    stacks = {rank: _stack(directory, rank) for rank in pids}
-    return "\n".join(
-        f"Where {_who(r, ranks)} was:\n{stack}" for r, stack in stacks.items() if stack
-    )
+    stacks = sorted((name, _stack(directory / f"stack.{pid}")) for pid, name in names.items())
+    return "\n".join(f"Where {name} was:\n{stack}" for name, stack in stacks if stack)

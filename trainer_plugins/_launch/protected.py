@@ -1,6 +1,7 @@
 """Runs an unedited script with the plugin on, inside its trainers and around them."""
 
 import functools
+import os
 import sys
 
 from .._base.options import DevicePlacementConfig
@@ -9,11 +10,12 @@ from .._findings.ledger import Ledger
 from .._findings.report import Report
 from .._findings.reporter import Reporter
 from .every_trainer import attach_to_every_trainer
+from .keeper import MARK
 
 
 def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate: bool) -> None:
     """Repair what runs until `patches` is undone. With no `config`, only simulate."""
-    if simulate:
+    if simulate and MARK not in os.environ:  # else `check` simulates already
         from .. import simulator
 
         patches.enter(simulator.simulate(as_cuda=True))
@@ -26,8 +28,10 @@ def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: o
     from .._hf.global_patches import accelerate_patches
     from .._repair.policy import Policy
     from .._repair.repairer import Repairer
-    from .._repair.watching.watch import Watch
+    from .._repair.watching.watch import Watch, enclosing_policy
 
+    if enclosing_policy().ledger is not None:  # `check` watches the script already
+        return
     policy = Policy()
     if simulate:
         from ..simulator._state import AS_CUDA

@@ -26,7 +26,9 @@ class Script:
     def find(cls, name: str, arguments: list[str], config_path: str | None) -> "Script":
         """A file if there is one of that name, else TRL's script."""
         if Path(name).is_file():
-            return cls(Path(name).absolute(), arguments, False, config_path, _read(config_path))
+            return cls(
+                Path(name).absolute(), arguments, False, config_path, read_config(config_path)
+            )
         if not name.isidentifier():
             raise ConfigError(f"{name}: no such file")
         return cls.of_trl(name, arguments, config_path)
@@ -45,7 +47,7 @@ class Script:
         parser = argparse.ArgumentParser(prog=name, add_help=False, allow_abbrev=False)
         parser.add_argument("--config", default=config_path)
         options, arguments = parser.parse_known_args(arguments)
-        return cls(scripts[name], arguments, True, options.config, _read(options.config))
+        return cls(scripts[name], arguments, True, options.config, read_config(options.config))
 
     @property
     def config(self) -> DevicePlacementConfig | None:
@@ -66,7 +68,7 @@ class Script:
             runpy.run_path(str(self.path), run_name="__main__")
 
 
-def _read(config_path: str | None) -> ConfigFile:
+def read_config(config_path: str | None) -> ConfigFile:
     return (
         ConfigFile.read(config_path)
         if config_path

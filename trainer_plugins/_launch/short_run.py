@@ -1,158 +1,168 @@
-"""Cuts a script's training to a few steps that leave nothing behind, for `check` and `align`."""
+"""Cuts each `Trainer` to a few steps, for `check` and `align`."""
 
-import hashlib
+import copy
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .._base.notes import note
-from .._base.patching import Patches
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from .coverage import CoverageLog
+from .short_evaluation import evaluate_briefly
 
-
-def silence_trackers(patches: Patches) -> None:
-    patches.set_environment("WANDB_MODE", "disabled")
-    patches.set_environment("HF_HUB_DISABLE_TELEMETRY", "1")
+Method = Callable[..., Any]
 
 
 class ShortRun:
-    """Stand-ins that stop each trainer after `steps`, and have it write into `directory`."""
+    """Stand-ins that stop each `train()` after `steps`. Without `resumes`, each starts afresh."""
 
     def __init__(
-        self, steps: int, directory: Path, adjust_arguments: Callable[[Any], None]
+        self,
+        steps: int,
+        directory: Path,
+        adjust_arguments: Callable[[Any], None],
+        coverage: CoverageLog,
+        *,
+        resumes: bool = False,
     ) -> None:
         self._steps, self._directory, self._adjust_arguments = steps, directory, adjust_arguments
+        self._coverage, self._resumes = coverage, resumes
+        self._steps_to_take, self._last_step = steps, steps
+        self._must_save = False
+        self._saved: set[str] = set()  # the checkpoints that this run has written
 
     def stand_ins(self) -> list[StandIn]:
         trainer = "transformers.trainer:Trainer"
         handler = "transformers.trainer_callback:CallbackHandler"
         return [
             StandIn(CHECK_ARGUMENTS, self._arguments),
-            StandIn(f"{trainer}.__init__", self._construct),
+            StandIn(f"{trainer}.__init__", _construct),
             StandIn(f"{trainer}.train", self._train),
             StandIn(f"{trainer}.evaluation_loop", self._evaluation_loop),
-            StandIn(f"{trainer}.save_model", self._save_model),
-            StandIn(f"{trainer}.push_to_hub", _skip_push),
-            StandIn("transformers.utils.hub:PushToHubMixin.push_to_hub", _skip_push),
             StandIn(f"{handler}.add_callback", _add_callback),
             StandIn(f"{handler}.on_train_begin", self._begin),
             StandIn(f"{handler}.on_step_end", self._end_step),
+            StandIn(f"{handler}.on_save", self._notice_checkpoint),
+            StandIn(
+                "transformers.trainer_callback:ProgressCallback.on_train_begin", self._show_progress
+            ),
             StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
         ]
 
-    def _redirected(self, path: Any) -> str:
-        if Path(path).is_relative_to(self._directory):
-            return str(path)
-        return str(self._directory / hashlib.sha256(str(Path(path)).encode()).hexdigest()[:8])
-
-    def _contain(self, args: Any) -> None:
-        args.output_dir = self._redirected(args.output_dir or "trainer_output")
-        args.report_to, args.push_to_hub = [], False
-
-    def _arguments(self, original: Callable[..., None], args: Any) -> None:
-        self._contain(args)
+    def _arguments(self, original: Method, args: Any) -> None:
+        _contain(args)
         self._adjust_arguments(args)
         original(args)
 
-    def _construct(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
-        if arguments is not None:  # the script may have changed them since it made them
-            self._contain(arguments)
-        original(*args, **kwargs)
-
     def _train(
         self,
-        original: Callable[..., Any],
+        original: Method,
         trainer: Any,
         resume_from_checkpoint: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if resume_from_checkpoint:
+        self._steps_to_take = self._steps
+        checkpoint = resume_from_checkpoint
+        if checkpoint and not self._resumes:
             note("training starts from step 0, not from the checkpoint")
-        return original(trainer, None, *args, **kwargs)
+            checkpoint = None
+        elif checkpoint and (checkpoint is True or os.path.realpath(checkpoint) not in self._saved):
+            checkpoint = self._make_checkpoint(
+                lambda: original(trainer, None, *args, **kwargs), trainer
+            )
+        if checkpoint:
+            self._coverage.update(resumed=True)
+        return original(trainer, checkpoint, *args, **kwargs)
+
+    def _make_checkpoint(self, train: Callable[[], Any], trainer: Any) -> str:
+        """The script's own may be on another machine, or of a model that we have shrunk."""
+        note(
+            "training saves after one step and resumes from that, not from the script's checkpoint"
+        )
+        args, folder = trainer.args, self._directory / f"resume.{len(self._saved)}"
+        settings = args.output_dir, args.load_best_model_at_end, self._coverage.now.planned_steps
+        args.output_dir, args.load_best_model_at_end = str(folder), False
+        self._steps_to_take, self._must_save = 1, True
+        try:
+            train()
+        finally:
+            args.output_dir, args.load_best_model_at_end, planned = settings
+            self._steps_to_take, self._must_save = max(self._steps - 1, 1), False
+        self._coverage.update(planned_steps=planned)
+        trainer.accelerator.wait_for_everyone()
+        return str(folder / "checkpoint-1")
+
+    def _notice_checkpoint(
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
+        return original(handler, args, state, *rest, **kwargs)
 
     def _begin(
-        self, original: Callable[..., Any], handler: Any, args: Any, *rest: Any, **kwargs: Any
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
     ) -> Any:
-        self._contain(args)
+        _contain(args)
         if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
             args.num_total_batches = min(args.num_total_batches, self._steps)
-        return original(handler, args, *rest, **kwargs)
+        self._last_step = min(state.global_step + self._steps_to_take, state.max_steps)
+        self._coverage.update(planned_steps=self._coverage.now.planned_steps + state.max_steps)
+        return original(handler, args, state, *rest, **kwargs)
+
+    def _show_progress(
+        self, original: Method, callback: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        shown = copy.copy(state)
+        shown.max_steps = self._last_step
+        return original(callback, args, shown, *rest, **kwargs)
 
     def _end_step(
-        self,
-        original: Callable[..., Any],
-        handler: Any,
-        args: Any,
-        state: Any,
-        *rest: Any,
-        **kwargs: Any,
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
     ) -> Any:
         control = original(handler, args, state, *rest, **kwargs)
-        if state.global_step >= min(self._steps, state.max_steps):
+        self._coverage.update(steps=self._coverage.now.steps + 1)
+        if state.global_step >= self._last_step:
             evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
             control.should_training_stop = control.should_log = True
             # The "epoch" strategies fire by themselves, since stopping ends the epoch.
             control.should_evaluate |= evaluation == "steps"
-            control.should_save |= args.save_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps" or self._must_save
         return control
 
     def _evaluation_loop(
         self,
-        original: Callable[..., Any],
+        original: Method,
         trainer: Any,
-        dataloader: Any,
+        loader: Any,
         description: str,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if description != "Prediction":  # a script uses every row of what predict() returns
-            dataloader = _FirstBatches(dataloader, self._steps)
-        return original(trainer, dataloader, description, *args, **kwargs)
-
-    def _save_model(
-        self,
-        original: Callable[..., Any],
-        trainer: Any,
-        output_dir: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        redirected = self._redirected(output_dir or trainer.args.output_dir)
-        if output_dir and redirected != str(output_dir):
-            note(f"save_model() writes to a temporary folder, not to {output_dir}")
-        return original(trainer, redirected, *args, **kwargs)
+        self._coverage.update(evaluated=True)
+        if description == "Prediction":  # a script uses every row of what predict() returns
+            return original(trainer, loader, description, *args, **kwargs)
+        return evaluate_briefly(
+            trainer,
+            loader,
+            self._steps,
+            lambda short: original(trainer, short, description, *args, **kwargs),
+        )
 
 
-class _FirstBatches:
-    def __init__(self, loader: Any, count: int) -> None:
-        self._loader, self._count = loader, count
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return min(len(self._loader), self._count)
-
-    def __iter__(self) -> Iterator[Any]:
-        for number, batch in enumerate(self._loader, start=1):
-            is_cut = number == self._count and not getattr(self._loader, "end_of_dataloader", False)
-            if is_cut:  # batch_eval_metrics finishes on the last batch
-                self._loader.end_of_dataloader, self._loader.remainder = True, 0
-            yield batch
-            if is_cut:
-                if hasattr(self._loader, "end"):
-                    self._loader.end()
-                return
+def _contain(args: Any) -> None:
+    args.report_to, args.push_to_hub, args.eval_delay = [], False, 0
 
 
-def _skip_push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    note("push_to_hub() is skipped")
+def _construct(original: Method, *args: Any, **kwargs: Any) -> None:
+    arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
+    if arguments is not None:  # the script may have changed them since it made them
+        _contain(arguments)
+    original(*args, **kwargs)
 
 
-def _add_callback(original: Callable[..., None], handler: Any, callback: Any) -> None:
+def _add_callback(original: Method, handler: Any, callback: Any) -> None:
     cls = callback if isinstance(callback, type) else type(callback)
     if cls.__module__.startswith("transformers.integrations"):
         note(f"{cls.__name__} is left out")
@@ -160,7 +170,7 @@ def _add_callback(original: Callable[..., None], handler: Any, callback: Any) ->
         original(handler, callback)
 
 
-def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _construct_accelerator(original: Method, *args: Any, **kwargs: Any) -> None:
     if kwargs.pop("log_with", None):
         note("accelerate's trackers are off")
     original(*args, **kwargs)

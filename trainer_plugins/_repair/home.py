@@ -31,8 +31,8 @@ def device_outside_a_trainer(call: Call, default_type: str | None) -> torch.devi
     device_type = used[0].type if used else default_type
     if device_type is None or device_type == "meta":
         return torch.device("cpu")
-    if chosen is not None and chosen.type == device_type and chosen.index is not None:
-        return chosen  # type: ignore[no-any-return]
+    if chosen is not None and chosen.type != "cpu" and chosen.index is not None:
+        return torch.device(device_type, chosen.index)
     if len(used) == 1:
         return used[0]
     current, index = current_device(device_type), local_rank() or 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._base.frames import is_stock
+from .._base.frames import frames, is_stock
 from .._base.groups import is_distributed
 from .._base.options import DevicePlacementConfig
 from .._findings.errors import mismatch_error
@@ -29,6 +29,8 @@ from .watching import trust
 # A line that runs under checkpoint() or in a custom Function runs again, or has a counterpart, in
 # backward. After a repair there, backward must be watched too.
 _REPLAYING_FILES = (os.path.join("utils", "checkpoint.py"), os.path.join("autograd", "function.py"))
+
+_SAMPLING_FILES = tuple(os.path.join("data", name) for name in ("sampler.py", "dataloader.py"))
 
 
 class Repairer:
@@ -148,9 +150,9 @@ class Repairer:
                 frame = frame.f_back
             self.must_watch_backward = frame is not None
         name = public_name(plan.operation)
-        error_type = (
-            TypeError if plan.operation in rules.ARRAYS else recorded.error_type(plan.operation)
-        )
+        error_type = recorded.error_type(plan.operation)
+        if plan.operation in rules.ARRAYS or plan.kind is Kind.COLLECTIVE:
+            error_type = ValueError if plan.kind is Kind.COLLECTIVE else TypeError
         explanation = functools.partial(explain, call, plan, site)
         self.record(plan.kind, name, site, explanation, refusal, error_type)
 
@@ -198,8 +200,16 @@ class Repairer:
             "make the generator where the numbers are drawn, torch.Generator(tensor.device), "
             "or draw on the generator's device and move the result",
         )
-        refusal = "another generator would give other numbers"
-        self.record(Kind.GENERATOR, name, Site.of_caller(), lambda: explanation, refusal)
+        kind, refusal = Kind.GENERATOR, "another generator would give other numbers"
+        callers = (frame.f_code.co_filename for frame in frames())
+        is_default = not tensors and call.kwargs.get("device") is None
+        if is_default and any(file.endswith(_SAMPLING_FILES) for file in callers):
+            kind = Kind.SETUP
+            explanation = explanation._replace(
+                fix="set_default_device() also applies to a DataLoader's sampler, whose generator "
+                "is on the host. Remove that call, and move the model and each batch with .to()"
+            )
+        self.record(kind, name, Site.of_caller(), lambda: explanation, refusal)
         return call._replace(kwargs=call.kwargs | {"generator": None})  # only `check` gets here
 
     def _pin(self, call: Call) -> Any:

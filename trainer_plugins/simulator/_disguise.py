@@ -14,6 +14,7 @@ from .._base.notes import note
 from .._base.patching import Patches
 from ._backend import private, runtime
 from ._backend.native_hooks import mark_pinned
+from ._faults import notice, noticing
 from ._state import NAME, machine
 
 _RUNTIME_NAMES = """
@@ -27,7 +28,7 @@ _RUNTIME_NAMES = """
     set_stream is_current_stream_capturing utilization set_sync_debug_mode
 """
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
-_TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
+_TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__get__  # type: ignore[attr-defined]
 
 
 def translate(device: Any) -> Any:
@@ -39,23 +40,52 @@ def translate(device: Any) -> Any:
     return device
 
 
+def disguised(device: torch.device) -> torch.device:
+    return torch.device("cuda", device.index) if device.type == NAME else device
+
+
 class _Disguise(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
-        if len(args) > 1 and getattr(func, "__name__", "") in ("to", "_parse_to", "type"):
+        if len(args) > 1 and (
+            getattr(func, "__name__", "") in ("to", "_parse_to", "type")
+            or type(args[-1]) is torch.device
+        ):
             if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
                 return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
-            args = tuple(map(translate, args))
-        if not kwargs:
-            return func(*args)
-        if "device" in kwargs and func is not torch.device:
-            kwargs = kwargs | {"device": translate(kwargs["device"])}
-        if kwargs.get("pin_memory"):
-            return mark_pinned(func(*args, **kwargs | {"pin_memory": False}))
-        return func(*args, **kwargs)
+            args = tuple(translate(_real_type(arg)) for arg in args)
+        try:
+            if not kwargs:
+                return func(*args)
+            if "device" in kwargs and func is not torch.device:
+                kwargs = kwargs | {"device": translate(kwargs["device"])}
+            if kwargs.get("pin_memory"):
+                return mark_pinned(func(*args, **kwargs | {"pin_memory": False}))
+            return func(*args, **kwargs)
+        except Exception as error:
+            notice(error, (*args, *(kwargs or {}).values()))
+            raise
+
+
+def _device_of(tensor: torch.Tensor) -> torch.device:
+    with private.without_modes():
+        device: torch.device = _DEVICE(tensor)
+    if device.type != NAME:
+        return device
+    caller = sys._getframe(1)
+    if caller.f_code.co_name == "device" and caller.f_back:  # a subclass's own property
+        caller = caller.f_back
+    knows = caller.f_globals.get("__name__", "").startswith(("torch.", "trainer_plugins."))
+    return device if knows else torch.device("cuda", device.index)
+
+
+def _current_accelerator(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    device = original(*args, **kwargs)
+    is_torch = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+    return device if is_torch or device is None else disguised(device)
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
@@ -97,7 +127,7 @@ def _autocast_query(original: Callable[..., Any], device_type: str = "cuda") -> 
 def _set_default_tensor_type(original: Callable[[Any], None], t: Any) -> None:
     legacy = _LEGACY_TYPE.search(str(t))
     torch.set_default_device("cuda" if legacy else None)
-    original(getattr(torch, legacy[1]) if legacy else t)
+    original(_real_type(getattr(torch, legacy[1]) if legacy else t))
 
 
 def _restore_location(original: Callable[..., Any], storage: Any, location: str) -> Any:
@@ -122,6 +152,25 @@ class _LegacyType(type):
         )
 
 
+class _HostType(type):
+    """Stands in for torch.LongTensor and its kin, whose refusals no torch function mode sees."""
+
+    real: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return noticing(cls.real, *args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+
+def _real_type(value: Any) -> Any:
+    return value.real if type(value) is _HostType else value
+
+
 _DISGUISE = _Disguise()
 
 
@@ -140,11 +189,16 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)
     is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
     patches.set(torch.Tensor, "is_cuda", is_cuda)
+    patches.set(torch.Tensor, "device", property(_device_of))
+    patches.wrap(torch.accelerator, "current_accelerator", _current_accelerator)
+    private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)
     for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
         legacy_type = _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"})
         patches.set(torch.cuda, legacy_type.__name__, legacy_type)
+        members = {"__module__": "torch", "real": getattr(torch, legacy_type.__name__)}
+        patches.set(torch, legacy_type.__name__, _HostType(legacy_type.__name__, (), members))
 
     patches.wrap(torch.autocast, "__init__", _translating("device_type", 1, type_only=True))
     patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
@@ -172,7 +226,7 @@ def _compile_nothing(
 
 def _backward_in_disguise(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _DISGUISE:
-        return run(*args, **kwargs)
+        return noticing(run, *args, **kwargs)
 
 
 def _construct_ddp(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

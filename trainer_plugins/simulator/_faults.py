@@ -1,9 +1,11 @@
 """Tells listeners what the simulator refuses, at the moment and in the thread where it happens."""
 
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
+from typing import Any, Protocol
 
 import torch
 
@@ -26,10 +28,21 @@ class Fault:
     error: Exception
 
 
-_listeners: list[Callable[[Fault], None]] = []  # a forked worker inherits them
+class Listener(Protocol):
+    def refused(self, fault: Fault) -> None:
+        """The simulator is about to raise CUDA's error."""
+
+    def failed(self, error: Exception, arguments: tuple[Any, ...]) -> None:
+        """A torch call with these arguments has raised, for whatever reason."""
+
+    def waiting(self, operation: str) -> contextlib.AbstractContextManager[None]:
+        """This rank waits for others inside the context."""
 
 
-def listen(patches: Patches, listener: Callable[[Fault], None]) -> None:
+_listeners: list[Listener] = []  # a forked worker inherits them
+
+
+def listen(patches: Patches, listener: Listener) -> None:
     _listeners.append(listener)
     patches.on_undo(_listeners.remove, listener)
 
@@ -41,10 +54,33 @@ def refusal(
     *,
     kind: Kind = Kind.OPERATION,
     fix: str = ONE_DEVICE,
-) -> SimulatedCudaError:
+    error_type: type[Exception] = SimulatedCudaError,
+) -> Exception:
     """Report a fault, and return the error to raise."""
-    error = SimulatedCudaError(message)
+    error = error_type(message)
     described = [describe(*operand) for operand in list(operands)[:MAX_OPERANDS]]
     for listener in _listeners:
-        listener(Fault(kind, operator, described, fix, sys._getframe(1), error))
+        listener.refused(Fault(kind, operator, described, fix, sys._getframe(1), error))
     return error
+
+
+def notice(error: Exception, arguments: tuple[Any, ...]) -> None:
+    for listener in _listeners:
+        listener.failed(error, arguments)
+
+
+def noticing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and show listeners its error before the script can swallow it."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        notice(error, (*args, *kwargs.values()))
+        raise
+
+
+@contextlib.contextmanager
+def waiting(operation: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for listener in _listeners:
+            stack.enter_context(listener.waiting(operation))
+        yield

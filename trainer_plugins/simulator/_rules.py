@@ -1,26 +1,25 @@
-"""What CUDA refuses, and where it makes the host wait."""
+"""What CUDA refuses, as `tools/sweep` recorded it, and where it makes the host wait."""
 
+import functools
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._findings.finding import Kind
 from ._faults import refusal
 
 Operand = tuple[str, torch.Tensor]  # the argument's name in the operator's schema, and a tensor
 
 INDEXING = {"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}
 
-# A 0-dim host tensor is not a scalar to these.
-_NO_SCALARS = {
-    *("cat", "stack", "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),
-    *("gather", "scatter", "scatter_add", "scatter_reduce", "take", "put", "masked_scatter"),
-    *("index_select", "index_add", "index_copy", "index_reduce", "index_fill", "masked_select"),
-    *("nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy"),
-    *("searchsorted", "bucketize", "equal", "isin"),
-}
-# Arguments that may be on any device.
-_ANYWHERE = {"fill": "value", "index_fill": "value", "bernoulli": "p", "_ctc_loss": "targets"}
+FILE = Path(__file__).with_suffix(".json")
+# Where one operand may be while the rest are on a device, and the reverse.
+HOST, OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE = "host", "other device", "only one on a device"
+# Arguments that may be on any device, of operators that hollow CUDA cannot be asked about.
+_ANYWHERE = {"_ctc_loss": "targets", "bernoulli": "p", "_fused_adam": "lr", "_fused_adamw": "lr"}
 # The host needs their result to go on: a value, or the shape of the output.
 _SYNCING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
@@ -28,37 +27,70 @@ _SYNCING = {
 }
 
 
+@functools.cache
+def _recording() -> Any:
+    return json.loads(FILE.read_bytes())
+
+
+def label(name: str, tensor: torch.Tensor) -> str:
+    return name if tensor.dim() else f"{name}()"
+
+
 def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> torch.device | None:
     """The device that runs `op`, which is named without its overload or trailing underscore."""
-    if op in INDEXING:
-        operands = _without_legal_indices(op, operands)
-    elif op == "masked_fill" and operands[0][1].device != operands[1][1].device:
+    devices = {tensor.device for _, tensor in operands}
+    if len(devices) < 2:
+        return next(iter(devices), None)
+    checked = (
+        _without_legal_indices(op, operands) if op in INDEXING else _checked(op, operands, written)
+    )
+    found = list(dict.fromkeys(tensor.device for _, tensor in checked))
+    if len(found) > 1:
         raise refusal(
-            "expected self and mask to be on the same device, but got mask on "
-            f"{operands[1][1].device} and self on {operands[0][1].device}",
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{found[0]} and {found[1]}!",
             op,
             operands,
         )
-    elif op in ("masked_fill", "where") and not any(t.is_cpu and t.dim() for _, t in operands):
-        scalars = ("value",) if op == "masked_fill" else ("self", "other")
-        if not operands[0][1].is_cpu or op == "where":  # these come from any device
-            operands = [(n, t) for n, t in operands if t.dim() or n not in scalars]
-    elif op == "_fused_adamw" or op == "_fused_adam":
-        operands = [operand for operand in operands if operand[0] != "lr"]
-    found = None
-    for name, tensor in operands:
-        is_scalar = tensor.is_cpu and tensor.dim() == 0 and name not in written
-        if (is_scalar and op not in _NO_SCALARS) or name == _ANYWHERE.get(op):
-            continue
-        if found is not None and tensor.device != found:
-            raise refusal(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{found} and {tensor.device}!",
-                op,
-                operands,
+    return found[0] if found else next(t.device for _, t in operands if not t.is_cpu)
+
+
+def _checked(op: str, operands: list[Operand], written: frozenset[str]) -> list[Operand]:
+    """The operands whose device matters."""
+    recorded = _recording()["places"].get(op, {})
+
+    def may_stray(name: str, tensor: torch.Tensor, from_device: str) -> bool:
+        if name in written:
+            return False
+        places = recorded.get(label(name, tensor), () if tensor.dim() else (HOST,))
+        return (HOST if tensor.is_cpu else from_device) in places or name == _ANYWHERE.get(op)
+
+    for from_device in (OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE):
+        checked = [operand for operand in operands if not may_stray(*operand, from_device)]
+        if not checked or not all(tensor.is_cpu for _, tensor in checked):
+            break
+    return checked
+
+
+def dtype_signature(operands: list[Operand], written: frozenset[str]) -> str:
+    inputs = (operand for operand in operands if operand[0] == "self" or operand[0] not in written)
+    return " ".join(dict.fromkeys(f"{name}:{str(t.dtype)[6:]}" for name, t in inputs))
+
+
+def result_dtypes(
+    op: str, operands: list[Operand], written: frozenset[str]
+) -> list[torch.dtype] | None:
+    """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
+    answers = _recording()["dtypes"].get(op)
+    answer = answers and answers.get(dtype_signature(operands, written))
+    if isinstance(answer, str):
+        fix = "cast the operands to one dtype, or run the line under torch.autocast"
+        if "not implemented" in answer or "not supported" in answer:
+            fix = (
+                "CUDA has no kernel for this dtype: compute with .float(), and cast the result back"
             )
-        found = tensor.device
-    return found
+        raise refusal(answer, op, operands, kind=Kind.DTYPE, fix=fix)
+    return [getattr(torch, name) for name in answer] if answer else None
 
 
 def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:

@@ -16,9 +16,11 @@ from ._backend import private, runtime
 from ._backend.autocast import register_autocast
 from ._backend.collectives import register_backends, stand_in_for_nccl
 from ._backend.custom_kernels import register_all
+from ._backend.data_parallel import stand_in_for_peer_copies
+from ._backend.ddp import stand_in_for_the_reducer
 from ._backend.memory import route_around_the_allocator
 from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
-from ._disguise import disguise_as_cuda
+from ._disguise import disguise_as_cuda, disguised
 from ._stand_ins import ALWAYS, UNDER_DISGUISE, prepare_libraries
 from ._state import NAME, SimulatorError, counts, machine
 
@@ -32,7 +34,7 @@ def _register() -> None:
     register_autocast()
     register_backends()
     route_around_the_allocator(Patches())
-    os.register_at_fork(after_in_child=lambda: setattr(machine, "forked", machine.devices > 0))
+    os.register_at_fork(after_in_child=lambda: setattr(machine, "forked", machine.is_initialised))
 
 
 @contextlib.contextmanager
@@ -43,7 +45,8 @@ def simulate(*, devices: int = 2, as_cuda: bool = False) -> Iterator[torch.devic
     collectives follow NCCL's rules. With `as_cuda`, code that names CUDA gets these devices.
     """
     with Patches() as patches:
-        yield switch_on(patches, devices, as_cuda, UNDER_DISGUISE if as_cuda else ALWAYS)
+        device = switch_on(patches, devices, as_cuda, UNDER_DISGUISE if as_cuda else ALWAYS)
+        yield disguised(device) if as_cuda else device
 
 
 def switch_on(
@@ -57,15 +60,18 @@ def switch_on(
     _register()
     patches.set(machine, "devices", max(devices, local_world_size()))
     machine.current = 0
+    patches.on_undo(setattr, machine, "is_initialised", False)
     device = torch.device(NAME, max(local_rank() or 0, 0))
     counts.reset()
     say_each_note_once(patches)
     stand_in_for_native_hooks(patches)
     stand_in_for_nccl(patches)
+    stand_in_for_the_reducer(patches)
+    stand_in_for_peer_copies(patches)
     if as_cuda:
         disguise_as_cuda(patches)
     else:
         accept_pinning_in_factories(patches)
-    prepare_libraries(patches, device)
+    prepare_libraries(patches, disguised(device) if as_cuda else device)
     stand_ins.install(patches, library_stand_ins)
     return device

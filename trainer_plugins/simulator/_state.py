@@ -1,6 +1,7 @@
 """What the simulated devices remember."""
 
 import dataclasses
+import threading
 
 NAME = "sim"
 AS_CUDA = {NAME: "cuda"}  # how findings name the devices under the disguise
@@ -33,11 +34,20 @@ class Counts:
             setattr(self, field.name, 0)
 
 
-@dataclasses.dataclass
 class _Machine:
-    devices: int = 0  # none outside simulate(), so that the process looks as it did before
-    current: int = 0
-    forked: bool = False
+    devices = 0  # none outside simulate(), so that the process looks as it did before
+    is_initialised = forked = False
+    offers_data_parallel = False  # whether Trainer may see more than one device
+    shards = False  # DDP stands in for DeepSpeed or FSDP, which have fewer rules
+    _thread = threading.local()
+
+    @property
+    def current(self) -> int:
+        return getattr(self._thread, "device", 0)
+
+    @current.setter
+    def current(self, index: int) -> None:
+        self._thread.device = index
 
 
 counts = Counts()

@@ -1,82 +1,134 @@
 """Stores findings as they occur, so that a crash, a hang or a forked worker loses none."""
 
+import contextlib
+import itertools
 import os
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..._base.frames import package_of
+from ..._base.frames import frames, package_of
+from ..._base.ranks import own_ranks, rank
 from ..._findings.finding import Finding
-from ..._findings.ledger import Explanation, finding_at
+from ..._findings.ledger import Explanation, finding_at, rename_devices
 from ..._findings.report import Report
 from ..._findings.site import Site
+from . import diagnose, hang
+from .evidence import Evidence
 
 if TYPE_CHECKING:
-    from ..._repair.policy import Policy
     from ...simulator._faults import Fault
 
 _NOT_LIBRARIES = (None, "python", "trainer_plugins")
 
 
-def stored_findings(directory: Path) -> Report:
-    """The findings of all ranks, workers and threads: first the repaired ones."""
-    report = Report()
-    for path in (*sorted(directory.glob("repairs.*")), *sorted(directory.glob("faults.*"))):
-        for finding in Report._load(path).findings:
-            report._add(finding)
-    return report
+def stored_findings(directory: Path) -> list[Finding]:
+    """Those of all processes and threads, by rank and then in order."""
+    return [f for path in sorted(directory.glob("finding.*")) for f in Report._load(path).findings]
 
 
 class FaultLog:
-    """Listens to the simulator. Each thread of each process has a file, so none needs a lock."""
+    """Listens to the simulator. Each finding has a file, so no process needs a lock."""
 
-    def __init__(self, directory: Path, rank: int, policy: "Policy") -> None:
-        self._directory, self._rank, self._policy = directory, rank, policy
-        self._reports: dict[Path, Report] = defaultdict(Report)
-        self._errors: dict[int, list[Exception]] = defaultdict(list)  # by the finding's id
-        self.fatal: Finding | None = None  # the one that ended the run
+    def __init__(self, directory: Path, device_names: Mapping[str, str]) -> None:
+        self._directory, self._device_names = directory, device_names
+        self._faults, self._lock = Report(), threading.RLock()
+        self._numbers = itertools.count()
+        self._files: dict[
+            int, tuple[Finding, Path, int]
+        ] = {}  # by id, with the process that made it
+        self._errors: dict[int, list[BaseException]] = defaultdict(list)  # by the finding's id
+        self._by_text: dict[str, Finding] = {}
 
-    def _own_path(self) -> Path:
-        return self._directory / f"faults.{self._rank}.{os.getpid()}.{threading.get_ident()}"
+    def store(self, finding: Finding) -> None:
+        name = f"finding.{rank():05}.{os.getpid():08}.{next(self._numbers):08}"
+        _, path, _ = self._files.setdefault(
+            id(finding), (finding, self._directory / name, os.getpid())
+        )
+        alone = Report()
+        alone._add(finding)
+        alone.save(path)
 
-    def __call__(self, fault: "Fault") -> None:
+    def refused(self, fault: "Fault") -> None:
         words = Explanation(str(fault.error), fault.operands, fault.fix)
-        words = words.renaming_devices(self._policy.device_names)
+        words = words.renaming_devices(self._device_names)
         site = Site.of_caller(fault.frame)
-        finding = self.add(finding_at(site, fault.kind, fault.operator, words, repaired=False))
-        self._errors[id(finding)][1:] = [fault.error]  # the first and the last: each holds frames
+        self._add(finding_at(site, fault.kind, fault.operator, words, repaired=False), fault.error)
 
-    def add(self, finding: Finding) -> Finding:
-        path = self._own_path()
-        held = self._reports[path]._add(finding)
-        self._reports[path].save(path)
+    def failed(self, error: Exception, arguments: tuple[Any, ...]) -> None:
+        from ..._repair.call import Call
+        from ..._torch_compat import without_modes
+
+        if not any(error is known for errors in self._errors.values() for known in errors):
+            with without_modes():
+                tensors = list(Call(print, arguments, {}).tensors().values())
+                self._diagnose(
+                    Evidence(error, self._text(error), tensors, list(frames(sys._getframe(2))))
+                )
+
+    def waiting(self, operation: str) -> contextlib.AbstractContextManager[None]:
+        return hang.leaving_word(self._directory, operation)
+
+    def _text(self, error: BaseException) -> str:
+        return rename_devices(str(error), self._device_names)
+
+    def _diagnose(self, evidence: Evidence) -> Finding | None:
+        if (diagnosis := diagnose(evidence)) is None:
+            return None
+        kind, words = diagnosis[0], diagnosis[1].renaming_devices(self._device_names)
+        blank = Finding(
+            kind.value, "", 0, "unknown", 1, words.fix, words.problem, "", "", words.operands, False
+        )
+        blank.ranks = own_ranks()
+        return self._add(evidence.located(blank), evidence.error)
+
+    def _add(self, finding: Finding, error: BaseException) -> Finding:
+        with self._lock:
+            held = self._by_text[self._text(error)] = self._faults._add(finding)
+            self._errors[id(held)][1:] = [error]  # the first and the last: each holds frames
+            self.store(held)
         return held
 
-    def findings(self) -> list[Finding]:
-        """This rank's, from its workers too."""
-        paths = self._directory.glob(f"faults.{self._rank}.*")
-        return [finding for path in paths for finding in Report._load(path).findings]
+    def explain_fatal(self, error: BaseException) -> Finding | None:
+        """The finding behind the error that ends the script, which may quote a thread's or worker's."""
+        text = self._text(error)
+        known = next(
+            (f for quoted, f in reversed(self._by_text.items()) if quoted and quoted in text), None
+        )
+        if known is not None and "Traceback of TorchScript" in text:
+            self._withdraw(known)  # the simulator saw only the Python line that called it
+            known = self._add(Evidence(error, text, None).located(known), error)
+        if known is not None:
+            self._errors[id(known)].clear()  # whoever caught it on the way has not handled it
+            return known
+        of_a_child = (
+            f for f in stored_findings(self._directory) if not f.repaired and f.problem in text
+        )
+        if found := next(of_a_child, None) or self._diagnose(Evidence(error, text, None)):
+            self._errors[id(found)].clear()
+        return found
 
-    def withdraw(self, is_void: Callable[[Finding], bool]) -> None:
-        """Take back some of this thread's findings."""
-        path, kept = self._own_path(), Report()
-        for finding in self._reports[path].findings:
-            if not is_void(finding):
-                kept._add(finding)
-        self._reports[path] = kept
-        kept.save(path)
+    def _withdraw(self, finding: Finding) -> None:
+        self._files.pop(id(finding))[1].unlink()
 
-    def was_handled_by_a_library(self, finding: Finding) -> bool:
+    def finish(self) -> None:
+        """Store the final counts, and take back what a library has dealt with."""
+        for finding, _, process in list(self._files.values()):
+            if process != os.getpid():  # a forked child has inherited it
+                continue
+            if self._was_handled_by_a_library(finding):
+                self._withdraw(finding)
+            else:
+                self.store(finding)
+
+    def _was_handled_by_a_library(self, finding: Finding) -> bool:
         """A library that tries an operation and falls back does the same on a GPU."""
         # The traceback of a caught error starts at the frame that caught it.
         catchers = [error.__traceback__ for error in self._errors[id(finding)]]
-        return (
-            finding != self.fatal
-            and bool(catchers)
-            and all(
-                catcher and package_of(catcher.tb_frame.f_code.co_filename) not in _NOT_LIBRARIES
-                for catcher in catchers
-            )
+        return bool(catchers) and all(
+            catcher and package_of(catcher.tb_frame.f_code.co_filename) not in _NOT_LIBRARIES
+            for catcher in catchers
         )

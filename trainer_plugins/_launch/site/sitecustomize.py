@@ -16,12 +16,13 @@ def _run_the_hidden_one() -> None:
 
 
 def _join_the_job() -> None:
-    if importlib.util.find_spec("trainer_plugins") is None:
-        print(f"trainer-plugins: {sys.executable} lacks the package: not covered", file=sys.stderr)
-        return
-    from trainer_plugins._launch.inherited import join
+    if importlib.util.find_spec("trainer_plugins") is not None:
+        from trainer_plugins._launch.inherited import join
 
-    join()
+        join()
+    elif importlib.util.find_spec("torch") is not None:  # it would train for real, and unseen
+        print(f"trainer-plugins: install the package for {sys.executable} too", file=sys.stderr)
+        os._exit(2)
 
 
 _run_the_hidden_one()

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.patching import Patches
 from ..._base.ranks import local_rank
 from ..._findings.finding import Kind
-from .._faults import refusal
+from .._faults import refusal, waiting
 from .._state import NAME, machine
 from . import private
+from .meeting import meet
 from .memory import on_host
 
 BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
@@ -40,9 +40,9 @@ class _Group(_ProcessGroup):
     def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def _lower(self, operator: str, value: Any) -> Any:
+    def _lower(self, operator: str, value: Any, depth: int = 0) -> Any:
         if isinstance(value, list):
-            return [self._lower(operator, item) for item in value]
+            return [self._lower(operator, item, depth + 1) for item in value]
         if not isinstance(value, torch.Tensor):
             return value
         refuse = functools.partial(
@@ -57,6 +57,16 @@ class _Group(_ProcessGroup):
                 fix="give each rank its own device: use accelerator.device or LOCAL_RANK, not a "
                 "fixed index",
             )
+        # NCCL copies the items of a list of outputs, and takes any dense layout between two ranks.
+        is_exempt = (
+            depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu or value.is_sparse
+        )
+        if not (is_exempt or value.is_contiguous() or _is_channels_last(value)):
+            raise refuse(
+                "Tensors must be contiguous",
+                fix="NCCL takes no strided view, though gloo does: pass tensor.contiguous()",
+                error_type=ValueError,
+            )
         return on_host(value)
 
     def _start(self, method: str, *args: Any) -> Any:
@@ -64,7 +74,11 @@ class _Group(_ProcessGroup):
             return getattr(self._gloo, method)(*self._lower(method, list(args)))
 
     def _run(self, method: str, *args: Any) -> Any:
-        self._start(method, *args).wait()
+        with private.without_modes():
+            lowered = self._lower(method, list(args))
+            with waiting(method):
+                meet(self._gloo, method, lowered)
+                getattr(self._gloo, method)(*lowered).wait()
         return private.finished_work(args[0] if args else None)
 
     def barrier(self, opts: Any = None) -> Any:
@@ -100,7 +114,7 @@ class _Group(_ProcessGroup):
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any) -> Any:
         with private.without_modes():
-            total = tensor.detach().clone()
+            total = tensor.detach().clone(memory_format=torch.contiguous_format)
             self.allreduce([total], opts.reduceOp)
             self._lower("reduce_scatter", output).copy_(
                 on_host(total).view(self.size(), *output.shape)[self.rank()]
@@ -147,6 +161,11 @@ for _alias, _method in {  # torch 2.13 renamed these
     setattr(_Group, _alias, getattr(_Group, _method))
 
 
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.dim() in layouts and tensor.is_contiguous(memory_format=layouts[tensor.dim()])
+
+
 class _MixedGroup(_Group):
     takes_host_tensors = True
 
@@ -166,7 +185,13 @@ def stand_in_for_nccl(patches: Patches) -> None:
     patches.wrap(dist, "new_group", _with_our_backend)
     patches.set(dist, "is_nccl_available", lambda: True)
     private.send_objects_from(patches, _object_device)
-    patches.wrap(DistributedDataParallel, "__init__", _construct_ddp)
+    for name in ("send", "recv"):
+        patches.wrap(dist, name, functools.partial(_blocking, name))
+
+
+def _blocking(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with waiting(name):
+        return original(*args, **kwargs)
 
 
 def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -184,32 +209,3 @@ def _object_device(original: Callable[..., Any], group: Any = None) -> Any:
     if isinstance(ours := group or dist.group.WORLD, _Group):
         return torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, _own_device())
     return original(group)
-
-
-def _construct_ddp(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
-    """DDP's search for unused parameters pins memory in C++, so make all of them used instead."""
-    call = inspect.signature(original).bind(ddp, *args, **kwargs)
-    is_ours = isinstance(call.arguments.get("process_group") or dist.group.WORLD, _Group)
-    options = ("find_unused_parameters", "static_graph") if is_ours else ()
-    searches = [call.arguments.pop(name, False) for name in options]
-    original(*call.args, **call.kwargs)
-    if any(searches):
-        ddp.register_forward_hook(_tie_parameters_to_output)
-
-
-def _tie_parameters_to_output(ddp: Any, args: Any, output: Any) -> Any:
-    parameters = [p for p in ddp.parameters() if p.requires_grad]
-    return private.map_tensors(
-        lambda t: _Tie.apply(t, *parameters) if t.requires_grad else t, output
-    )
-
-
-class _Tie(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.parameters = parameters
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return gradient, *map(torch.zeros_like, ctx.parameters)

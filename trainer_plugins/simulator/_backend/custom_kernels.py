@@ -74,8 +74,12 @@ def _attention(
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
         real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
         hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
-        if len(hosts) < len(tensors) or not private.picks_flash_attention(
-            *hosts, dropout_p=dropout, is_causal=is_causal, **options
+        if (
+            len(hosts) < len(tensors)
+            or query.dim() != 4
+            or not private.picks_flash_attention(
+                *hosts, dropout_p=dropout, is_causal=is_causal, **options
+            )
         ):
             stock = aten.scaled_dot_product_attention.default.decompose
             return stock(query, key, value, mask, dropout, is_causal, **options)

@@ -1,6 +1,7 @@
 """Runs each operator with the CPU's kernel, after CUDA's checks."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from . import private
 from .memory import HOST, on_device, on_host, rebind, resolve
 from .private import Operator, aten
 from .runtime import require_device_generator
+from .widening import run_widened
 
 # These touch only a tensor's description, so the host's kernel can take a device tensor as it is.
 _METADATA = {
@@ -33,6 +35,8 @@ _METADATA = {
 }
 # torch would split these up in a way that only it knows for an unknown device.
 _WHOLE = ("convolution", "convolution_backward")
+
+_NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 
 
 class _Kernel:
@@ -62,10 +66,21 @@ class _Kernel:
                 if type(number := host_args[position]) in (bool, int, float, complex):
                     dtype = torch.result_type(call.operands[0][1], number)
                     host_args[position] = torch.tensor(number, dtype=dtype)
-            result = self.op(*host_args, **host_kwargs)
+            result = self._compute(call.operands, host_args, host_kwargs)
             if self.written:
                 call.follow_resizes(self.written)
             return call.lift(result, device)
+
+    def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
+        dtypes = _rules.result_dtypes(self.name, operands, self.written)
+        if dtypes is None:
+            try:
+                return self.op(*args, **kwargs)
+            except RuntimeError as error:  # raised before the kernel has read or drawn anything
+                if not _NO_HALF_KERNEL.search(str(error)):
+                    raise
+        arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        return run_widened(self.op, arguments, self.written, dtypes)
 
 
 class _Call:

@@ -28,6 +28,7 @@ def resolve(device: torch.device) -> torch.device:
             f"invalid device ordinal: device {index} was asked for, but {machine.devices} are "
             "simulated. Simulate more with `devices=` or `--devices`."
         )
+    machine.is_initialised = True
     return torch.device(NAME, index)
 
 

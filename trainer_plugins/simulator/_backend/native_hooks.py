@@ -9,8 +9,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._findings.finding import Kind
-from .._faults import refusal
-from .._state import NAME
+from .._faults import noticing, refusal
+from .._state import NAME, machine
 from . import private, runtime
 
 
@@ -22,7 +22,7 @@ def stand_in_for_native_hooks(patches: Patches) -> None:
     patches.set(torch.Tensor, "is_pinned", lambda tensor, device=None: "_pinned" in vars(tensor))
     patches.wrap(torch.Tensor, "record_stream", _record_stream)
     patches.wrap(torch, "compile", _compile)
-    patches.set(torch.nn.DataParallel, "forward", _forward_on_first_device)
+    private.wrap_unscaling(patches, _unscale)
 
 
 def accept_pinning_in_factories(patches: Patches) -> None:
@@ -69,6 +69,11 @@ def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any) -> Any:
+    *scales, allow_fp16 = args  # DeepSpeed and FSDP keep float32 copies of float16 weights
+    return noticing(original, scaler, optimizer, *scales, allow_fp16 or machine.shards)
+
+
 def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: Any) -> None:
     if tensor.device.type != NAME:
         original(tensor, stream)
@@ -79,9 +84,3 @@ def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         note("torch.compile runs without Inductor")
         kwargs |= {"backend": "aot_eager", "mode": None, "options": None}
     return original(*args, **kwargs)
-
-
-def _forward_on_first_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
-    note("nn.DataParallel runs on its first device only")
-    args, kwargs = private.map_tensors(lambda t: t.to(parallel.src_device_obj), (args, kwargs))
-    return parallel.module(*args, **kwargs)

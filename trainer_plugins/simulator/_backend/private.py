@@ -111,6 +111,18 @@ def wrap_factory(patches: Patches, name: str, around: Callable[..., Any]) -> Non
     torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
 
 
+def wrap_device_index(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(torch.accelerator, "_get_device_index", around)
+
+
+def forget_copy_streams(patches: Patches) -> None:
+    patches.set(torch.nn.parallel._functions, "_get_stream", lambda device: None)
+
+
+def wrap_unscaling(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(torch.amp.GradScaler, "_unscale_grads_", around)
+
+
 # Operators
 
 
@@ -163,6 +175,10 @@ without_modes: Any = getattr(_C, "DisableTorchFunction", None)
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [x for x in torch.utils._pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
 def identity(generator: torch.Generator) -> int:
@@ -239,6 +255,12 @@ def finished_work(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass is over, and DDP has finished its part."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
 
 
 def send_objects_from(patches: Patches, device_for: Callable[..., Any]) -> None:

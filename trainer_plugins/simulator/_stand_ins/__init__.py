@@ -5,17 +5,22 @@ import functools
 import torch
 
 from ..._base.patching import Patches
-from . import attention, devices, unsupported
+from . import attention, devices, kernels, quantisation, sharding, unsupported
+from .packages import hide_gpu_packages
 from .safe_open import stand_in_for_safe_open
 
 ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
 UNDER_DISGUISE = (*ALWAYS, *unsupported.STAND_INS)
+# These change a job's numbers and its saved weights, so only `check` has them.
+FOR_CHECK = (*sharding.STAND_INS, *kernels.STAND_INS, *ALWAYS, *quantisation.STAND_INS)
 
 
 def prepare_libraries(patches: Patches, device: torch.device) -> None:
     """The changes that are not a wrapped function."""
     patches.set_environment("ACCELERATE_TORCH_DEVICE", str(device))
     patches.set_environment("USE_HUB_KERNELS", "0")  # they reject a device type they do not know
+    if device.type == "cuda":
+        hide_gpu_packages(patches)
     devices.forget_accelerate_state()
     patches.on_undo(devices.forget_accelerate_state)
     patches.when_imported("safetensors", functools.partial(stand_in_for_safe_open, patches))

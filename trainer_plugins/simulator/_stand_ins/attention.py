@@ -11,7 +11,7 @@ from ..._base.upstream import CHOOSE_ATTENTION
 def _simulable(implementation: Any) -> Any:
     if not any(kind in str(implementation) for kind in ("flash", "flex")):
         return implementation
-    note(f"attn_implementation={implementation!r} runs as SDPA")
+    note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
     return "sdpa"
 
 

@@ -11,7 +11,7 @@ from ..._base.ranks import local_rank
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._base.upstream import PREPARE_BACKEND, SHARED_STATE
 from .._backend.collectives import BACKEND
-from .._disguise import translate
+from .._disguise import disguised, translate
 from .._state import NAME, machine
 
 
@@ -47,19 +47,19 @@ def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: 
 
 
 def _as_cuda(accelerator: Any) -> torch.device:
-    device: torch.device = accelerator.state.device
-    return torch.device("cuda", device.index) if device.type == NAME else device
+    return disguised(accelerator.state.device)
 
 
 def _device(original: Callable[[Any], torch.device], args: Any) -> torch.device:
-    chosen = translate(original(args))
+    chosen = original(args)
     if not hasattr(args, "distributed_state") and not args.no_cuda and chosen.type == "cpu":
         return torch.device(NAME, machine.current)  # transformers 4.28 and older choose alone
     return chosen
 
 
 def _gpu_count(original: Callable[[Any], int], args: Any) -> int:
-    return min(original(args), 1)  # with two devices in sight, Trainer would use nn.DataParallel
+    # With two devices in sight, Trainer uses nn.DataParallel. Most scripts never meet that.
+    return original(args) if machine.offers_data_parallel else min(original(args), 1)
 
 
 def _is_supported(original: Callable[[], bool]) -> bool:

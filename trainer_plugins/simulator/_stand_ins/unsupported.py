@@ -1,8 +1,9 @@
 """Libraries that need a real GPU, and so get a message in place of a stack trace."""
 
+import linecache
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,33 @@ from .._state import SimulatorError
 _WAYS_AROUND = {
     "bitsandbytes": "Check the script without quantisation or an 8-bit optimizer",
     "DeepSpeed": "Check the script without its DeepSpeed config; --ranks N runs it under DDP",
-    "vLLM": "Check the script with use_vllm=False",
+    "vLLM": "Check the script with use_vllm=False, or without its own calls of it",
     "Triton": "Check the script with its Triton kernels turned off",
     "liger_kernel": "It is written in Triton: check the script with use_liger_kernel=False",
     "flash_attn": "Ask transformers for it with attn_implementation, which then runs as SDPA",
 }
 
 
+_WITHOUT_A_STAND_IN = (
+    *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
+    *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
+)
+
+
 def _cannot_simulate(name: str) -> SimulatorError:
-    return SimulatorError(f"{name} cannot be simulated: it needs a real GPU. {_WAYS_AROUND[name]}.")
+    way = _WAYS_AROUND.get(name, "Check the script without it")
+    return SimulatorError(f"{name} cannot be simulated: it needs a real GPU. {way}.")
+
+
+def _also_imported(files: Iterable[str], first: str) -> list[str]:
+    """The others that the user's files import, so that one run names them all."""
+    text = "".join(
+        line for file in files if not package_of(file) for line in linecache.getlines(file)
+    )
+    imports = " ".join(re.findall(r"^\s*(?:import\s+[\w., ]+|from\s+\w+)", text, re.MULTILINE))
+    return [
+        n for n in _WITHOUT_A_STAND_IN if n != first and re.search(rf"[ ,]{n}\b", imports, re.I)
+    ]
 
 
 def as_simulator_error(error: BaseException) -> SimulatorError | None:
@@ -30,10 +49,12 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
         return error
     frames = traceback.extract_tb(error.__traceback__)
     packages = {package_of(frame.filename) for frame in frames}
-    for name in _WAYS_AROUND:
-        is_missing = isinstance(error, ImportError) and re.search(rf"\b{name}\b", str(error), re.I)
-        if is_missing or name.lower() in packages:
-            return _cannot_simulate(name)
+    is_lacking = isinstance(error, ImportError) or "the stand-in for" in str(error)
+    for name in (*_WAYS_AROUND, *_WITHOUT_A_STAND_IN):
+        if (is_lacking and re.search(rf"\b{name}\b", str(error), re.I)) or name.lower() in packages:
+            others = _also_imported({frame.filename for frame in frames}, name)
+            more = f" Nor can {', '.join(others)}, which the script imports too." if others else ""
+            return SimulatorError(f"{_cannot_simulate(name)}{more}")
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]
         in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)

@@ -1,0 +1,170 @@
+"""Records CUDA's answers for the operators that reach the simulator's kernels: its rule table."""
+
+import itertools
+import json
+import multiprocessing
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer_plugins._base.patching import Patches
+from trainer_plugins._repair.call import Call
+from trainer_plugins.simulator import _rules, simulate
+from trainer_plugins.simulator._backend import kernels, private
+from trainer_plugins.simulator._backend.memory import on_host
+
+from .placements import PLACES, error_of, placed, spellings, with_scalars
+from .questions import operators, samples
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+OTHERS = (torch.int64, torch.int32, torch.uint8, torch.bool)
+ABOUT_DTYPES = re.compile("not implemented for|scalar type|dtype|Tensor is not supported|type \\(")
+
+
+def collect(path):
+    """Store the calls that the samples make of the simulator. It cannot share a process with CUDA."""
+    found = defaultdict(dict)
+    _rules._recording = lambda: {"places": {}, "dtypes": {}}  # or the old table would hide calls
+
+    def store(original, kernel, *args, **kwargs):
+        call = Call(
+            str(kernel.op),
+            *tree_map_only(torch.Tensor, lambda t: on_host(t).clone(), (args, kwargs)),
+        )
+        shape = tuple((slot.key, t.dim() > 0, t.dtype) for slot, t in call.tensors().items())
+        is_plain = all(t.layout == torch.strided for t in call.tensors().values())
+        if shape and is_plain and kwargs.get("device") is None:
+            known = found[kernel.name].setdefault((call.func, shape), [])
+            known += [call][: 3 - len(known)]
+        return original(kernel, *args, **kwargs)
+
+    with simulate() as device, Patches() as patches:
+        patches.wrap(kernels._Kernel, "__call__", store)
+        for _, info in operators():
+            for sample, function in itertools.product(
+                samples(info, 12), filter(None, spellings(info))
+            ):
+                error_of(Call(function, *sample.arguments(lambda t: t.to(device))))
+    torch.save(
+        {name: [tuple(c) for calls in by.values() for c in calls] for name, by in found.items()},
+        path,
+    )
+
+
+def operands_of(call):
+    names = [name for name, _ in private.signature(call.func)]
+    return {
+        slot: (names[slot.key] if isinstance(slot.key, int) else slot.key, tensor)
+        for slot, tensor in call.tensors().items()
+    }
+
+
+def written_by(call):
+    return frozenset(name for name, is_written in private.signature(call.func) if is_written)
+
+
+def ask_about_places(calls):
+    accepted = {}
+    for call in (variant for seen in calls for variant in with_scalars(seen)):
+        if len(call.tensors()) > 1 and not error_of(placed(call)):
+            for slot, (name, tensor) in operands_of(call).items():
+                if name not in written_by(call):
+                    places = {
+                        p
+                        for p, devices in PLACES.items()
+                        if not error_of(placed(call, slot, *devices))
+                    }
+                    label = _rules.label(name, tensor)
+                    accepted[label] = accepted.get(label, places) & places
+    return {
+        k: sorted(v) for k, v in accepted.items() if v != ({_rules.HOST} if "()" in k else set())
+    }
+
+
+def with_other_dtypes(call):
+    """All values in each dtype, and each float operand in another precision than the rest."""
+    tensors = call.tensors()
+    values = [s for s, t in tensors.items() if t.is_floating_point()] or list(tensors)[:1]
+    for dtype in (*FLOATS, *OTHERS):
+        yield call.replacing({slot: tensors[slot].to(dtype) for slot in values})
+    for one, (own, rest) in itertools.product(
+        values[:5] * (len(values) > 1), itertools.permutations(FLOATS, 2)
+    ):
+        yield call.replacing(
+            {slot: tensors[slot].to(own if slot == one else rest) for slot in values}
+        )
+
+
+def answer(call):
+    """The results' dtypes, or the error's first line."""
+    try:
+        return [str(t.dtype)[6:] for t in tree_leaves(call.run()) if isinstance(t, torch.Tensor)]
+    except Exception as error:
+        return str(error).partition("\n")[0]
+
+
+def ask_about_dtypes(calls):
+    """Only where CUDA departs from the CPU, and does so in every sample."""
+    answers = defaultdict(list)
+    for call in (
+        v for seen in calls if not error_of(placed(seen)) for v in with_other_dtypes(seen)
+    ):
+        cuda, cpu = answer(placed(call)), answer(placed(call, rest="cpu"))
+        if isinstance(
+            cuda, str
+        ):  # the simulator widens a half that the CPU lacks, unless told not to
+            is_news = ABOUT_DTYPES.search(cuda) and (
+                isinstance(cpu, list) or kernels._NO_HALF_KERNEL.search(cpu)
+            )
+        else:
+            is_news = cuda != cpu if isinstance(cpu, list) else ABOUT_DTYPES.search(cpu)
+        signature = _rules.dtype_signature(list(operands_of(call).values()), written_by(call))
+        if is_news or not isinstance(cpu, str) or not isinstance(cuda, str):
+            answers[signature].append(cuda if is_news else None)
+    return {
+        key: found[0]
+        for key, found in answers.items()
+        if all(found) and len(set(map(type, found))) == 1
+    }
+
+
+def ask(stored, path):
+    calls = [Call(private.find_operator(op.removeprefix("aten.")), *rest) for op, *rest in stored]
+    path.write_text(
+        json.dumps({"places": ask_about_places(calls), "dtypes": ask_about_dtypes(calls)})
+    )
+
+
+def in_a_child(function, *args):
+    """With no kernel behind it, CUDA's host code may crash on what it reads back."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=args)
+    child.start()
+    child.join(600)
+    child.kill()
+    return child.exitcode == 0
+
+
+def record():
+    table = {"places": {}, "dtypes": {}}
+    torch.set_num_threads(1)  # a thread pool would not survive the forks
+    with tempfile.TemporaryDirectory() as folder:
+        calls, answers = Path(folder, "calls"), Path(folder, "answers")
+        assert in_a_child(collect, calls)
+        for name, stored in sorted(torch.load(calls, weights_only=False).items()):
+            if name in _rules.INDEXING or not in_a_child(ask, stored, answers):
+                print(f"{name}: left out")
+                continue
+            for topic, found in json.loads(answers.read_text()).items():
+                table[topic] |= {name: found} if found else {}
+    parts = (
+        f'"{topic}": {{\n'
+        + ",\n".join(f'"{n}": {json.dumps(v, sort_keys=True)}' for n, v in rows.items())
+        + "\n}"
+        for topic, rows in table.items()
+    )
+    _rules.FILE.write_text(f'{{"torch": "{torch.__version__}", {", ".join(parts)}}}\n')
+    print(f"{_rules.FILE}: {sum(map(len, table.values()))} rows")

@@ -1,0 +1,34 @@
+"""Prints a verdict as GitHub's workflow annotations."""
+
+import os
+import re
+from pathlib import Path
+
+from .._check.verdict import Status, Verdict
+
+
+def present(verdict: Verdict, conclusion: str) -> None:
+    for finding in verdict.report.findings:
+        file, line = finding.user_file or finding.file, finding.user_line or finding.line
+        if cell := re.fullmatch(r"(.*\.ipynb) cell \d+", file):  # its lines are not the file's
+            file, line = cell[1], 1
+        title = f"trainer-plugins: {finding.kind}"
+        _annotate("error", str(finding), file=_in_repository(file), line=str(line), title=title)
+    level = "error" if verdict.status is Status.UNCHECKED else "notice"
+    lines = [conclusion, f"covered {verdict.describe_coverage()}", *verdict.late_notes]
+    details = [verdict.failure.details] if verdict.failure and verdict.failure.details else []
+    _annotate(level, "\n".join([*lines, *details]), title="trainer-plugins")
+
+
+def _in_repository(file: str) -> str:
+    root, path = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve(), Path(file).resolve()
+    return str(path.relative_to(root)) if path.is_relative_to(root) else file
+
+
+def _annotate(level: str, message: str, **properties: str) -> None:
+    listed = ",".join(f"{key}={_escaped(value, ':,')}" for key, value in properties.items())
+    print(f"::{level} {listed}::{_escaped(message)}", flush=True)
+
+
+def _escaped(text: str, more: str = "") -> str:
+    return re.sub(f"[%\r\n{more}]", lambda match: f"%{ord(match[0]):02X}", text)

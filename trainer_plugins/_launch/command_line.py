@@ -1,0 +1,64 @@
+"""What `check` is asked to run: a script, a module, a notebook, or any command line."""
+
+import dataclasses
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from .._base.options import DevicePlacementConfig
+from .._base.yaml_files import ConfigError
+from . import child, trl_scripts
+from .notebook import Notebook
+from .processes import on_ranks
+from .script import Script, read_config
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandLine:
+    """`start` is a program with its arguments, or a callable for a new Python process."""
+
+    start: list[str] | Callable[[], None]
+    config: DevicePlacementConfig | None
+    is_python: bool = True  # and so one rank, which we can start several times
+
+    @classmethod
+    def of_module(cls, words: list[str], config_path: str | None) -> "CommandLine":
+        return cls.find(sys.executable, ["-m", *words], config_path)
+
+    @classmethod
+    def find(cls, name: str, arguments: list[str], config_path: str | None) -> "CommandLine":
+        path, file = Path(name), read_config(config_path)
+        if file.others.keys() & {"compute_environment", "distributed_type"}:
+            raise ConfigError(
+                f"{config_path} is accelerate's config, and --config takes ours. Use: "
+                f"trainer-plugins check accelerate launch --config_file {config_path} {name}"
+            )
+        if path.suffix == ".ipynb" and path.is_file():
+            return cls(Notebook.read(path, arguments), file.config)
+        if path.suffix == ".sh" and path.is_file():
+            return cls(["bash", name, *arguments], file.config, is_python=False)
+        if path.is_file() and not _is_a_program(path):
+            return cls([sys.executable, str(path.absolute()), *arguments], file.config)
+        folders = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+        is_program = path.is_file() or name == "deepspeed" or shutil.which(name, path=folders)
+        if is_program and name not in trl_scripts.installed_scripts():
+            program = str(path.absolute()) if path.is_file() else name
+            is_launcher = any(a.startswith(("torch.distributed", "accelerate.")) for a in arguments)
+            is_python = path.name.startswith("python") and not is_launcher
+            return cls([program, *arguments], file.config, is_python)
+        script = Script.find(name, arguments, config_path)
+        return cls(script.run, script.config)
+
+    def words(self, directory: Path, ranks: int | None) -> list[str]:
+        words = child.command_for(self.start, directory) if callable(self.start) else self.start
+        return on_ranks(ranks or 1, words) if self.is_python else words
+
+
+def _is_a_program(path: Path) -> bool:
+    if path.suffix == ".py" or not os.access(path, os.X_OK):
+        return False
+    with path.open("rb") as file:
+        head = file.read(64)
+    return head.startswith(b"#!") or b"\0" in head

@@ -1,0 +1,60 @@
+"""Makes any launcher that ends in torchrun start a few ranks, on this machine alone."""
+
+import functools
+import logging
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from .._base.notes import note
+from .._base.patching import Patches
+from .._base.stand_ins import StandIn, install
+
+_MOST_RANKS = 4  # each takes about a gigabyte
+
+
+def is_torchrun() -> bool:
+    words = sys.orig_argv[1:3]
+    return any(word.endswith(("torchrun", "torch.distributed.run")) for word in words)
+
+
+def keep_launches_local(patches: Patches, ranks: int | None, devices: int) -> None:
+    """`ranks` replaces the launcher's own count. Without it, a large one is cut to `devices`."""
+    launch = functools.partial(_launch, ranks, devices)
+    stand_ins = [StandIn("torch.distributed.launcher.api:launch_agent", launch)]
+    if is_torchrun():  # for --nproc-per-node gpu
+        stand_ins.append(StandIn("torch:cuda.is_available", lambda _: True))
+        stand_ins.append(StandIn("torch:cuda.device_count", lambda _: devices))
+        stand_ins.append(StandIn("torch:accelerator.is_available", lambda _: True))
+        stand_ins.append(StandIn("torch:accelerator.device_count", lambda _: devices))
+        stand_ins.append(StandIn("torch:accelerator.current_accelerator", _as_cuda))
+        logging.disable()
+    install(patches, stand_ins)
+
+
+def _as_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return sys.modules["torch"].device("cuda")
+
+
+def _launch(
+    ranks: int | None,
+    devices: int,
+    original: Callable[..., Any],
+    config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    count = ranks or config.nproc_per_node
+    if count > max(_MOST_RANKS, devices) and ranks is None:
+        note(f"{devices} of {count} ranks run; --ranks {count} starts them all")
+        count = devices
+    if config.max_nodes > 1:
+        note("the ranks of one machine run, and no other machine is contacted")
+    config.nproc_per_node, config.min_nodes, config.max_nodes, config.max_restarts = count, 1, 1, 0
+    config.rdzv_backend, config.rdzv_endpoint = "c10d", "127.0.0.1:0"
+    config.local_addr, config.run_id = "127.0.0.1", str(uuid.uuid4())
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    logging.disable()  # the command says what went wrong, once
+    return original(config, *args, **kwargs)

@@ -1,0 +1,46 @@
+"""The copies between GPUs that nn.DataParallel makes in C++. Its replicas and checks are torch's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import comm
+
+from ..._base.patching import Patches
+from .._state import NAME
+from . import private
+
+
+def stand_in_for_peer_copies(patches: Patches) -> None:
+    patches.set(comm, "broadcast_coalesced", _broadcast)
+    patches.set(comm, "scatter", _scatter)
+    patches.set(comm, "gather", _gather)
+    private.forget_copy_streams(patches)
+
+
+def _device(place: Any) -> torch.device:
+    if place in (-1, "cpu", torch.device("cpu")):
+        return torch.device("cpu")
+    return torch.empty(0, device=NAME if place is None else place).device
+
+
+def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], buffer_size: int = 0) -> Any:
+    return [[tensor.to(_device(device)) for tensor in tensors] for device in devices]
+
+
+def _scatter(
+    tensor: Tensor,
+    devices: Sequence[Any],
+    chunk_sizes: Any = None,
+    dim: int = 0,
+    streams: Any = None,
+) -> tuple[Tensor, ...]:
+    chunks = (
+        tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
+    )
+    return tuple(chunk.to(_device(device)) for chunk, device in zip(chunks, devices, strict=False))
+
+
+def _gather(tensors: Sequence[Tensor], dim: int = 0, destination: Any = None) -> Tensor:
+    return torch.cat([tensor.to(_device(destination)) for tensor in tensors], dim)

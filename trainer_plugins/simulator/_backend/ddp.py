@@ -1,0 +1,128 @@
+"""DDP's search for unused parameters pins memory in C++, so here it is done in Python.
+
+All else is torch's own reducer, with its own errors.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._base.patching import Patches
+from .._faults import noticing
+from .._state import NAME, machine
+from . import private
+
+_OPTIONS = "_simulated_options"
+
+
+def stand_in_for_the_reducer(patches: Patches) -> None:
+    patches.wrap(DistributedDataParallel, "__init__", _construct)
+    patches.wrap(DistributedDataParallel, "forward", _forward)
+    patches.set(DistributedDataParallel, "__getattr__", _attribute)
+
+
+def _construct(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(ddp, *args, **kwargs)
+    is_ours = any(p.device.type == NAME for p in call.arguments["module"].parameters())
+    names = ("static_graph", "find_unused_parameters") if is_ours else ()
+    options = [name for name in names if call.arguments.pop(name, False)]
+    original(*call.args, **call.kwargs)
+    vars(ddp)[_OPTIONS] = options
+
+
+def _attribute(ddp: Any, name: str) -> Any:
+    try:
+        return torch.nn.Module.__getattr__(ddp, name)
+    except AttributeError:
+        if machine.shards and name != "module":  # DeepSpeed's and FSDP's wrappers pass it on
+            return getattr(ddp.module, name)
+        raise
+
+
+def _forward(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    options = vars(ddp).get(_OPTIONS, ())
+    syncs = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    if machine.shards or "static_graph" in options:  # a parameter may get several gradients
+        with ddp.no_sync():
+            output = original(ddp, *args, **kwargs)
+        return _tied(output, [], functools.partial(_average, ddp)) if syncs else output
+    output = noticing(original, ddp, *args, **kwargs)
+    if not (options and syncs):
+        return output
+    parameters, reached = _trainable(ddp), _nodes_behind(output)
+    unused = [p for p in parameters if get_gradient_edge(p).node not in reached]
+    return _tied(output, unused, functools.partial(_forget_unused, ddp, {id(p) for p in unused}))
+
+
+def _trainable(ddp: Any) -> list[Tensor]:
+    return [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
+
+
+def _nodes_behind(output: Any) -> set[Any]:
+    found: set[Any] = set()
+    pending = [get_gradient_edge(t).node for t in private.tensors_in(output) if t.requires_grad]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return found
+
+
+def _on_any_rank(ddp: Any, flags: list[bool]) -> list[int]:
+    counts = torch.tensor(flags, dtype=torch.int32, device=_trainable(ddp)[0].device)
+    dist.all_reduce(counts, group=ddp.process_group)
+    return counts.tolist()
+
+
+def _forget_unused(ddp: Any, unused: set[int], had_gradient: set[int]) -> None:
+    """DDP leaves alone the gradient of a parameter that no rank has used."""
+    parameters = _trainable(ddp)
+    is_used = [id(p) not in unused or id(p) in had_gradient for p in parameters]
+    for parameter, users in zip(parameters, _on_any_rank(ddp, is_used), strict=True):
+        parameter.grad = parameter.grad if users else None
+
+
+@torch.no_grad()
+def _average(ddp: Any, had_gradient: set[int]) -> None:
+    parameters = _trainable(ddp)
+    users = _on_any_rank(ddp, [parameter.grad is not None for parameter in parameters])
+    used = [parameter for parameter, count in zip(parameters, users, strict=True) if count]
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in used]
+    if used:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat.div_(ddp.process_group.size()), group=ddp.process_group)
+        for parameter, part in zip(used, flat.split([p.numel() for p in used]), strict=True):
+            parameter.grad = part.view_as(parameter).to(parameter.dtype)
+
+
+def _tied(output: Any, unused: list[Tensor], finish: Callable[[set[int]], None]) -> Any:
+    """`output`, such that backward gives zeros to `unused`, and calls `finish` once at its end."""
+    calls = [finish]
+
+    def at_backward() -> None:
+        if calls:
+            had_gradient = {id(parameter) for parameter in unused if parameter.grad is not None}
+            private.after_backward(functools.partial(calls.pop(), had_gradient))
+
+    return private.map_tensors(
+        lambda t: _Tie.apply(at_backward, t, *unused) if t.requires_grad else t, output
+    )
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, at_backward: Any, output: Tensor, *unused: Tensor) -> Tensor:
+        ctx.at_backward, ctx.unused = at_backward, unused
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.at_backward()
+        return None, gradient, *map(torch.zeros_like, ctx.unused)

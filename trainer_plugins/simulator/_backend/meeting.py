@@ -1,0 +1,58 @@
+"""Ranks compare notes before each collective. Where they differ, NCCL would hang or corrupt data."""
+
+import json
+from typing import Any
+
+import torch
+
+from ..._findings.finding import RANK_GONE, Kind, short_path
+from ..._findings.site import Site
+from .._faults import refusal
+from . import private
+
+_SIZE = 2048
+_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall_base": "all_to_all"}
+SAME_COLLECTIVES = (
+    "every rank must make the same collectives in the same order. Look for one that depends on the "
+    "rank or on the data, such as evaluate(), predict() or gather() under `if is_main_process`"
+)
+
+
+def own_line() -> str:
+    site = Site.of_caller()
+    file, line = site.user or (site.code.co_filename, site.line)
+    return f"{short_path(file)}:{line}"
+
+
+def meet(gloo: Any, method: str, args: list[Any]) -> None:
+    name = _NAMES.get(method, method)
+    mine = json.dumps([name, _sizes(method, args), own_line()[-200:]]).encode().ljust(_SIZE)
+    buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
+    try:
+        gloo.allgather([buffers], [torch.frombuffer(bytearray(mine), dtype=torch.uint8)]).wait()
+    except RuntimeError as error:
+        if "by peer" not in str(error) and "Broken pipe" not in str(error):
+            raise
+        message = f"{name}() waits for a rank that has finished, so NCCL would hang"
+        raise refusal(message, RANK_GONE, kind=Kind.HANG, fix=SAME_COLLECTIVES) from None
+    calls = [json.loads(buffer.numpy().tobytes()) for buffer in buffers]
+    if all(call[:2] == calls[0][:2] for call in calls):
+        return
+    where = ", ".join(
+        f"rank {rank} is in {name}({sizes}) at {line}"
+        for rank, (name, sizes, line) in enumerate(calls)
+    )
+    fix = SAME_COLLECTIVES
+    if len({(name, line) for name, _, line in calls}) == 1:
+        fix = "give it the same size and dtype on every rank, as accelerator.pad_across_processes() does"
+    raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
+
+
+def _sizes(method: str, args: list[Any]) -> str:
+    """What all ranks must agree on. NCCL sees counts of elements, and not shapes."""
+    if method.startswith("alltoall") or not args:
+        return ""
+    tensors = private.tensors_in(args[1 if method == "gather" else 0])[:16]
+    sizes = [f"{str(t.dtype)[6:]}[{t.numel()}]" for t in tensors]
+    root = [f"root {args[-1].rootRank}"] if hasattr(args[-1], "rootRank") else []
+    return ", ".join([*(sizes if len(set(sizes)) > 1 else sizes[:1]), *root])

@@ -1,0 +1,38 @@
+"""Computes in a wide dtype what CUDA has a kernel for and the CPU has not."""
+
+from typing import Any
+
+import torch
+
+from . import private
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def run_widened(
+    op: Any, arguments: dict[str, Any], written: frozenset[str], dtypes: list[torch.dtype] | None
+) -> Any:
+    """`dtypes` are those of the results. Without them, floats get the half dtype of the call."""
+    tensors = private.tensors_in(arguments)
+    floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    wide = torch.float32 if floats and torch.float64 not in floats else torch.float64
+    originals: dict[int, torch.Tensor] = {}
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        is_value = tensor.is_floating_point() if floats else tensor is tensors[0]
+        copy = tensor.to(wide) if is_value else tensor
+        originals[id(copy)] = tensor
+        return copy
+
+    widened = private.map_tensors(widen, arguments)
+    result = op(**widened)
+    for copy in private.tensors_in([widened.get(name) for name in written]):
+        if (original := originals[id(copy)]) is not copy:
+            (original if original.shape == copy.shape else original.resize_(copy.shape)).copy_(copy)
+    expected, half = iter(dtypes or ()), next((dtype for dtype in HALVES if dtype in floats), wide)
+
+    def narrow(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = next(expected, half if tensor.is_floating_point() else tensor.dtype)
+        return originals[id(tensor)] if id(tensor) in originals else tensor.to(dtype)
+
+    return private.map_tensors(narrow, result)

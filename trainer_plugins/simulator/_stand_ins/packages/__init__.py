@@ -1,0 +1,76 @@
+"""Small packages that take the place of those that need a GPU, installed or not.
+
+Each is one flat module here, which all its listed submodules show.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ...._base.frames import STOCK, package_of
+from ...._base.patching import Patches
+
+# The version that each claims, and its submodules.
+_PACKAGES = {
+    "bitsandbytes": ("0.49.0", {"nn", "nn.modules", "optim", "functional"}),
+    "deepspeed": ("0.18.0", {"zero", "ops", "ops.adam"}),
+    "flash_attn": ("2.8.0", {"flash_attn_interface", "bert_padding"}),
+    "liger_kernel": ("0.8.0", {"transformers", "transformers.monkey_patch"}),
+}
+# The libraries that we plug into would take other paths if they found these.
+_HIDDEN = ("deepspeed", "flash_attn", "liger_kernel", "vllm", "triton")
+
+
+def hide_gpu_packages(patches: Patches) -> None:
+    patches.wrap(importlib.util, "find_spec", _find_spec)
+
+
+def stand_in_for_packages(patches: Patches) -> None:
+    sys.meta_path.insert(0, finder := _Finder())
+    patches.on_undo(sys.meta_path.remove, finder)
+    patches.wrap(importlib.metadata, "version", _version)
+
+
+def _find_spec(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    if name in _HIDDEN and package_of(sys._getframe(2).f_code.co_filename) in STOCK:
+        return None
+    return original(name, *args, **kwargs)
+
+
+def _version(original: Callable[[str], str], distribution_name: str) -> str:
+    package = _PACKAGES.get(distribution_name.replace("-", "_"))
+    return package[0] if package else original(distribution_name)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        package, _, submodule = name.partition(".")
+        if package not in _PACKAGES or (submodule and submodule not in _PACKAGES[package][1]):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        version = _PACKAGES[module.__name__.partition(".")[0]][0]
+        vars(module).update(
+            __version__=version, __getattr__=functools.partial(_look_up, module.__name__)
+        )
+
+
+def _look_up(module: str, name: str) -> Any:
+    package, _, submodule = f"{module}.{name}".partition(".")
+    if submodule in _PACKAGES[package][1]:
+        return importlib.import_module(f"{module}.{name}")
+    if not name.startswith("_"):
+        with contextlib.suppress(AttributeError):
+            return getattr(importlib.import_module(f"{__name__}.{package}"), name)
+    raise AttributeError(f"the stand-in for {package} has no {name}")
