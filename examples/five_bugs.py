@@ -21,7 +21,7 @@ class DistillingTrainer(Trainer):
         losses = losses * torch.linspace(0, 1, labels.shape[1])
         with torch.no_grad():
             target = teacher(ids).logits[:, :-1]
-        seen[labels] = 1
+        seen[labels] += 1
         self.last_losses = losses.detach().numpy()
         return losses.mean() + F.mse_loss(logits, target)
 

@@ -26,7 +26,7 @@ ABOUT_DTYPES = re.compile("not implemented for|scalar type|dtype|Tensor is not s
 
 
 def collect(path):
-    """Store the calls that the samples make of the simulator. It cannot share a process with CUDA."""
+    """Store the calls that reach the simulator, which cannot share a process with CUDA."""
     found = defaultdict(dict)
     _rules._recording = lambda: {"places": {}, "dtypes": {}}  # or the old table would hide calls
 
@@ -132,34 +132,36 @@ def ask_about_dtypes(calls):
     }
 
 
-def ask(stored, path):
-    calls = [Call(private.find_operator(op.removeprefix("aten.")), *rest) for op, *rest in stored]
-    path.write_text(
-        json.dumps({"places": ask_about_places(calls), "dtypes": ask_about_dtypes(calls)})
-    )
+def ask(calls_file, folder):
+    """Answer for each operator that has no file yet. A crash leaves an empty one."""
+    for name, stored in torch.load(calls_file, weights_only=False).items():
+        if name not in _rules.INDEXING and not (path := folder / name).exists():
+            path.touch()
+            calls = [Call(private.find_operator(op.removeprefix("aten.")), *r) for op, *r in stored]
+            answers = {"places": ask_about_places(calls), "dtypes": ask_about_dtypes(calls)}
+            path.write_text(json.dumps(answers))
 
 
 def in_a_child(function, *args):
-    """With no kernel behind it, CUDA's host code may crash on what it reads back."""
-    child = multiprocessing.get_context("fork").Process(target=function, args=args)
+    child = multiprocessing.get_context("spawn").Process(target=function, args=args)
     child.start()
-    child.join(600)
-    child.kill()
-    return child.exitcode == 0
+    child.join()
+    return child.exitcode
 
 
 def record():
     table = {"places": {}, "dtypes": {}}
-    torch.set_num_threads(1)  # a thread pool would not survive the forks
     with tempfile.TemporaryDirectory() as folder:
         calls, answers = Path(folder, "calls"), Path(folder, "answers")
-        assert in_a_child(collect, calls)
-        for name, stored in sorted(torch.load(calls, weights_only=False).items()):
-            if name in _rules.INDEXING or not in_a_child(ask, stored, answers):
-                print(f"{name}: left out")
-                continue
-            for topic, found in json.loads(answers.read_text()).items():
-                table[topic] |= {name: found} if found else {}
+        answers.mkdir()
+        assert in_a_child(collect, calls) == 0
+        while status := in_a_child(ask, calls, answers):
+            assert status < 0  # with no kernel behind it, CUDA's host code may crash
+        for path in sorted(answers.iterdir()):
+            if not (text := path.read_text()):
+                print(f"{path.name}: left out, since it crashed")
+            for topic, found in json.loads(text or "{}").items():
+                table[topic] |= {path.name: found} if found else {}
     parts = (
         f'"{topic}": {{\n'
         + ",\n".join(f'"{n}": {json.dumps(v, sort_keys=True)}' for n, v in rows.items())

@@ -139,7 +139,7 @@ class CheckedProcess:
             self._coverage.update(used_device=True)
 
     def failure(self, error: BaseException) -> Failure:
-        """Why the script ended: at a fault, at a limit of the simulator, or at an error of its own."""
+        """Why the script ended: at a fault, at a limit of the simulator, or at its own error."""
         from ..simulator._stand_ins.unsupported import as_simulator_error
 
         failure = plain_failure(error)

@@ -6,10 +6,12 @@ from .evidence import Evidence
 _CAUSES = (
     (
         r"expected TensorOptions.*device=cpu.*got .*device=(?!cpu)",
-        "torch.LongTensor and its kin take host data only: convert with .long(), .float() or the like",
+        "torch.LongTensor and its kin take host data only: convert with .long(), .float() or "
+        "the like",
     ),
     (
-        r"\b(be on the same device|have the same device|expected device)\b|Expected tensor to have .* Device",
+        r"\b(be on the same device|have the same device|expected device)\b"
+        r"|Expected tensor to have .* Device",
         "put the tensors of this line on one device, with .to(accelerator.device)",
     ),
     ("Use Tensor.cpu\\(\\)", "bring it to the host first, with .cpu()"),

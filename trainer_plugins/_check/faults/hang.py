@@ -44,7 +44,8 @@ def deadlock(directory: Path) -> list[Finding]:
     if not stuck or len(stuck) < waits[0][1]:
         return []
     where = ", ".join(
-        f"rank {rank} is in {f.operation}() at {short_path(f.user_file or f.file)}:{f.user_line or f.line}"
+        f"rank {rank} is in {f.operation}() at "
+        f"{short_path(f.user_file or f.file)}:{f.user_line or f.line}"
         for rank, f in sorted(stuck.items())
     )
     problem = f"the ranks wait for each other, so NCCL would hang: {where}"

@@ -93,7 +93,7 @@ class FaultLog:
         return held
 
     def explain_fatal(self, error: BaseException) -> Finding | None:
-        """The finding behind the error that ends the script, which may quote a thread's or worker's."""
+        """The finding behind the error that ends the script. It may quote another thread's."""
         text = self._text(error)
         known = next(
             (f for quoted, f in reversed(self._by_text.items()) if quoted and quoted in text), None

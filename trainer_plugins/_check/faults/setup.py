@@ -8,35 +8,39 @@ from .evidence import Evidence
 _THROUGH_A_WRAPPER = re.compile(r"'(Distributed)?DataParallel' object has no attribute '(\w+)'")
 _CAUSES = (
     (
-        r"loaded with `device_map|device_ids and output_device arguments only work|on multiple devices in"
+        r"loaded with `device_map|device_ids and output_device arguments only work"
+        r"|on multiple devices in"
         r"|on a different device than the one you're training",
-        "the cause is the device_map of from_pretrained(). Each rank needs the whole model on its own "
+        "the cause is the device_map of from_pretrained(). Each rank needs the whole model on "
+        "its own "
         'GPU: remove it, or pass device_map={"": accelerator.local_process_index}',
     ),
     (
         r"expected device meta|modules offloaded to cpu or disk|CPU or disk offload",
-        "the cause is a device_map that offloads layers to the host or the disk, and those cannot be "
-        "trained. Put every layer on a GPU: quantise the model, or shard it with FSDP or ZeRO",
+        "the cause is a device_map that offloads layers to the host or the disk, and those "
+        "cannot be trained. Put every layer on a GPU: quantise the model, or shard it with FSDP "
+        "or ZeRO",
     ),
     (
         "invalid device ordinal",
-        "choose devices from torch.cuda.device_count() or LOCAL_RANK. If the real machine has more, "
-        "check with --devices N",
+        "choose devices from torch.cuda.device_count() or LOCAL_RANK. If the real machine has "
+        "more, check with --devices N",
     ),
     (
-        "module must have its parameters and buffers on device|must be on the same type of devices"
-        "|only works? with .* modules",
+        "module must have its parameters and buffers on device"
+        "|must be on the same type of devices|only works? with .* modules",
         "move the whole model to the wrapper's first device before wrapping it",
     ),
     (
         "Caught StopIteration in replica",
-        "a replica of nn.DataParallel has no parameters(): take the device and dtype from the input, "
-        "or launch with torchrun",
+        "a replica of nn.DataParallel has no parameters(): take the device and dtype from the "
+        "input, or launch with torchrun",
     ),
     (
-        "purely quantized models|cannot cast a bitsandbytes|is not supported for (quantized|`?[48]-bit)",
-        "quantised weights are frozen and cannot be cast: train adapters on them, and choose the dtype "
-        "in from_pretrained()",
+        "purely quantized models|cannot cast a bitsandbytes|is not supported for (quantized"
+        "|`?[48]-bit)",
+        "quantised weights are frozen and cannot be cast: train adapters on them, and choose "
+        "the dtype in from_pretrained()",
     ),
     (
         "only Tensors of floating point.* can require grad",

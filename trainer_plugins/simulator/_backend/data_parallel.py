@@ -1,4 +1,4 @@
-"""The copies between GPUs that nn.DataParallel makes in C++. Its replicas and checks are torch's."""
+"""The copies that nn.DataParallel makes in C++. Its replicas and checks are torch's own."""
 
 from collections.abc import Sequence
 from typing import Any

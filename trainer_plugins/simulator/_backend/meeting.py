@@ -1,4 +1,4 @@
-"""Ranks compare notes before each collective. Where they differ, NCCL would hang or corrupt data."""
+"""Ranks compare notes before each collective. Where they differ, NCCL would hang."""
 
 import json
 from typing import Any
@@ -44,7 +44,7 @@ def meet(gloo: Any, method: str, args: list[Any]) -> None:
     )
     fix = SAME_COLLECTIVES
     if len({(name, line) for name, _, line in calls}) == 1:
-        fix = "give it the same size and dtype on every rank, as accelerator.pad_across_processes() does"
+        fix = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
     raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
 
 

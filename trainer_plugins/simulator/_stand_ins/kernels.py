@@ -1,4 +1,4 @@
-"""Turns off the trainers' options that need Liger or vLLM. The plain path gives the same tensors."""
+"""Turns off the options that need Liger or vLLM. The plain path gives the same tensors."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,9 +1,10 @@
 """Runs DeepSpeed's ZeRO, and the FSDP that the simulator cannot run, as DDP with their rules."""
 
-import copy
+import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..._base.notes import note
@@ -56,7 +57,7 @@ def _arguments(original: Callable[[Any], None], args: Any) -> None:
         _drop_fsdp(args)
     if config:
         _compare(config, args, *written)
-    elif _CONFIG in os.environ:  # accelerate hands the trainer a file that it has checked itself
+    elif _CONFIG in os.environ:
         _compare(os.environ[_CONFIG], args, *written)
 
 
@@ -66,23 +67,38 @@ def _drop_fsdp(args: Any) -> None:
 
 
 def _compare(config: Any, args: Any, batch_size: int, accumulation: int) -> None:
-    from transformers.integrations import deepspeed
+    """Trainer refuses a config whose values are neither "auto" nor its own."""
+    config = config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
+    stand_in_for_zero(_value(config, "zero_optimization.stage"))
+    total, share = _value(config, "train_batch_size"), batch_size * accumulation * args.world_size
+    expected = {
+        # The real job may have more ranks.
+        "train_batch_size": total if isinstance(total, int) and total % share == 0 else share,
+        "train_micro_batch_size_per_gpu": batch_size,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": args.max_grad_norm,
+        "optimizer.params.lr": args.learning_rate,
+        "optimizer.params.betas": [args.adam_beta1, args.adam_beta2],
+        "optimizer.params.eps": args.adam_epsilon,
+        "optimizer.params.weight_decay": args.weight_decay,
+        "scheduler.params.warmup_max_lr": args.learning_rate,
+        "fp16.enabled": bool(args.fp16 or args.fp16_full_eval),
+        "bf16.enabled": bool(args.bf16 or args.bf16_full_eval),
+    }
+    problems = [
+        f"{key} is {_value(config, key)}, and the trainer has {value}"
+        for key, value in expected.items()
+        if _value(config, key) not in (None, "auto", value)
+    ]
+    if problems:  # reported and not raised: the rest of the job can still be checked
+        message = f"the DeepSpeed config disagrees with the trainer: {'; '.join(problems)}"
+        refusal(message, "deepspeed", kind=Kind.SETUP, fix='set those values to "auto"')
 
-    args = copy.copy(args)
-    args.per_device_train_batch_size, args.gradient_accumulation_steps = batch_size, accumulation
-    zero = deepspeed.HfTrainerDeepSpeedConfig(config)
-    deepspeed.unset_hf_deepspeed_config()
-    stand_in_for_zero(zero.get_value("zero_optimization.stage"))
-    total = zero.get_value("train_batch_size")
-    if isinstance(total, int) and total % (batch_size * accumulation * args.world_size) == 0:
-        del zero.config["train_batch_size"]  # the real job may have more ranks
-    zero.trainer_config_process(args)
-    if zero.mismatches:  # reported and not raised: the rest of the job can still be checked
-        problems = "; ".join(mismatch.removeprefix("- ") for mismatch in zero.mismatches)
-        message = f"the DeepSpeed config disagrees with the trainer's arguments: {problems}"
-        refusal(
-            message, "deepspeed", kind=Kind.SETUP, fix='set those values to "auto" in the config'
-        )
+
+def _value(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
 
 
 def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
