@@ -1,6 +1,7 @@
 import functools
 import os
 import sys
+import textwrap
 from types import FunctionType
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,6 +38,18 @@ def second_device(device):
     if getattr(torch, device.type).device_count() < 2:
         pytest.skip("needs two devices")
     return torch.device(device.type, 1)
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Runs `check` on a script with this source. Gives the process and its findings."""
+    import kit
+
+    def run(source, *options):
+        (tmp_path / "train.py").write_text(textwrap.dedent(source).lstrip())
+        return kit.check(tmp_path, *options, "train.py", cwd=tmp_path)
+
+    return run
 
 
 # What the plugin and the simulator patch for the whole process, by module and class.

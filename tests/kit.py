@@ -223,3 +223,7 @@ def check(directory, *arguments, **options):
     """The finished `check` process, and the findings that it stored."""
     done = command("check", "--json", directory / "found.json", *arguments, **options)
     return done, json.loads((directory / "found.json").read_text())["findings"]
+
+
+def lines(findings):
+    return [finding["line"] for finding in findings]

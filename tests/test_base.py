@@ -26,11 +26,11 @@ def test_a_failing_undo_does_not_hold_up_the_others():
 
 
 def test_an_attribute_behind_a_property_is_restored():
-    before = torch.backends.cudnn.allow_tf32
+    before = torch.backends.cudnn.enabled
     with Patches() as patches:
-        patches.set(torch.backends.cudnn, "allow_tf32", not before)
-        assert torch.backends.cudnn.allow_tf32 is not before
-    assert torch.backends.cudnn.allow_tf32 is before
+        patches.set(torch.backends.cudnn, "enabled", not before)
+        assert torch.backends.cudnn.enabled is not before
+    assert torch.backends.cudnn.enabled is before
 
 
 def test_stand_ins_wrap_once_and_run_in_their_order():

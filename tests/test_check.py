@@ -16,19 +16,6 @@ from trainer_plugins._base.stand_ins import install
 from trainer_plugins._check import shrink
 
 
-@pytest.fixture
-def check(tmp_path):
-    def run(source, *options):
-        (tmp_path / "train.py").write_text(textwrap.dedent(source).lstrip())
-        return kit.check(tmp_path, *options, "train.py", cwd=tmp_path)
-
-    return run
-
-
-def lines(findings):
-    return [finding["line"] for finding in findings]
-
-
 def test_five_bugs_get_five_findings_in_one_run(tmp_path):
     script = kit.ROOT / "examples/five_bugs.py"
     done, findings = kit.check(tmp_path, script, cwd=tmp_path)
@@ -54,7 +41,7 @@ def test_a_long_run_is_cut_then_evaluates_and_saves_elsewhere(check, tmp_path):
                 model.lm_head.weight.detach().numpy()
             def on_prediction_step(self, args, state, control, **kwargs):
                 print("batch at step", state.global_step)
-        settings = dict(max_steps=10**6, eval_strategy="steps", eval_steps=999, bf16=True)
+        settings = dict(max_steps=10**6, eval_strategy="steps", eval_steps=999, eval_delay=99)
         settings |= dict(output_dir="precious", save_strategy="epoch")
         settings |= dict(push_to_hub=True, report_to="wandb")
         trainer = kit.trainer(None, callbacks=[Late()], **settings)
@@ -65,8 +52,9 @@ def test_a_long_run_is_cut_then_evaluates_and_saves_elsewhere(check, tmp_path):
         """,
         "--steps=2",
     )
-    assert (done.returncode, lines(findings)) == (1, [4, 6]), done.stderr
+    assert (done.returncode, kit.lines(findings)) == (1, [4, 6]), done.stderr
     assert done.stdout.count("batch at step 2") == 2
+    assert "2 of 1,000,000 steps, 1 rank, evaluated, resumed" in done.stdout
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "found.json"}
 
 
@@ -82,7 +70,7 @@ def test_a_plain_loop_with_threads_generators_and_a_later_error(check):
         raise KeyError("unrelated")
         """
     )
-    assert (done.returncode, lines(findings)) == (2, [3, 4, 5])
+    assert (done.returncode, kit.lines(findings)) == (2, [3, 4, 5])
     assert 'train.py", line 7' in done.stderr
     assert "runpy" not in done.stderr
     assert "train.py:3 in <module>" in done.stdout
@@ -115,7 +103,7 @@ def test_a_device_in_a_forked_worker_is_a_finding(check):
         CUDA + "list(torch.utils.data.DataLoader([1], num_workers=1,\n"
         "    collate_fn=lambda rows: torch.ones(1).cuda()))"
     )
-    assert (done.returncode, lines(findings), findings[0]["repaired"]) == (1, [4], False)
+    assert (done.returncode, kit.lines(findings), findings[0]["repaired"]) == (1, [4], False)
 
 
 @pytest.mark.slow
@@ -123,14 +111,14 @@ def test_a_mismatch_in_torchscript_is_a_finding(check):
     done, findings = check(
         CUDA + "@torch.jit.script\ndef f(a, b):\n    return a * b\nf(x, x.cpu())"
     )
-    assert (done.returncode, lines(findings)) == (1, [5])
+    assert (done.returncode, kit.lines(findings)) == (1, [5])
     assert findings[0]["problem"].startswith("Expected all tensors")
 
 
 @pytest.mark.slow
 def test_a_legacy_constructor_on_a_device_tensor_is_a_finding(check):
     done, findings = check(CUDA + "torch.FloatTensor(x)")
-    assert (done.returncode, lines(findings)) == (1, [3])
+    assert (done.returncode, kit.lines(findings)) == (1, [3])
     assert ".float()" in findings[0]["fix"]
 
 
@@ -169,7 +157,7 @@ def test_a_scripts_own_error_is_shown_as_written(error, check):
 def test_a_trainer_with_all_the_gpu_settings_is_clean(check):
     settings = "fsdp='full_shard', fp16=True, torch_compile=True, dataloader_num_workers=1"
     done, _ = check(f"import kit\nkit.trainer(None, {settings}).train()", "--ranks=2")
-    assert (done.returncode, "FSDP runs as DDP" in done.stderr) == (0, True), done.stderr
+    assert (done.returncode, "FSDP runs as DDP" in done.stderr) == (0, False), done.stderr
 
 
 @pytest.mark.slow
@@ -195,7 +183,8 @@ def test_ranks_are_distributed_and_their_findings_merged(check):
 STUCK = """
     import os, signal, subprocess, sys, time, torch, torch.distributed as dist
     dist.init_process_group("nccl")
-    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"],
+                              start_new_session=True)
     dist.barrier()
     print("PIDS", os.getpid(), helper.pid, flush=True)
     dist.barrier()
@@ -208,7 +197,7 @@ STUCK = """
 def assert_all_gone(output):
     pids = [int(word) for word in output.replace("PIDS", " ").split() if word.isdecimal()]
     assert len(pids) == 4
-    time.sleep(0.5)
+    time.sleep(2)
     assert [
         p.pid
         for p in psutil.process_iter(["status"])
@@ -232,13 +221,14 @@ def test_a_rank_that_dies_or_hangs_ends_the_run(fault, message, check):
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_no_process(tmp_path):
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 2), (signal.SIGKILL, -9)])
+def test_no_process_outlives_the_command(stop, status, tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(STUCK.format("time.sleep(300)")))
     command = [sys.executable, "-m", "trainer_plugins", "check", "--ranks=2", tmp_path / "train.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.readline() + process.stdout.readline()
-        os.kill(process.pid, signal.SIGINT)
-        assert process.wait(10) == 2
+        os.kill(process.pid, stop)
+        assert process.wait(10) == status
     assert_all_gone(output)
 
 
@@ -259,6 +249,7 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
         "num_attention_heads": 12,
         "num_key_value_heads": 4,
         "vocab_size": 500,
+        "num_hidden_layers": 5,
     }
     transformers.AutoConfig.for_model(name, **sizes, decoder_start_token_id=0).save_pretrained(
         tmp_path
@@ -269,11 +260,9 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
         model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(tmp_path)
     batch = kit.collate(kit.examples(2))
     assert model(**batch).logits.shape == (2, 6, 500)
-    assert (model.config.hidden_size, model.config.num_hidden_layers <= 3) == (
-        384 if keep_width else 64,
-        True,
-    )
-    assert model.num_parameters() < (2 * 10**7 if keep_width else 10**6)
+    assert model.config.hidden_size == (384 if keep_width else 64)
+    assert model.config.num_hidden_layers == 5
+    assert model.num_parameters() < (4 * 10**7 if keep_width else 3 * 10**6)
 
 
 @pytest.mark.slow

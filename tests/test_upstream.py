@@ -16,7 +16,7 @@ import kit
 from trainer_plugins import _torch_compat as compat
 from trainer_plugins._base import upstream
 from trainer_plugins._launch.short_run import ShortRun
-from trainer_plugins.simulator._stand_ins import UNDER_DISGUISE
+from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
 
 # The names that only some stacks have: the first version with each, and the first without.
 SPANS = {
@@ -26,7 +26,7 @@ SPANS = {
     "_precompute_ref_logps": ("0.29", "99"),
     "_send_to_device": ("0", "0.20"),
 }
-STAND_INS = [*UNDER_DISGUISE, *ShortRun(1, kit.ROOT, print).stand_ins()]
+STAND_INS = [*UNDER_DISGUISE, *FOR_CHECK, *ShortRun(1, kit.ROOT, print, None).stand_ins()]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Records CUDA's answers for the operators that reach the simulator's kernels: its rule table."""
 
+import ctypes
 import itertools
 import json
 import multiprocessing
@@ -67,10 +68,22 @@ def written_by(call):
     return frozenset(name for name, is_written in private.signature(call.func) if is_written)
 
 
+def has_a_number_for_a_tensor(call):
+    """That is a host scalar already, and an operator takes only one."""
+    pairs = zip(call.func._schema.arguments, call.args, strict=False)
+    return any(
+        str(a.type) == "Tensor" and not isinstance(value, torch.Tensor) for a, value in pairs
+    )
+
+
 def ask_about_places(calls):
     accepted = {}
     for call in (variant for seen in calls for variant in with_scalars(seen)):
-        if len(call.tensors()) > 1 and not error_of(placed(call)):
+        if (
+            len(call.tensors()) > 1
+            and not has_a_number_for_a_tensor(call)
+            and not error_of(placed(call))
+        ):
             for slot, (name, tensor) in operands_of(call).items():
                 if name not in written_by(call):
                     places = {
@@ -110,6 +123,8 @@ def answer(call):
 def ask_about_dtypes(calls):
     """Only where CUDA departs from the CPU, and does so in every sample."""
     answers = defaultdict(list)
+    # With nothing but 0-dim operands, some operators return before they choose a kernel.
+    calls = [call for call in calls if any(t.dim() for t in call.tensors().values())] or calls
     for call in (
         v for seen in calls if not error_of(placed(seen)) for v in with_other_dtypes(seen)
     ):
@@ -122,7 +137,9 @@ def ask_about_dtypes(calls):
             )
         else:
             is_news = cuda != cpu if isinstance(cpu, list) else ABOUT_DTYPES.search(cpu)
-        signature = _rules.dtype_signature(list(operands_of(call).values()), written_by(call))
+        signature = _rules.dtype_signature(
+            list(operands_of(call).values()), private.output_names(call.func), call.args
+        )
         if is_news or not isinstance(cpu, str) or not isinstance(cuda, str):
             answers[signature].append(cuda if is_news else None)
     return {
@@ -134,6 +151,7 @@ def ask_about_dtypes(calls):
 
 def ask(calls_file, folder):
     """Answer for each operator that has no file yet. A crash leaves an empty one."""
+    ctypes.CDLL(None).hollow_read_zeros(True)  # so that a count which no kernel computed is small
     for name, stored in torch.load(calls_file, weights_only=False).items():
         if name not in _rules.INDEXING and not (path := folder / name).exists():
             path.touch()

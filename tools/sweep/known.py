@@ -6,5 +6,13 @@ KNOWN = {
         "are uninitialised, so no two runs agree"
         for places in ("100", "h00", "h0h", "hh0")
     },
-    "simulator": {},
+    "simulator": {
+        "dtype nn.functional.conv3d ttt bfloat16@2": "Every convolution is one operator, and CUDA "
+        "takes a bias of another dtype in only some of them",
+        **{
+            f"dtype scatter_reduce.{name} ttt bool": "CUDA has this kernel for bool in some "
+            "samples and not in others, and a rule needs them to agree"
+            for name in ("amin", "amax")
+        },
+    },
 }

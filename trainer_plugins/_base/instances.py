@@ -46,7 +46,7 @@ def remove_layer(reference: Callable[[], Any], name: str, layer: Layer) -> None:
         return
     attributes = vars(owner)
     while _is_retired(own := attributes.get(name)) and "__self__" not in vars(own):
-        attributes[name] = own.args[0]  # type: ignore[union-attr]
+        attributes[name] = own.args[0]
     if _LAYERS in attributes:
         live = {n: tuple(x for x in xs if x.around) for n, xs in attributes[_LAYERS].items()}
         attributes[_LAYERS] = live

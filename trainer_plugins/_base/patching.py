@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 import sys
@@ -95,6 +96,12 @@ class Patches:
             sys.meta_path.insert(0, hook)
             self.on_undo(sys.meta_path.remove, hook)
 
+    def when_torch_is_imported(self, action: Callable[[Any], object]) -> None:
+        """The same for torch, before any library that `action` may patch is half imported."""
+        self.when_imported("torch", action)
+        sys.meta_path.insert(0, hook := _TorchFirst())
+        self.on_undo(sys.meta_path.remove, hook)
+
     def enter_in_new_threads(
         self, context: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> None:
@@ -163,6 +170,14 @@ def _wrap_function(original: Any, around: Around) -> Any:
         return around(original, *args, **kwargs)
 
     return wrapper
+
+
+class _TorchFirst:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in ("accelerate", "transformers") or "torch" in sys.modules:
+            return None
+        importlib.import_module("torch")
+        return importlib.util.find_spec(name)  # again, for the hooks that have just been added
 
 
 class _ImportHook:

@@ -16,6 +16,10 @@ def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def own_ranks() -> list[int]:
     """The ranks that a finding made here is tagged with: none in a job of one process."""
-    return [rank()] if int(os.environ.get("WORLD_SIZE", 1)) > 1 else []
+    return [rank()] if launched_ranks() > 1 else []

@@ -11,7 +11,7 @@ from typing import Any
 from .._base.notes import note
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
-from .._base.ranks import local_rank
+from .._base.ranks import launched_ranks, local_rank
 from .._findings.finding import RANK_GONE
 from .._findings.ledger import Ledger, rename_devices
 from .._findings.report import Report
@@ -50,7 +50,14 @@ def join(settings: Settings, member: Member) -> None:
     if not is_torchrun():
         process.start(patches)
         atexit.register(process.finish)
-        patches.wrap(os, "_exit", lambda exit, status: exit(process.finish() or status))
+        patches.wrap(os, "_exit", functools.partial(_finish_and_exit, process))  # as a fork ends
+
+
+def _finish_and_exit(process: "CheckedProcess", exit: Callable[[int], None], status: int) -> None:
+    try:
+        process.finish()
+    finally:
+        exit(status)
 
 
 class CheckedProcess:
@@ -63,7 +70,7 @@ class CheckedProcess:
         self._is_simulating = False
 
     def start(self, patches: Patches) -> None:
-        patches.when_imported("torch", lambda _: self._simulate(patches))
+        patches.when_torch_is_imported(lambda _: self._simulate(patches))
 
     def _simulate(self, patches: Patches) -> None:
         from .._hf.global_patches import accelerate_patches
@@ -109,6 +116,7 @@ class CheckedProcess:
         patches.enter_in_new_threads(lambda: Watch(repairer))
         patches.enter(Watch(repairer))
         self._is_simulating = True
+        coverage.update(ranks=launched_ranks())
 
     def _device_count(self) -> int:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")

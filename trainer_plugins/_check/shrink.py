@@ -37,7 +37,7 @@ _INNER_SIZES = {
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 
 
-def stand_ins(*, keep_width: bool, on_shrink: Callable[[], None] = tuple) -> list[StandIn]:  # type: ignore[assignment]
+def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
     def load(*args: Any, **kwargs: Any) -> Any:
         on_shrink()
         return _from_config_alone(keep_width, *args, **kwargs)

@@ -1,7 +1,8 @@
 """What a refusal raises."""
 
 import functools
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, cast
 
 
 class DeviceMismatchError(RuntimeError):
@@ -12,11 +13,11 @@ class DeviceMismatchError(RuntimeError):
 
 
 def mismatch_error(message: str, also: type[Exception]) -> DeviceMismatchError:
-    return _combined(also)(message)
+    return _combined(cast(Hashable, also))(message)
 
 
 @functools.cache
-def _combined(also: type[Exception]) -> type[DeviceMismatchError]:
+def _combined(also: Any) -> type[DeviceMismatchError]:
     if issubclass(DeviceMismatchError, also):
         return DeviceMismatchError
 

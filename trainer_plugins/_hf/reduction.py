@@ -42,7 +42,7 @@ class LossReduction:
         if not hasattr(cls, "get_batch_samples"):
             raise self._refuse(f"{cls.__name__} is not a Trainer of transformers 4.46 or later")
         author = next(base for base in cls.__mro__ if "compute_loss" in vars(base))
-        if author.__name__ not in ("Trainer", "SFTTrainer") or not is_stock(author.compute_loss):  # type: ignore[attr-defined]
+        if author.__name__ not in ("Trainer", "SFTTrainer") or not is_stock(author.compute_loss):
             raise self._refuse(f"{author.__name__} has a compute_loss of its own")
 
     def _require_supported_settings(self, inputs: Mapping[str, Any]) -> None:
@@ -112,7 +112,9 @@ class LossReduction:
                 self._unscaled = None
 
     def _capture(self, module: Any, args: Any, output: Any) -> None:
-        self._outputs.append(output)
+        loss = None if self._is_verified else output.get("loss")
+        # A copy, since the trainer scales the loss in place.
+        self._outputs.append((output, loss.detach().clone() if torch.is_tensor(loss) else None))
 
     def _compute_loss(
         self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -126,13 +128,11 @@ class LossReduction:
             if asks_for_logits:
                 self._ask_for_logits(model, patches)
             result = original(model, inputs, *args, **kwargs)
-            output = self._outputs[0]
+            output, stock = self._outputs[0]
         logps, logits, auxiliary = (
             output.get(name) for name in ("log_probs", "logits", "aux_loss")
         )
         returned_outputs = result[1:] if isinstance(result, tuple) else None
-        stock = output.get("loss") if not self._is_verified else None
-        stock = stock.detach() if isinstance(stock, torch.Tensor) and not asks_for_logits else None
         del result, output  # the stock loss holds a float32 copy of the logits
 
         if logps is not None:  # TRL's fused head, which drops the last position
@@ -141,7 +141,7 @@ class LossReduction:
             self._require_a_label_for_each(logits.shape[:-1], labels)
         else:
             raise self._refuse("the model returned no logits, as with a fused loss kernel")
-        if stock is not None:
+        if stock is not None and not asks_for_logits:
             self._verify(stock, logps, logits, auxiliary, inputs, kwargs.get("num_items_in_batch"))
         logps = token_logps(logits, labels) if logps is None else logps
         is_step = self._unscaled is not None and self._step_total is not None

@@ -21,7 +21,7 @@ def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate:
         patches.enter(simulator.simulate(as_cuda=True))
     if config is not None:
         attach_to_every_trainer(patches, config)
-        patches.when_imported("torch", functools.partial(_watch, patches, config, simulate))
+        patches.when_torch_is_imported(functools.partial(_watch, patches, config, simulate))
 
 
 def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: object) -> None:

@@ -105,7 +105,7 @@ class Plan(NamedTuple):
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)  # type: ignore[no-any-return]
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:

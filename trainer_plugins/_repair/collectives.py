@@ -123,7 +123,7 @@ class Receipts(list["Receipt"]):
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    return address_of(tensor.untyped_storage())  # type: ignore[no-any-return]
+    return address_of(tensor.untyped_storage())
 
 
 class Receipt:

@@ -32,7 +32,7 @@ def has(name: str) -> bool:
 
 def error_type(name: str) -> type[Exception]:
     """What CUDA raises when it refuses this operation."""
-    return getattr(builtins, _recording()["errors"].get(name, "RuntimeError"))  # type: ignore[no-any-return]
+    return getattr(builtins, _recording()["errors"].get(name, "RuntimeError"))
 
 
 def labels(call: Call, name: str, operands: Mapping[Slot, Tensor]) -> dict[Slot, str]:

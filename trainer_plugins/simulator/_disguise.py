@@ -28,7 +28,7 @@ _RUNTIME_NAMES = """
     set_stream is_current_stream_capturing utilization set_sync_debug_mode
 """
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
-_TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__get__  # type: ignore[attr-defined]
+_TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__get__
 
 
 def translate(device: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,13 @@ def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> 
     devices = {tensor.device for _, tensor in operands}
     if len(devices) < 2:
         return next(iter(devices), None)
+    if op == "masked_fill" and operands[0][1].device != operands[1][1].device:
+        raise refusal(
+            "expected self and mask to be on the same device, but got mask on "
+            f"{operands[1][1].device} and self on {operands[0][1].device}",
+            op,
+            operands,
+        )
     checked = (
         _without_legal_indices(op, operands) if op in INDEXING else _checked(op, operands, written)
     )
@@ -72,17 +79,18 @@ def _checked(op: str, operands: list[Operand], written: frozenset[str]) -> list[
     return checked
 
 
-def dtype_signature(operands: list[Operand], written: frozenset[str]) -> str:
-    inputs = (operand for operand in operands if operand[0] == "self" or operand[0] not in written)
-    return " ".join(dict.fromkeys(f"{name}:{str(t.dtype)[6:]}" for name, t in inputs))
+def dtype_signature(operands: list[Operand], outputs: frozenset[str], args: Iterable[Any]) -> str:
+    """The inputs' dtypes, and any argument that chooses a kernel by name, such as "amax"."""
+    inputs = (f"{name}:{str(t.dtype)[6:]}" for name, t in operands if name not in outputs)
+    return " ".join(dict.fromkeys([*inputs, *(arg for arg in args if isinstance(arg, str))]))
 
 
 def result_dtypes(
-    op: str, operands: list[Operand], written: frozenset[str]
+    op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[Any]
 ) -> list[torch.dtype] | None:
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
     answers = _recording()["dtypes"].get(op)
-    answer = answers and answers.get(dtype_signature(operands, written))
+    answer = answers and answers.get(dtype_signature(operands, outputs, args))
     if isinstance(answer, str):
         fix = "cast the operands to one dtype, or run the line under torch.autocast"
         if "not implemented" in answer or "not supported" in answer:

@@ -36,7 +36,7 @@ def leaving_word(directory: Path, operation: str) -> Iterator[None]:
 
 def deadlock(directory: Path) -> list[Finding]:
     """A finding for each rank, if all have waited for a while."""
-    waits = []
+    waits: list[tuple[float, int, Finding]] = []
     for path in directory.glob("waiting.*"):
         with contextlib.suppress(FileNotFoundError):  # it has just moved on
             waits += filter(None, [load(path)])

@@ -169,7 +169,7 @@ class _Files:
             if not is_path(path) or self._overlay.is_free(
                 real := resolved(path, dir_fd, follow=False)
             ):
-                return original(path, mode, dir_fd=dir_fd)  # type: ignore[no-any-return]
+                return original(path, mode, dir_fd=dir_fd)
             self._overlay.make_folder(real, mode)
 
     def remove(self, is_folder: bool, original: Function, path: Any, *, dir_fd: Any = None) -> None:
@@ -177,7 +177,7 @@ class _Files:
             if not is_path(path) or self._overlay.is_free(
                 real := resolved(path, dir_fd, follow=False)
             ):
-                return original(path, dir_fd=dir_fd)  # type: ignore[no-any-return]
+                return original(path, dir_fd=dir_fd)
             self._overlay.remove(real, is_folder=is_folder)
 
     def rmtree(
@@ -185,7 +185,7 @@ class _Files:
     ) -> None:
         """shutil's own walks by descriptor, which shows no change."""
         if os.path.islink(path) or not os.path.isdir(path):  # it raises, or calls the handler
-            return original(locate(self._overlay, path, "l"), ignore_errors, *args, **kwargs)  # type: ignore[no-any-return]
+            return original(locate(self._overlay, path, "l"), ignore_errors, *args, **kwargs)
         with contextlib.suppress(*[OSError] * bool(ignore_errors or args or any(kwargs.values()))):
             for entry in list(os.scandir(path)):
                 if entry.is_dir(follow_symlinks=False):
@@ -199,7 +199,7 @@ class _Files:
             source = resolved(src, folders.get("src_dir_fd"), follow=False)
             target = resolved(dst, folders.get("dst_dir_fd"), follow=False)
             if self._overlay.is_free(source) and self._overlay.is_free(target):
-                return original(src, dst, **folders)  # type: ignore[no-any-return]
+                return original(src, dst, **folders)
             self._overlay.move(source, target)
 
     def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
@@ -231,13 +231,13 @@ def divert_python(patches: Patches, overlay: Overlay) -> None:
         "rmdir": partial(files.remove, True),
         "open": files.open_descriptor,
     }
-    table = [(os, name, around) for name, around in in_os.items() if hasattr(os, name)]
-    new = {}
-    for module, name, around in (
-        *table,
+    table: list[tuple[Any, str, Function]] = [
+        *((os, name, around) for name, around in in_os.items() if hasattr(os, name)),
         (builtins, "open", files.open),
         (shutil, "rmtree", files.rmtree),
-    ):
+    ]
+    new = {}
+    for module, name, around in table:
         original = getattr(module, name)
         new[id(original)] = _Diverted(f"{module.__name__}:{name}", original, around)
     for owner in _holders():

@@ -95,7 +95,7 @@ def _follow_in_torch(patches: Patches, torch: Any) -> None:
 
 
 def _divert_arrow_files(patches: Patches, overlay: Overlay, pyarrow: Any) -> None:
-    class OSFile(pyarrow.OSFile):  # type: ignore[misc]
+    class OSFile(pyarrow.OSFile):
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             return _divert(overlay, 0, _SECOND, cls.__mro__[1], *args, **kwargs)
 

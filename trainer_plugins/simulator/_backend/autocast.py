@@ -59,6 +59,8 @@ def _widest(args: tuple[Any, ...]) -> torch.dtype:
 
 def _run(op: Any, choose: Callable[..., torch.dtype], *args: Any, **kwargs: Any) -> Any:
     with private.without_modes(), private.without_key(_KEY):
+        if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+            return op(*args, **kwargs)  # the caller has chosen
         dtype = choose(args)
         return op(*(_cast(arg, dtype) for arg in args), **kwargs)
 

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 
 def _histc(values: Tensor, *args: Any) -> Tensor:
-    if values.is_floating_point():
+    if values.is_floating_point() or values.dtype == torch.bool:
         return run_on_host("histc", values, *args)
     return run_on_host("histc", values.double(), *args).to(values.dtype)
 

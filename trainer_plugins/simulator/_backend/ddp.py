@@ -67,7 +67,9 @@ def _trainable(ddp: Any) -> list[Tensor]:
 
 def _nodes_behind(output: Any) -> set[Any]:
     found: set[Any] = set()
-    pending = [get_gradient_edge(t).node for t in private.tensors_in(output) if t.requires_grad]
+    pending: list[Any] = [
+        get_gradient_edge(t).node for t in private.tensors_in(output) if t.requires_grad
+    ]
     while pending:
         if (node := pending.pop()) is not None and node not in found:
             found.add(node)

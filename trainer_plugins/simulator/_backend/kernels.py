@@ -45,7 +45,7 @@ class _Kernel:
         self.tensor_positions = private.positions_refusing_numbers(op)
         self.name = op.overloadpacket.__name__.removesuffix("_")
         arguments = dict(private.signature(op))
-        self.names = list(arguments)
+        self.names, self.outputs = list(arguments), private.output_names(op)
         self.written = frozenset(name for name, is_written in arguments.items() if is_written)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ class _Kernel:
             return call.lift(result, device)
 
     def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
-        dtypes = _rules.result_dtypes(self.name, operands, self.written)
+        dtypes = _rules.result_dtypes(self.name, operands, self.outputs, args)
         if dtypes is None:
             try:
                 return self.op(*args, **kwargs)

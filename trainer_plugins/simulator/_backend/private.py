@@ -153,6 +153,10 @@ def signature(op: Operator) -> Iterator[tuple[str, bool]]:
         yield argument.name, bool(argument.alias_info and argument.alias_info.is_write)
 
 
+def output_names(op: Operator) -> frozenset[str]:
+    return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
 def positions_refusing_numbers(op: Operator) -> list[int]:
     """The positional arguments for which Python must pass a tensor."""
     if _C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):

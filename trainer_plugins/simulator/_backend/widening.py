@@ -6,7 +6,7 @@ import torch
 
 from . import private
 
-HALVES = (torch.float16, torch.bfloat16)
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def run_widened(
@@ -16,11 +16,13 @@ def run_widened(
     tensors = private.tensors_in(arguments)
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     wide = torch.float32 if floats and torch.float64 not in floats else torch.float64
+    values = private.tensors_in([tensors[0], *map(arguments.get, written)])  # and no index
     originals: dict[int, torch.Tensor] = {}
 
     def widen(tensor: torch.Tensor) -> torch.Tensor:
-        is_value = tensor.is_floating_point() if floats else tensor is tensors[0]
+        is_value = tensor.is_floating_point() if floats else any(tensor is t for t in values)
         copy = tensor.to(wide) if is_value else tensor
+        copy = copy.to(torch.complex64) if copy.dtype == torch.complex32 else copy
         originals[id(copy)] = tensor
         return copy
 
@@ -29,7 +31,7 @@ def run_widened(
     for copy in private.tensors_in([widened.get(name) for name in written]):
         if (original := originals[id(copy)]) is not copy:
             (original if original.shape == copy.shape else original.resize_(copy.shape)).copy_(copy)
-    expected, half = iter(dtypes or ()), next((dtype for dtype in HALVES if dtype in floats), wide)
+    expected, half = iter(dtypes or ()), next((dtype for dtype in _HALVES if dtype in floats), wide)
 
     def narrow(tensor: torch.Tensor) -> torch.Tensor:
         dtype = next(expected, half if tensor.is_floating_point() else tensor.dtype)

@@ -45,7 +45,9 @@ def quantise(model: Any, config: Any) -> None:
 
     from .packages.bitsandbytes import Linear4bit, Linear8bitLt
 
-    layers = {name: part for name, part in model.named_modules() if type(part) is nn.Linear}
+    layers: dict[str, Any] = {
+        name: part for name, part in model.named_modules() if type(part) is nn.Linear
+    }
     head = model.get_output_embeddings() or list(model.children())[-1]
     skipped = set(config.llm_int8_skip_modules or ())
     for name, layer in layers.items():

@@ -27,7 +27,7 @@ class _Quantised(nn.Parameter):
     def __new__(cls, data: Tensor, requires_grad: bool = False, **options: Any) -> "_Quantised":
         weights: Any = super().__new__(cls, data, requires_grad=False)
         vars(weights).update(options)
-        return weights  # type: ignore[no-any-return]
+        return weights
 
     def __deepcopy__(self, memo: Any) -> "_Quantised":
         return type(self)(self.data.clone(), **vars(self))
@@ -63,7 +63,7 @@ class Int8Params(_Quantised):
 
 
 def dequantize_4bit(data: Tensor, quant_state: Any, **options: Any) -> Tensor:
-    return (data.view(torch.int8) * quant_state.scale).to(quant_state.dtype)  # type: ignore[no-any-return]
+    return (data.view(torch.int8) * quant_state.scale).to(quant_state.dtype)
 
 
 def int8_vectorwise_dequant(data: Tensor, scale: Tensor) -> Tensor:

@@ -39,9 +39,9 @@ def _attend(
     *args: Any,
     **options: Any,
 ) -> Any:
-    heads = (tensor.transpose(-2, -3) for tensor in (q, k, v))
+    q, k, v = (tensor.transpose(-2, -3) for tensor in (q, k, v))
     output = torch.nn.functional.scaled_dot_product_attention(
-        *heads, dropout_p=dropout_p, is_causal=causal, scale=softmax_scale, enable_gqa=True
+        q, k, v, dropout_p=dropout_p, is_causal=causal, scale=softmax_scale, enable_gqa=True
     )
     return output.transpose(-2, -3).contiguous()
 
@@ -89,7 +89,8 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Tensor:
-    return flash_attn_varlen_func(q, *kv.unbind(1), *args, **options)
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(q, k, v, *args, **options)
 
 
 def index_first_axis(values: Tensor, indices: Tensor) -> Tensor:

@@ -1,0 +1,227 @@
+"""`check` takes a job as its owner starts it."""
+
+import json
+import os
+
+import pytest
+import transformers
+
+import kit
+from trainer_plugins._cli import main
+from trainer_plugins._launch.notebook import Notebook
+
+slow = pytest.mark.slow
+BUG = "import torch\ntorch.ones(2).cuda() + torch.ones(2)\n"
+
+
+def notebook(*sources):
+    cells = [{"cell_type": "code", "source": source.splitlines(True)} for source in sources]
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": "!"}, *cells], "nbformat": 4})
+
+
+@slow
+@pytest.mark.parametrize(
+    ("line", "ranks"),
+    [
+        ("-m job.train --flag", []),
+        ("torchrun --nnodes 4 --master_addr 127.0.0.1 --nproc-per-node 8 job/train.py", [0, 1]),
+        ("accelerate launch --use_deepspeed --zero_stage 3 --num_processes 2 job/train.py", [0, 1]),
+        ("deepspeed --num_gpus 2 job/train.py", [0, 1]),
+        ("job/spawn.py", []),
+    ],
+)
+def test_any_command_line(line, ranks, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/train.py").write_text(BUG)
+    (tmp_path / "job/spawn.py").write_text(
+        "import torch\ndef work(rank): torch.ones(2).cuda() + torch.ones(2)\n"
+        "if __name__ == '__main__': torch.multiprocessing.spawn(work)"
+    )
+    done, findings = kit.check(tmp_path, *line.split(), cwd=tmp_path)
+    assert (done.returncode, kit.lines(findings)) == (1, [2]), done.stderr
+    assert findings[0]["ranks"] == ranks
+
+
+@slow
+def test_a_shell_script_harms_nothing_and_hides_no_failure(tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in ("out/model.bin", "train.log"):
+        (tmp_path / name).write_text("precious")
+    (tmp_path / "train.py").write_text(f"{BUG}import os\nprint(os.listdir())\nraise KeyError")
+    (tmp_path / "go.sh").write_text(
+        "export PYTHONPATH=.\nrm -rf out\npython train.py | tee train.log\nmv train.log old.log\n"
+    )
+    done, findings = kit.check(tmp_path, "bash", "go.sh", cwd=tmp_path)
+    assert (done.returncode, kit.lines(findings), "'out'" in done.stdout) == (2, [2], False)
+    assert [(tmp_path / name).read_text() for name in ("out/model.bin", "train.log")] == [
+        "precious"
+    ] * 2
+    assert not (tmp_path / "old.log").exists()
+
+
+@slow
+def test_a_notebook_names_the_cell_and_its_line(tmp_path):
+    cells = "%pip install torch \\\n  x\nif True:\n    !ls\nx = (5\n% 2)", "%%bash\nexit 1", BUG
+    (tmp_path / "job.ipynb").write_text(notebook(*cells), encoding="utf-8-sig")
+    done, (finding,) = kit.check(tmp_path, "job.ipynb", "--shrink", cwd=tmp_path)
+    assert (done.returncode, "job.ipynb cell 4:2 in <module>" in done.stdout) == (1, True)
+    assert finding["fix"].startswith("move the right operand: torch.ones(2)")
+    for said in (
+        "cell 2, line 4 is skipped: !ls",
+        "cell 3 is skipped",
+        "--shrink goes to the script",
+    ):
+        assert said in done.stderr
+
+
+def test_a_notebook_that_is_not_one_is_refused(tmp_path):
+    (tmp_path / "job.ipynb").write_text('{"worksheets": []}')
+    with pytest.raises(ValueError, match="not a notebook of format 4"):
+        Notebook.read(tmp_path / "job.ipynb", [])
+
+
+@slow
+def test_the_extension_checks_each_cell(tmp_path):
+    pytest.importorskip("IPython")
+    cells = ["%load_ext trainer_plugins", BUG, "print('next')", "torch.save(1, 'w.pt')"]
+    source = (
+        f"import IPython\nfor cell in {cells}: IPython.InteractiveShell.instance().run_cell(cell)"
+    )
+    done = kit.python("-c", source, cwd=tmp_path, IPYTHONDIR=str(tmp_path / "ipython"))
+    before, _, after = done.stdout.partition("next")
+    assert ("Fix: move" in before, "Fix:" in after) == (True, False), done.stderr
+    assert not (tmp_path / "w.pt").exists()
+
+
+def test_an_accelerate_config_is_refused_and_the_report_says_so(tmp_path, capsys):
+    (tmp_path / "a.yaml").write_text("distributed_type: FSDP")
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    arguments = "check", "--json", tmp_path / "pipe", "--config", tmp_path / "a.yaml", __file__
+    assert main(list(map(str, arguments))) == 2
+    assert "check accelerate launch --config_file" in capsys.readouterr().err
+    assert json.loads(os.read(reader, 10**4))["status"] == "unchecked"
+    os.close(reader)
+
+
+@slow
+def test_own_loops_end_early_and_an_endless_one_is_stopped(check, tmp_path):
+    done, findings = check(
+        """
+        import torch
+        model = torch.nn.Linear(4, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        def step(batch):
+            model(batch.cuda()).sum().backward()
+            optimizer.step()
+        loader = torch.utils.data.DataLoader(torch.ones(4).expand(10**8, 4))
+        for number, batch in enumerate(loader): step(batch)
+        print("steps", number + 1)
+        for batch in loader: model(batch)
+        batches = iter(loader)
+        while True: step(next(batches))
+        """,
+        "--steps=2",
+    )
+    assert (done.returncode, kit.lines(findings), "steps 2\n" in done.stdout) == (1, [10], True)
+    assert json.loads((tmp_path / "found.json").read_text())["coverage"]["stopped"]
+
+
+@slow
+def test_compute_metrics_may_know_the_whole_evaluation_set(check):
+    done, _ = check(
+        """
+        import kit, torch
+        for size in (16, 400):
+            trainer = kit.trainer(None, data=kit.examples(size), disable_tqdm=False, max_steps=99)
+            gold = kit.collate(trainer.eval_dataset)["labels"].numpy()
+            trainer.compute_metrics = lambda p: {"a": (p.predictions.argmax(-1) == gold).mean()}
+            assert "eval_a" in trainer.evaluate()
+        trainer.train()
+        """
+    )
+    assert (done.returncode, "3/3" in done.stderr, "/99" in done.stderr) == (0, True, False), (
+        done.stderr
+    )
+
+
+LOAD = """
+        import kit, peft, torch, transformers
+        def load(**options):
+            return transformers.AutoModelForCausalLM.from_pretrained("large", **options)
+"""
+
+
+@pytest.fixture
+def large(tmp_path):
+    sizes = {"num_hidden_layers": 6, "vocab_size": kit.VOCABULARY, "pad_token_id": 0}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "large")
+
+
+@slow
+def test_qlora_runs_and_quantised_weights_keep_their_rules(check, large):
+    done, findings = check(
+        LOAD
+        + """
+        for bits in (4, 8):
+            config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+            model = peft.prepare_model_for_kbit_training(load(quantization_config=config))
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+            kit.trainer(None, model=model, optim="paged_adamw_8bit", max_steps=1).train()
+            model = model.merge_and_unload()
+            assert not model.model.layers[5].mlp.up_proj.weight.is_floating_point()
+        model.half()
+        """,
+        "--shrink",
+    )
+    assert (done.returncode, [f["kind"] for f in findings]) == (1, ["setup"]), done.stderr
+    assert (findings[0]["user_line"], "bitsandbytes stood in" in done.stdout) == (12, True)
+
+
+@slow
+def test_zero_and_liger_run_and_the_config_must_agree(check, large):
+    done, findings = check(
+        LOAD
+        + """
+        zero = {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 4}
+        zero |= {"train_micro_batch_size_per_gpu": 8, "fp16": {"enabled": "auto"}}
+        loss = kit.with_loss(lambda _, model, inputs: model(**inputs).loss * model.vocab_size)
+        settings = dict(per_device_train_batch_size=8, use_liger_kernel=True, fp16=True)
+        kit.trainer(None, cls=loss, model=load(dtype="float16"), deepspeed=zero, **settings).train()
+        """,
+        *("--shrink", "--ranks=2"),
+    )
+    (finding,) = findings
+    assert finding["problem"].endswith("gradient_accumulation_steps is 4, and the trainer has 1")
+    assert (done.returncode, "3 of 3 steps, 2 ranks" in done.stdout) == (1, True), done.stderr
+
+
+@slow
+def test_packages_that_need_a_gpu_stand_in_or_are_all_named(check):
+    done, findings = check(
+        """
+        import contextlib, deepspeed, torch
+        from flash_attn import flash_attn_varlen_func as attend
+        q, bounds = torch.ones(5, 2, 8).cuda().half(), torch.tensor([0, 2, 5]).int().cuda()
+        assert attend(q, q, q, bounds, bounds, 3, 3, causal=True).shape == q.shape
+        with contextlib.suppress(RuntimeError): attend(q, q, q, bounds.cpu(), bounds, 3, 3)
+        with contextlib.suppress(RuntimeError): attend(q.float(), q, q, bounds, bounds, 3, 3)
+        config = {"fp16": {"enabled": True}}
+        engine, *_ = deepspeed.initialize(model=torch.nn.Linear(8, 1), config=config)
+        engine.backward(engine(q).sum()), engine.step()
+        from unsloth import FastLanguageModel
+        import xformers
+        """
+    )
+    assert [(f["line"], f["kind"]) for f in findings] == [(5, "operation"), (6, "dtype")], (
+        done.stderr
+    )
+    assert "Unsloth cannot be simulated" in done.stderr
+    assert (done.returncode, "Nor can xformers" in done.stderr) == (2, True)
+
+
+@slow
+def test_shrink_keeps_device_map(check, large):
+    source = LOAD + '        kit.trainer(None, model=load(device_map="auto")).train()'
+    done, (finding,) = check(source, "--shrink", "--ranks=2")
+    assert (done.returncode, finding["kind"], "device_map" in finding["fix"]) == (1, "setup", True)
