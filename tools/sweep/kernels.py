@@ -112,6 +112,13 @@ def with_other_dtypes(call):
         )
 
 
+def without_each_option(call):
+    yield call
+    for position, argument in enumerate(call.func._schema.arguments[: len(call.args)]):
+        if str(argument.type) == "Optional[Tensor]" and call.args[position] is not None:
+            yield call._replace(args=(*call.args[:position], None, *call.args[position + 1 :]))
+
+
 def answer(call):
     """The results' dtypes, or the error's first line."""
     try:
@@ -123,6 +130,7 @@ def answer(call):
 def ask_about_dtypes(calls):
     """Only where CUDA departs from the CPU, and does so in every sample."""
     answers = defaultdict(list)
+    calls = [variant for call in calls for variant in without_each_option(call)]
     # With nothing but 0-dim operands, some operators return before they choose a kernel.
     calls = [call for call in calls if any(t.dim() for t in call.tensors().values())] or calls
     for call in (

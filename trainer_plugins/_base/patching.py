@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -96,10 +96,12 @@ class Patches:
             sys.meta_path.insert(0, hook)
             self.on_undo(sys.meta_path.remove, hook)
 
-    def when_torch_is_imported(self, action: Callable[[Any], object]) -> None:
-        """The same for torch, before any library that `action` may patch is half imported."""
+    def when_torch_is_imported(
+        self, action: Callable[[Any], object], before: Iterable[str] = ()
+    ) -> None:
+        """The same for torch, which we import ahead of the libraries that `action` patches."""
         self.when_imported("torch", action)
-        sys.meta_path.insert(0, hook := _TorchFirst())
+        sys.meta_path.insert(0, hook := _TorchFirst({"accelerate", "transformers", *before}))
         self.on_undo(sys.meta_path.remove, hook)
 
     def enter_in_new_threads(
@@ -173,8 +175,11 @@ def _wrap_function(original: Any, around: Around) -> Any:
 
 
 class _TorchFirst:
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in ("accelerate", "transformers") or "torch" in sys.modules:
+        if name not in self._names or "torch" in sys.modules:
             return None
         importlib.import_module("torch")
         return importlib.util.find_spec(name)  # again, for the hooks that have just been added

@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from .faults.log import FaultLog
 from .loops import Loops
 
 DEFAULT_DEVICES = 2
+_STOOD_IN_FOR = ("bitsandbytes", "deepspeed", "flash_attn", "liger_kernel")
 _AS_CUDA = {"sim": "cuda"}
 
 
@@ -70,7 +72,7 @@ class CheckedProcess:
         self._is_simulating = False
 
     def start(self, patches: Patches) -> None:
-        patches.when_torch_is_imported(lambda _: self._simulate(patches))
+        patches.when_torch_is_imported(lambda _: self._simulate(patches), before=_STOOD_IN_FOR)
 
     def _simulate(self, patches: Patches) -> None:
         from .._hf.global_patches import accelerate_patches
@@ -148,9 +150,12 @@ class CheckedProcess:
 
     def failure(self, error: BaseException) -> Failure:
         """Why the script ended: at a fault, at a limit of the simulator, or at its own error."""
+        failure = plain_failure(error)
+        if "torch" not in sys.modules and not isinstance(error, ImportError):
+            return failure
+        importlib.import_module("torch")  # first, since that sets the simulator up
         from ..simulator._stand_ins.unsupported import as_simulator_error
 
-        failure = plain_failure(error)
         failure.details = "".join(
             line if line.startswith(" ") else rename_devices(line, _AS_CUDA)  # not source
             for line in failure.details.splitlines(keepends=True)

@@ -17,7 +17,7 @@ from .overlay import Overlay
 
 Function = Callable[..., Any]
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
-_EDITORS = ("chmod", "chown", "utime", "truncate", "setxattr")
+_EDITORS = ("chmod", "chown", "utime", "setxattr")
 _local = threading.local()
 
 
@@ -228,6 +228,7 @@ def divert_python(patches: Patches, overlay: Overlay) -> None:
             name: getattr(files, name)
             for name in ("listdir", "scandir", "mkdir", "link", "symlink")
         },
+        "truncate": partial(files.access, "+"),
         "rmdir": partial(files.remove, True),
         "open": files.open_descriptor,
     }

@@ -91,7 +91,7 @@ def _commit(repository: str) -> Any:
 def _guarded_session(original: Callable[[], Any]) -> Any:
     """The last line of defence, for code that goes around HfApi."""
     session = original()
-    if "send" not in vars(session):
+    if getattr(session.send, "func", None) is not _send:
         session.send = functools.partial(_send, session.send)
     return session
 

@@ -2,11 +2,9 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..._base import stand_ins
 from ..._base.patching import Patches
 from .files import is_path, locate, resolved, stock_functions
 from .overlay import Overlay
@@ -47,12 +45,11 @@ _FUNCTIONS = {
 
 
 def divert_native_code(patches: Patches, overlay: Overlay) -> None:
-    arounds = {t: functools.partial(_divert, overlay, *how) for t, how in _FUNCTIONS.items()}
-    stand_ins.install(
-        patches, (stand_ins.StandIn(*item, is_optional=True) for item in arounds.items())
-    )
+    for target, how in _FUNCTIONS.items():
+        module, _, path = target.partition(":")
+        around = functools.partial(_divert, overlay, *how)
+        patches.when_imported(module, functools.partial(_wrap, patches, path, around))
     patches.when_imported("pyarrow", functools.partial(_divert_arrow_files, patches, overlay))
-    patches.when_imported("torch", functools.partial(_follow_in_torch, patches))
 
 
 def _divert(
@@ -84,14 +81,13 @@ def _divert(
     )
 
 
-def _follow_in_torch(patches: Patches, torch: Any) -> None:
-    """If torch was imported before us, it holds the stock functions under a second name."""
-    for owner, source in (
-        (torch, torch.serialization),
-        (torch.jit, sys.modules["torch.jit._serialization"]),
-    ):
-        for name in ("save", "load"):
-            patches.set(owner, name, getattr(source, name))
+def _wrap(patches: Patches, path: str, around: Callable[..., Any], module: Any) -> None:
+    cls, _, name = path.rpartition(".")
+    owner = getattr(module, cls, None) if cls else module
+    if (stock := getattr(owner, name, None)) is not None:  # else this version lacks it
+        patches.wrap(owner, name, around)
+        if not cls:  # in a notebook, other modules may have imported it by name already
+            patches.set_in_all_modules(name, stock, getattr(owner, name))
 
 
 def _divert_arrow_files(patches: Patches, overlay: Overlay, pyarrow: Any) -> None:

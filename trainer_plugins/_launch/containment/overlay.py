@@ -91,7 +91,7 @@ class Overlay:
         if self.is_free(path) or is_special or (current != path and lexists(current)):
             return current
         if not isdir(self.to_read(dirname(path))):
-            return current  # so that the write fails as it should
+            raise _error(errno.ENOENT, path)
         if current == path and lexists(path) and self._is_new(path):
             if divert:
                 self._mark(_DISCARDED, path)

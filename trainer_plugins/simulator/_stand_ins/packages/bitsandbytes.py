@@ -70,6 +70,15 @@ def int8_vectorwise_dequant(data: Tensor, scale: Tensor) -> Tensor:
     return data * scale
 
 
+class _State:
+    """What PEFT reads of an 8-bit layer."""
+
+    SCB, has_fp16_weights, threshold = None, False, 6.0
+
+    def reset_grads(self) -> None:
+        self.SCB = None
+
+
 class _Linear(nn.Linear):
     weights_type: Any
     compute_dtype = index = None
@@ -88,7 +97,7 @@ class _Linear(nn.Linear):
     def take_over(self, compute_dtype: Any) -> None:
         _say()
         self.weight, self.compute_dtype = self.weights_type(self.weight.data), compute_dtype
-        self.state = types.SimpleNamespace(SCB=None, has_fp16_weights=False, threshold=6.0)
+        self.state = _State()
 
     def forward(self, x: Tensor) -> Tensor:
         weight: Any = self.weight
