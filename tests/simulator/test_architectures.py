@@ -10,6 +10,7 @@ from torch import nn
 import kit
 from trainer_plugins import place
 from trainer_plugins._check.shrink import shrink_config
+from trainer_plugins.simulator import simulate
 
 RTOL, ATOL = 1e-4, 1e-5
 DECODERS = """
@@ -85,3 +86,11 @@ def test_recurrent_layers(kind, simulated_device):
     torch.testing.assert_close(
         results(model, inputs, simulated_device), expected, rtol=RTOL, atol=ATOL
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", " ".join([DECODERS, EXPERTS, ENCODERS, VISION]).split())
+def test_transformers_takes_its_cuda_paths_under_the_disguise(name):
+    model, inputs = build(name)
+    with simulate(as_cuda=True) as device, torch.autocast("cuda", torch.bfloat16):
+        assert results(model.bfloat16(), inputs, device)[0].isfinite().all()

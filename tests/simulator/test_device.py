@@ -223,3 +223,14 @@ def test_an_operator_with_no_cpu_kernel_is_named(sim):
     x = torch.ones(1, 1, 1, 1, device=sim)
     with pytest.raises(SimulatorError, match="cannot be simulated"):
         torch.cudnn_grid_sampler(x, F.pad(x, (0, 1)))
+
+
+def test_a_product_of_halves_can_give_float32(simulated_device):
+    x = torch.full((2, 2), 300.0, dtype=torch.float16, device=simulated_device)
+    total = torch.ones(2, 2, device=simulated_device)
+    torch.addmm(total, x, x, out_dtype=torch.float32, out=total)
+    assert (
+        total.tolist()
+        == (torch.mm(x, x, out_dtype=torch.float32) + 1).tolist()
+        == [[180001] * 2] * 2
+    )

@@ -34,6 +34,15 @@ _INNER_SIZES = {
     **dict.fromkeys(("num_experts_per_tok", "experts_per_token"), 2),
     **dict.fromkeys(("n_group", "topk_group"), 1),
 }
+# A trainer's arguments, and the most that each keeps.
+_CAPS = {
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), BATCH_SIZE),
+    **dict.fromkeys(("num_generations", "num_generations_eval"), BATCH_SIZE),
+    "gradient_accumulation_steps": BATCH_SIZE,
+    **dict.fromkeys(("max_completion_length", "response_length"), NEW_TOKENS),
+    **dict.fromkeys(("max_length", "max_seq_length"), 128),
+    "max_prompt_length": 64,
+}
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 
 
@@ -48,21 +57,10 @@ def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> l
 
 def cap_batch_size(args: Any) -> None:
     """The vocabulary stays, so at a real batch size the logits alone would fill a laptop."""
-    for name in (
-        *(
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-            "gradient_accumulation_steps",
-        ),
-        *("num_generations", "num_generations_eval"),
-    ):
-        if (getattr(args, name, None) or 0) > BATCH_SIZE:
-            note(f"--shrink caps {name} at {BATCH_SIZE}")
-            setattr(args, name, BATCH_SIZE)
-    for name in ("max_completion_length", "response_length"):
-        if (getattr(args, name, None) or 0) > NEW_TOKENS and hasattr(args, "temperature"):
-            note(f"--shrink caps {name} at {NEW_TOKENS}")
-            setattr(args, name, NEW_TOKENS)
+    capped = {name: most for name, most in _CAPS.items() if (getattr(args, name, None) or 0) > most}
+    for name, most in capped.items():
+        note(f"--shrink caps {name} at {most}")
+        setattr(args, name, most)
     if hasattr(args, "num_generations"):  # these must divide by it, and are derived again if unset
         args.generation_batch_size = args.steps_per_generation = None
         args.per_device_train_batch_size = args.per_device_eval_batch_size = BATCH_SIZE

@@ -32,10 +32,10 @@ _TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__
 
 
 def translate(device: Any) -> Any:
-    """The simulated device for a CUDA device, and any other value as it is."""
-    if isinstance(device, str) and device.partition(":")[0] == "cuda":
+    """The simulated device for a CUDA device, with its index, and any other value as it is."""
+    if isinstance(device, str) and device.partition(":")[0] in ("cuda", NAME):
         device = torch.device(device)
-    if isinstance(device, torch.device) and device.type == "cuda":
+    if isinstance(device, torch.device) and device.type in ("cuda", NAME):
         return torch.device(NAME, machine.current if device.index is None else device.index)
     return device
 

@@ -1,5 +1,6 @@
 """Operators that CUDA has and the CPU lacks, or that torch routes by device type."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,6 +21,16 @@ def _histc(values: Tensor, *args: Any) -> Tensor:
     if values.is_floating_point() or values.dtype == torch.bool:
         return run_on_host("histc", values, *args)
     return run_on_host("histc", values.double(), *args).to(values.dtype)
+
+
+def _product_in_another_dtype(
+    name: str, *args: Any, out: Tensor | None = None, **options: Any
+) -> Tensor:
+    """`torch.mm(a, b, out_dtype=torch.float32)` and its kin."""
+    *operands, dtype = args
+    with private.without_modes(), private.without_key("AutocastPrivateUse1"):
+        result: Tensor = getattr(torch, name)(*(t.float() for t in operands), **options)
+        return result.to(dtype) if out is None else out.copy_(result)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -105,6 +116,14 @@ def register_all() -> None:
         "scaled_dot_product_attention": _attention,
         "dropout": _dropout,
     }
-    register_kernels({"histc": _histc, "record_stream": lambda *args: None, **composites})
+    products = {
+        f"{name}.{overload}": functools.partial(_product_in_another_dtype, name)
+        for name in ("mm", "bmm", "addmm", "baddbmm")
+        for overload in ("dtype", "dtype_out")
+        if private.find_operator(f"{name}.{overload}")
+    }
+    register_kernels(
+        {"histc": _histc, "record_stream": lambda *args: None, **composites, **products}
+    )
     for name, kernel in composites.items():  # autograd then follows the operations inside
         private.register(name, kernel, "AutogradPrivateUse1")
