@@ -165,17 +165,18 @@ def test_qlora_runs_and_quantised_weights_keep_their_rules(check, large):
         + """
         for bits in (4, 8):
             config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
-            model = peft.prepare_model_for_kbit_training(load(quantization_config=config))
+            model = load(quantization_config=config, device_map="auto" if bits == 4 else None)
+            model = peft.prepare_model_for_kbit_training(model)
             model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
             kit.trainer(None, model=model, optim="paged_adamw_8bit", max_steps=1).train()
             model = model.merge_and_unload()
             assert not model.model.layers[5].mlp.up_proj.weight.is_floating_point()
         model.half()
         """,
-        "--shrink",
+        *("--shrink", "--devices=2"),
     )
     assert (done.returncode, [f["kind"] for f in findings]) == (1, ["setup"]), done.stderr
-    assert (findings[0]["user_line"], "bitsandbytes stood in" in done.stdout) == (12, True)
+    assert (findings[0]["user_line"], "bitsandbytes stood in" in done.stdout) == (13, True)
 
 
 @slow

@@ -80,7 +80,7 @@ def under_a_default_tensor_type():
 def test_ways_to_name_a_gpu(make, index):
     tensor = make()
     assert tensor.is_cuda
-    assert tensor.device == torch.device("cuda", index)
+    assert tensor.device == torch.device("cuda", index) == torch.device(index)
 
 
 def test_the_usual_questions():

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from .._base.frames import frames, package_of
 from .._base.notes import note
 from .._base.patching import Patches
 from ._backend import private, runtime
@@ -50,6 +51,8 @@ class _Disguise(TorchFunctionMode):
     ) -> Any:
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
+        if func is torch.device and args and type(args[0]) is int and not _is_called_by_torch():
+            return torch.device("cuda", args[0])
         if len(args) > 1 and (
             getattr(func, "__name__", "") in ("to", "_parse_to", "type")
             or type(args[-1]) is torch.device
@@ -68,6 +71,11 @@ class _Disguise(TorchFunctionMode):
         except Exception as error:
             notice(error, (*args, *(kwargs or {}).values()))
             raise
+
+
+def _is_called_by_torch() -> bool:
+    packages = (package_of(frame.f_code.co_filename) for frame in frames())
+    return next((package for package in packages if package != "trainer_plugins"), None) == "torch"
 
 
 def _device_of(tensor: torch.Tensor) -> torch.device:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ..._base.notes import note
+from ..._base.ranks import own_ranks
 from .._state import machine
 
 
@@ -14,7 +16,11 @@ def place_model(model: Any, device_map: Any) -> Any:
     if device_map is None:
         return model
     if device_map in ("auto", "balanced", "balanced_low_0"):
-        device_map = _spread(model)
+        if machine.offers_data_parallel or own_ranks():
+            device_map = _spread(model)
+        else:  # as Trainer sees one GPU unless it is told of more
+            note(f"device_map={device_map!r} stays on one GPU; --devices 2 splits the model")
+            device_map = {"": 0}
     elif not isinstance(device_map, dict):
         device_map = {"": 0 if device_map == "sequential" else device_map}
     if len(places := set(device_map.values())) == 1 and places != {"disk"}:

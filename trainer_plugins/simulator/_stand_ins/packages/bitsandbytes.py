@@ -25,7 +25,7 @@ class _Quantised(nn.Parameter):
     _bytes: torch.dtype
 
     def __new__(cls, data: Tensor, requires_grad: bool = False, **options: Any) -> "_Quantised":
-        weights: Any = super().__new__(cls, data, requires_grad=False)
+        weights: Any = super().__new__(cls, data.data, requires_grad=False)
         vars(weights).update(options)
         return weights
 
