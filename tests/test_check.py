@@ -26,7 +26,7 @@ def test_five_bugs_get_five_findings_in_one_run(tmp_path):
     assert "sim:" not in done.stdout + json.dumps(findings)
     assert not (tmp_path / "outputs").exists()
     readme = (kit.ROOT / "README.md").read_text()
-    assert all(findings[index]["fix"] in readme for index in (0, 2))
+    assert findings[0]["fix"] in readme
 
 
 @pytest.mark.slow

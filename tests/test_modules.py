@@ -25,7 +25,7 @@ def test_a_forgotten_teacher_moves_once_and_outside_inference_mode(device):
 
     (finding,) = kit.assert_repaired(build, device)
     assert (finding.kind, finding.count, finding.function) == ("module", 1, "distil")
-    assert finding.fix.endswith("trainer.teacher.to(accelerator.device)")
+    assert (finding.edits, "where it is created" in finding.fix) == ([], True)
     assert all(p.device == device and not p.is_inference() for p in teachers[-1].parameters())
 
 
@@ -104,7 +104,7 @@ def test_class_weights_stay_the_users_and_later_writes_count(device):
         weights.numpy()[0] = 3
         assert criterion(logits, labels).item() == pytest.approx(3 * before)
     assert weights.is_cpu
-    assert report.findings[0].fix.endswith("criterion.to(logits.device)")
+    assert report.findings[0].edits[0].replacement.endswith('reduction="sum").to(device)')
 
 
 def test_a_module_of_buffers_too_large_to_copy_each_time_moves(device):

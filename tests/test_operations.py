@@ -69,17 +69,17 @@ def test_a_finding_names_the_line_the_operands_and_the_edit(device):
     [
         (lambda x, h: F.cross_entropy(x, x.long()[0], weight=h), "h.to(x.device)"),
         (lambda x, h: F.linear(x, x, h), "h.to(x.device)"),
-        (lambda x, h: torch.cat([x[0], h + 1]), "(h + 1).to(x[0].device)"),
+        (lambda x, h: torch.cat([x[0], h + 1]), "(h + 1).to(x.device)"),
         (lambda x, h: x.masked_fill(h.bool(), 0), "h.bool().to(x.device)"),
         (lambda x, h: h[x.long()], "h.to(x.device)"),
-        (lambda x, h: F.dropout(x) * h, "h.to(accelerator.device)"),
-        (lambda x, h: h.add_(x[0]), "create h on the device, or move `other`: x[0].to(h.device)"),
+        (lambda x, h: F.dropout(x) * h, "h.to(x.device)"),
+        (lambda x, h: h.add_(x[0]), "move `other`: x[0].to(h.device)"),
         (lambda x, h: x.numpy(), "x.cpu()"),
         (lambda x, h: np.unique(x), "x.cpu()"),
-        (lambda x, h: nn.MSELoss()(x[0], h.view(-1)), "h.to(x.device)"),
+        (lambda x, h: nn.MSELoss()(x[0], h.view(-1)), "h.view(-1).to(x.device)"),
         (
             lambda x, h: nn.MSELoss()(x[0], h + 1),
-            "call .to(x.device) on the tensor that it comes from",
+            "(h + 1).to(x.device)",
         ),
     ],
 )
@@ -102,7 +102,7 @@ def test_naming_a_tensor_runs_none_of_the_users_code(device):
     with repairing(device) as report:
         criterion(holder.logits, holder.batch["labels"])
     assert holder.reads == 1
-    assert report.findings[0].fix.endswith("holder.batch['labels'].to(accelerator.device)")
+    assert report.findings[0].fix.endswith('holder.batch["labels"].to(device)')
 
 
 def test_two_mismatches_on_one_line_are_one_finding_with_both_fixes(device):

@@ -1,11 +1,16 @@
 """`trainer-plugins check`: what would crash a job on a GPU, with no GPU."""
 
 import argparse
+import contextlib
+import os
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .._base.yaml_files import ConfigError
+from .._check import fixing
 from .._check.job import Settings
 from .._check.verdict import Verdict, check
 from .._findings.finding import NOT_MISMATCHES, counted
@@ -24,6 +29,8 @@ _OURS = (
     "--allow-writes",
     "--json",
     "--timeout",
+    "--fix",
+    "--diff",
 )
 
 
@@ -50,6 +57,11 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--keep-width", action="store_true", help="--shrink, but keep the hidden size"
     )
+    editing = parser.add_mutually_exclusive_group()
+    editing.add_argument(
+        "--fix", action="store_true", help="apply the edits, and prove them in another run"
+    )
+    editing.add_argument("--diff", action="store_true", help="print the edits as a patch")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
     parser.add_argument(
         "--format", choices=["text", "github"], default="text", help="github prints annotations"
@@ -84,13 +96,41 @@ def _check(options: argparse.Namespace) -> int:
             f"{flag} goes to the script. If it is meant for check, put it before the script's name"
         )
         print(f"trainer-plugins: note: {hint}", file=sys.stderr)
-    verdict = check(command, settings, timeout=options.timeout)
-    if options.format == "github":
-        github.present(verdict, _conclusion(verdict))
-    else:
-        _present(verdict)
+
+    def run() -> Verdict:  # a notebook is read anew, since --fix edits it
+        return check(_command_line(options), settings, timeout=options.timeout)
+
+    with _output_to_stderr() if options.diff else contextlib.nullcontext():
+        since, verdict = time.time(), fixing.fix(run, _say) if options.fix else run()
+        if options.format == "github":
+            github.present(verdict, _conclusion(verdict))
+        else:
+            _present(verdict)
+    if options.diff:
+        sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, _warn).patch())
     _save(verdict, options.json)
     return verdict.status
+
+
+def _say(text: str) -> None:
+    print(f"trainer-plugins: {text}", flush=True)
+
+
+def _warn(text: str) -> None:
+    print(f"trainer-plugins: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The job's too, so that standard output holds the patch alone."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _command_line(options: argparse.Namespace) -> CommandLine:

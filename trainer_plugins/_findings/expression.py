@@ -2,6 +2,8 @@
 
 import ast
 import linecache
+import re
+from types import FrameType
 from typing import Any, NamedTuple
 
 import executing
@@ -12,61 +14,63 @@ from .site import Site
 
 
 class Expression(NamedTuple):
-    """A node in a file. With `item`, it stands for one item of the list that the node gives."""
+    """A node in a file of the user's. No edit of it changes the number of lines."""
 
     file: str
-    node: ast.expr
-    item: int | None = None
+    node: Any
 
-    def __str__(self) -> str:
-        text = _as_atom(self.node, ast.unparse(self.node))
-        return text if self.item is None else f"{text}[{self.item}]"
-
-    def followed_by(self, suffix: str, *, safe: bool) -> Edit:
-        """The edit that appends a call such as ".cpu()"."""
-        atom = _as_atom(self.node, "{}")
-        if self.item is None:
-            return self.inside(atom + suffix, safe=safe)
-        return self.inside(f"[item{suffix} for item in {atom}]", safe=False)
-
-    def inside(self, template: str, *, safe: bool) -> Edit:
-        """The edit that puts the node, as the user spelt it, at the first "{}" of `template`."""
-        node: Any = self.node
-        lines = linecache.getlines(self.file)[node.lineno - 1 : node.end_lineno]
+    def _span(self, node: Any) -> tuple[int, int, int, int]:
+        first, last = (linecache.getline(self.file, n) for n in (node.lineno, node.end_lineno))
         # ast counts columns in UTF-8 bytes.
-        column = len(lines[0].encode()[: node.col_offset].decode())
-        end_column = len(lines[-1].encode()[: node.end_col_offset].decode())
-        text = "".join([*lines[:-1], lines[-1][:end_column]])[column:]
-        span = node.lineno, column, node.end_lineno, end_column
-        is_users = package_of(self.file) is None
-        return Edit(self.file, *span, template.replace("{}", text, 1), safe and is_users)
+        column = len(first.encode()[: node.col_offset].decode())
+        return (
+            node.lineno,
+            column,
+            node.end_lineno,
+            len(last.encode()[: node.end_col_offset].decode()),
+        )
+
+    def _between(self, line: int, column: int, end_line: int, end_column: int) -> str:
+        lines = linecache.getlines(self.file)[line - 1 : end_line]
+        return "".join([*lines[:-1], lines[-1][:end_column]])[column:]
+
+    def text(self) -> str:
+        """As the user spelt it."""
+        return self._between(*self._span(self.node))
+
+    def atom(self) -> str:
+        is_atom = isinstance(self.node, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+        return self.text() if is_atom else f"({self.text()})"
+
+    def replaced_by(self, text: str) -> Edit:
+        return Edit(self.file, *self._span(self.node), text, package_of(self.file) is None)
+
+    def followed_by(self, suffix: str) -> Edit:
+        return self.replaced_by(self.atom() + suffix)
+
+    def appending(self, suffix: str) -> Edit:
+        """The same as an insertion, for a node that holds another edit."""
+        end = self._span(self.node)[2:]
+        return Edit(self.file, *end, *end, suffix, package_of(self.file) is None)
+
+    def ending_in(self, receiver: Any, suffix: str) -> Edit:
+        """Replace the method call that follows `receiver`."""
+        head = self._between(*self._span(self.node)[:2], *self._span(receiver)[2:])
+        closing = re.match(r"[\s)]*", tail := self.text()[len(head) :])[0]  # type: ignore[index]
+        if "\n" in tail[len(closing) :]:
+            return self.followed_by(suffix)
+        return self.replaced_by(head + closing + suffix)
+
+    def with_last_argument(self, last: Any, argument: str) -> Edit | None:
+        head = self._between(*self._span(self.node)[:2], *self._span(last)[2:])
+        tail = self.text()[len(head) :]
+        is_bracketed = re.sub("#.*", "", tail).count(")") > 1 or isinstance(last, ast.GeneratorExp)
+        return None if is_bracketed else self.replaced_by(f"{head}, {argument}{tail}")
 
 
-def _as_atom(node: ast.expr, text: str) -> str:
-    is_atom = isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
-    return text if is_atom else f"({text})"
-
-
-def running_node(site: Site) -> ast.AST | None:
-    """The node that `site` is executing, or None if its source is gone or has changed."""
-    frame = site.frame()
-    return frame and executing.Source.executing(frame).node
-
-
-def called_function(site: Site) -> Expression | None:
-    """`self.teacher` for `self.teacher(x)`."""
-    node = running_node(site)
-    return Expression(site.code.co_filename, node.func) if isinstance(node, ast.Call) else None
-
-
-def first_argument(site: Site, prefixes: tuple[str, ...]) -> tuple[str, Expression] | None:
-    """The name of the function called at `site`, if it has such a prefix, and its argument."""
-    node = running_node(site)
-    if not isinstance(node, ast.Call) or not node.args or isinstance(node.args[0], ast.Starred):
-        return None
-    name = ast.unparse(node.func).rpartition(".")[2]
-    argument = Expression(site.code.co_filename, node.args[0])
-    return (name, argument) if name.startswith(prefixes) else None
+def node_running_in(frame: FrameType) -> ast.AST | None:
+    """None if its source is gone or has changed."""
+    return executing.Source.executing(frame).node
 
 
 def returned_values(site: Site) -> list[Expression]:
@@ -75,11 +79,14 @@ def returned_values(site: Site) -> list[Expression]:
     lines = {line for _, _, line in site.code.co_lines() if line}
     statements = {node for line in lines for node in source.statements_at_line(line)}
     values = [node.value for node in statements if isinstance(node, ast.Return) and node.value]
-    return [
-        Expression(site.code.co_filename, first)
-        for value in sorted(values, key=lambda value: value.lineno)
-        for first in _first_items(value)
-    ]
+    firsts = [f for value in sorted(values, key=lambda v: v.lineno) for f in _first_items(value)]
+    # A call or a name that is returned for both values of return_outputs may be a tuple.
+    may_be_a_tuple = (
+        "return_outputs" in site.code.co_varnames
+        and firsts == values
+        and (any("return_outputs" in ast.unparse(value) for value in values))
+    )
+    return [] if may_be_a_tuple else [Expression(site.code.co_filename, f) for f in firsts]
 
 
 def _first_items(node: ast.expr) -> list[ast.expr]:

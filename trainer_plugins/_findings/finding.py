@@ -91,7 +91,8 @@ class Finding:
                 else ""
             )
             lines.append(f"  In {self.library}{caller}")
-        return "\n".join([*lines, f"  Fix: {self.fix}"])
+        is_code = any(edit.safe for edit in self.edits)
+        return "\n".join([*lines, f"  Fix: {self.fix}{'' if is_code else ' (advice: no edit)'}"])
 
     def _move(self, operand: Operand) -> str:
         if operand.moved_to is None:

@@ -9,17 +9,18 @@ import torch
 from .._base.frames import is_stock, is_stock_class
 from .._base.groups import is_distributed
 from .._base.upstream import accelerate_state
-from .._findings.expression import first_argument
 from .._findings.finding import MAX_OPERANDS, Kind, describe
 from .._findings.ledger import Explanation
 from .._findings.site import Site
 from .._repair.collectives import has_one_backend_for_all
 from .._repair.explain import explain_collective
+from .._repair.fixes.proposals import UsersLine
 from .._repair.repairer import Repairer
 from .._repair.watching.compiled import is_tracing
 from .._repair.watching.mode import active_mode, run_under, swap_mode
 from .._torch_compat import STEP_HOOKS
 
+_CALLERS = ("gather", "reduce", "pad_across")  # how their names start
 _clean_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -60,14 +61,13 @@ def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], 
     site = Site.of_caller()
 
     def explanation() -> Explanation:
-        called, argument = first_argument(site, ("gather", "reduce", "pad_across")) or (name, None)
         operands = [describe("tensor", tensor, own_device) for tensor in strays[:MAX_OPERANDS]]
-        code, suffix = argument or "tensor", ".to(accelerator.device)"
-        if isinstance(data, torch.Tensor):
-            edits = [argument.followed_by(suffix, safe=False)] if argument else []
-            return explain_collective(called, operands, f"{code}{suffix}", edits)
-        edits = [argument.inside("place({}, accelerator.device)", safe=False)] if argument else []
-        return explain_collective(called, operands, f"place({code}, accelerator.device)", edits)
+        line = UsersLine()
+        called = getattr(getattr(line.node, "func", None), "attr", "")
+        edits = line.for_first_argument(_CALLERS, data, own_device) if site.user is None else []
+        return explain_collective(
+            called if called.startswith(_CALLERS) else name, operands, edits, site
+        )
 
     repairer.record(Kind.COLLECTIVE, name, site, explanation, error_type=ValueError)
     result = collective(recursively_apply(lambda tensor: tensor.to(own_device), data))

@@ -14,10 +14,11 @@ from .._base.upstream import ATTENTION, PREPARE_INPUT, PREPARE_INPUTS
 from .._base.weak import weak
 from .._batch.kept import is_dispatching
 from .._batch.placement import HIDDEN, ORDINARY, Placer, keeps, kept_patterns, place, with_items
-from .._findings.expression import first_argument
 from .._findings.finding import MAX_OPERANDS, Kind, describe
 from .._findings.ledger import Explanation
 from .._findings.site import Site
+from .._repair.explain import fix_text
+from .._repair.fixes.proposals import UsersLine
 from .._repair.repairer import Repairer
 from .._repair.watching.mode import run_under
 from .loaders import DeferredBatch, deliver
@@ -103,10 +104,8 @@ class Batches:
         site = Site.of_caller()
 
         def explanation() -> Explanation:
-            _, argument = first_argument(site, ("generate",)) or (None, None)
-            suffix = ".to(trainer.accelerator.device)"
-            fix = f"move it first: {argument or 'query'}{suffix}"
-            edits = [argument.followed_by(suffix, safe=False)] if argument else []
+            edits = UsersLine().for_first_argument(("generate",), query, own_device)
+            fix = fix_text("move it first", edits, site, "move it to the model's device first")
             problem = "generate() got a query that is not on the model's device"
             return Explanation(problem, [describe("query", query, own_device)], fix, edits)
 

@@ -18,7 +18,7 @@ from .._findings.finding import Kind, describe
 from .._findings.ledger import Explanation, Ledger
 from .._findings.report import Report
 from .._findings.reporter import Reporter
-from .._findings.site import Site
+from .._findings.site import Site, library_of
 from .._repair.repairer import Repairer
 from .._repair.watching.mode import active_mode, run_under, swap_mode
 from .._repair.watching.watch import Watch, enclosing_policy
@@ -159,12 +159,18 @@ class Runner:
         site = Site.of_definition(author if callable(author) else method)
 
         def explanation() -> Explanation:
-            suffix = ".to(self.args.device)"
+            suffix, fix = ".to(self.args.device)", "return it on the device of the trainer's args"
+            is_a_method = site.code.co_varnames[:1] == ("self",) and not callable(author)
+            values = (
+                returned_values(site)
+                if is_a_method and not library_of(site.code.co_filename)
+                else []
+            )
             return Explanation(
                 "the returned loss is not on the trainer's device",
                 [describe("loss", loss, own_device)],
-                f"return loss{suffix}",
-                [value.followed_by(suffix, safe=False) for value in returned_values(site)],
+                f"return {values[0].atom()}{suffix}" if values else fix,
+                [value.followed_by(suffix) for value in values],
             )
 
         self.repairer.record(Kind.LOSS, "return", site, explanation, error_type=ValueError)

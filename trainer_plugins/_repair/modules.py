@@ -16,7 +16,7 @@ from .._base.frames import frames, owner_of
 from .._base.groups import world_size
 from .._base.ranks import local_rank
 from .._base.upstream import OFFLOAD_HOOK
-from .._torch_compat import FSDP_MARKS, base_of, can_take_data_of
+from .._torch_compat import FSDP_MARKS, base_of, can_take_data_of, version_of
 from .aliases import is_aliased
 from .call import size_in_bytes
 
@@ -81,6 +81,16 @@ def should_stay(module: nn.Module, can_copy_each_time: bool) -> bool:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) or is_held_here or _is_in_a_graph(module):
         _staying.add(module)
     return module in _staying
+
+
+def can_follow_its_inputs(module: nn.Module) -> bool:
+    """Whether `module.to(device)` on a line that calls it would lose nothing."""
+    is_updated = any(version_of(tensor) for tensor in module.buffers() if not tensor.is_inference())
+    return (
+        module not in _staying
+        and _owner(module) is None
+        and not (is_updated and _has_aliases(module))
+    )
 
 
 def _pretrained_tensors(module: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:

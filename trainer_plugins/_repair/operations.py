@@ -90,7 +90,7 @@ def _is_host_scalar(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dim() == 0
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(base_of(tensor), torch.nn.Parameter)
 
 
@@ -103,7 +103,7 @@ def _target_device(name: str, operands: Operands, home: Home) -> torch.device:
     if home.is_replica:
         return home.device
     for tensor in on_devices:
-        if _is_weight(tensor):  # in a split model, parameters stay and activations move
+        if is_weight(tensor):  # in a split model, parameters stay and activations move
             return tensor.device
     largest = max(on_devices, key=size_in_bytes)
     is_ours = any(tensor.device == home.device for tensor in on_devices) or is_distributed()
@@ -117,7 +117,7 @@ def _plan_lookup(call: Call, name: str, operands: Operands, home: Home) -> Plan 
         return None
     stays = call.kwargs.get("max_norm") is not None or call.kwargs.get("sparse")
     is_away = table.is_cpu or (home.is_replica and table.device != home.device)
-    if is_away and (stays or _is_weight(table) or size_in_bytes(table) > home.limit):
+    if is_away and (stays or is_weight(table) or size_in_bytes(table) > home.limit):
         return _visit_table(table, name, operands)
     return None if is_away else _towards(table.device, Kind.OPERATION, name, operands)
 

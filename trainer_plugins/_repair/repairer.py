@@ -153,8 +153,11 @@ class Repairer:
         error_type = recorded.error_type(plan.operation)
         if plan.operation in rules.ARRAYS or plan.kind is Kind.COLLECTIVE:
             error_type = ValueError if plan.kind is Kind.COLLECTIVE else TypeError
-        explanation = functools.partial(explain, call, plan, site)
+        explanation = functools.partial(self._explain, call, plan, site)
         self.record(plan.kind, name, site, explanation, refusal, error_type)
+
+    def _explain(self, call: Call, plan: Plan, site: Site) -> Explanation:
+        return explain(call, plan, site, self._home(call).device)
 
     def _run_collective(self, call: Call) -> Any:
         if not is_distributed():
@@ -202,8 +205,7 @@ class Repairer:
         )
         kind, refusal = Kind.GENERATOR, "another generator would give other numbers"
         callers = (frame.f_code.co_filename for frame in frames())
-        is_default = not tensors and call.kwargs.get("device") is None
-        if is_default and any(file.endswith(_SAMPLING_FILES) for file in callers):
+        if not tensors and any(file.endswith(_SAMPLING_FILES) for file in callers):
             kind = Kind.SETUP
             explanation = explanation._replace(
                 fix="set_default_device() also applies to a DataLoader's sampler, whose generator "

@@ -1,0 +1,119 @@
+"""Finds where the user's code makes a tensor or module, so that it is moved once and there."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..._base.frames import frames, owner_of
+from .values import Scope
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
+
+
+class Origin(NamedTuple):
+    """The one assignment of a name or attribute, and code that gives the device at that point."""
+
+    assignment: ast.Assign
+    device: str | None  # None for a module's attribute, which becomes a buffer
+    is_used_elsewhere: bool
+
+
+def origin_of(scope: Scope, node: Any, device: torch.device) -> Origin | None:
+    match node:
+        case ast.Name():
+            return _of_a_variable(scope, node, device)
+        case ast.Attribute(ast.Name("self")):
+            return _of_an_attribute(scope, node, device)
+    return None
+
+
+def ancestors(node: Any) -> Iterator[Any]:
+    while (node := getattr(node, "parent", None)) is not None:
+        yield node
+
+
+def _scope_of(node: ast.AST) -> Any:
+    return next(parent for parent in ancestors(node) if isinstance(parent, _SCOPES))
+
+
+def _mentions(body: ast.AST, name: str) -> list[Any]:
+    return [
+        node
+        for node in ast.walk(body)
+        if name in (getattr(node, "id", None), isinstance(node, ast.arg) and node.arg)
+    ]
+
+
+def _is_binding(node: Any) -> bool:
+    is_update = isinstance(node.parent, ast.AugAssign)  # in place, for a tensor
+    return isinstance(node, ast.arg) or (not isinstance(node.ctx, ast.Load) and not is_update)
+
+
+def _only_assignment(mentions: list[Any]) -> ast.Assign | None:
+    bindings = [node.parent for node in mentions if _is_binding(node)]
+    is_plain = len(bindings) == 1 and isinstance(bindings[0], ast.Assign)
+    return bindings[0] if is_plain and len(bindings[0].targets) == 1 else None
+
+
+def _is_used_elsewhere(mentions: list[Any], use: ast.expr) -> bool:
+    return any(not _is_binding(node) and node.lineno != use.lineno for node in mentions)
+
+
+def _of_a_variable(scope: Scope, use: ast.Name, device: torch.device) -> Origin | None:
+    body = _scope_of(use)
+    is_local = any(map(_is_binding, _mentions(body, use.id)))
+    if not is_local and use.id not in scope.locals:
+        *_, body = ancestors(use)
+    mentions = _mentions(body, use.id)
+    if (assignment := _only_assignment(mentions)) is None or _scope_of(assignment) is not body:
+        return None
+    for code in scope.device_expressions(device, [use.parent]):  # type: ignore[attr-defined]
+        name = next(n.id for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Name))
+        bindings = [node for node in _mentions(body, name) if _is_binding(node)]
+        # A module may be moved later, so its device now says nothing of its device then.
+        is_steady = not isinstance(scope.value(ast.Name(name)), nn.Module) and "(" not in code
+        is_earlier = all(n.lineno < assignment.lineno and _scope_of(n) is body for n in bindings)
+        is_global = name not in scope.locals and not isinstance(body, ast.Module)
+        if is_steady and is_earlier and (bindings or is_global):
+            return Origin(assignment, code, _is_used_elsewhere(mentions, use))
+    return None
+
+
+def _of_an_attribute(scope: Scope, use: ast.Attribute, device: torch.device) -> Origin | None:
+    *_, file = ancestors(use)
+    mentions = [n for n in ast.walk(file) if isinstance(n, ast.Attribute) and n.attr == use.attr]
+    assignment, owner = _only_assignment(mentions), scope.value(use.value)
+    if assignment is None or ast.unparse(assignment.targets[0]) != ast.unparse(use):
+        return None
+    method = _scope_of(assignment)
+    calls = (n for n in ast.walk(method) if isinstance(n, ast.Attribute) and n.attr == "__init__")
+    if getattr(method, "name", "") != "__init__" or not any(
+        c.lineno < assignment.lineno for c in calls
+    ):
+        return None
+    is_used_elsewhere = _is_used_elsewhere(mentions, use)
+    if isinstance(owner, nn.Module):
+        is_buffer = _can_be_a_buffer(owner, use.attr, device)
+        return Origin(assignment, None, is_used_elsewhere) if is_buffer else None
+    if "self.args.device" in scope.device_expressions(device, []):  # a Trainer, after its __init__
+        return Origin(assignment, "self.args.device", is_used_elsewhere)
+    return None
+
+
+def _can_be_a_buffer(module: nn.Module, name: str, device: torch.device) -> bool:
+    tensor = vars(module).get(name)
+    if not isinstance(tensor, torch.Tensor) or tensor.requires_grad:
+        return False
+    running = [m for frame in frames() if isinstance(m := owner_of(frame), nn.Module)]
+    holders = [m for m in running if any(part is module for part in m.modules())]
+    weights = [parameter for holder in holders for parameter in holder.parameters()]
+    if any(vars(holder).get("name_or_path") for holder in holders):
+        return (
+            False  # from_pretrained() would leave a buffer that is not in the checkpoint unfilled
+        )
+    # What moves the weights will move it, and what has cast them would cast it.
+    is_cast = tensor.is_floating_point() and any(w.dtype != tensor.dtype for w in weights)
+    return not is_cast and any(weight.device == device for weight in weights)
