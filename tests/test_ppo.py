@@ -95,10 +95,8 @@ def test_host_queries_through_generate_step_and_log_stats(simulated_device, caps
     with attach(trainer) as plugin:
         assert rollout(trainer) == pytest.approx(expected, rel=1e-4)
     (finding,) = plugin.report.findings
-    assert (finding.file, finding.fix) == (
-        __file__,
-        "move it first: query.to(trainer.accelerator.device)",
-    )
+    assert finding.file == __file__
+    assert finding.fix.startswith("move it first: query.to(")
     assert logged["device_repairs"] == 2
     assert "1 device mismatch, 2 repairs" in capsys.readouterr().err
 

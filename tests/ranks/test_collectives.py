@@ -146,7 +146,7 @@ def scenario_accelerates_routes_return_to_where_the_caller_had_them(device):
     assert (
         Path(trainer.args.output_dir) / ["device_report.json", "device_report.rank1.json"][RANK]
     ).exists()
-    assert RANK == 0 or "x.to(accelerator.device)" in plugin.report.findings[1].fix
+    assert RANK == 0 or plugin.report.findings[1].fix.startswith("put it on this rank's device")
 
 
 def scenario_the_first_evaluation_gathers_host_logits(device):

@@ -36,7 +36,8 @@ def plan_change(
     findings: list[Finding], since: float, say: Say, old: dict[Path, bytes] | None = None
 ) -> Change:
     """`since` is when the run began that saw the files. `old` is their content then, if known."""
-    change, chosen = Change(old=dict(old or {})), defaultdict(list)
+    change = Change(old=dict(old or {}))
+    chosen: dict[Path, list[Edit]] = defaultdict(list)
     for finding in findings:
         edits: list[Edit] = []
         for edit in finding.edits:  # of two that overlap, the second waits for the next run

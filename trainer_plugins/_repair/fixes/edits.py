@@ -95,7 +95,8 @@ def _with_device_argument(scope: Scope, node: ast.expr, target: str) -> Edit | N
         return None
     if given := next((k.value for k in node.keywords if k.arg == "device"), None):
         return Expression(scope.file, given).replaced_by(target)
-    last: Any = max((*node.args, *node.keywords), key=lambda a: (a.end_lineno, a.end_col_offset))
+    arguments: list[Any] = [*node.args, *node.keywords]
+    last = max(arguments, key=lambda a: (a.end_lineno, a.end_col_offset))
     return Expression(scope.file, node).with_last_argument(last, f"device={target}")
 
 

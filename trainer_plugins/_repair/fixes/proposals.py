@@ -25,7 +25,7 @@ class UsersLine:
 
     def __init__(self, below: Any = None) -> None:
         frame = next((f for f in frames(below) if package_of(f.f_code.co_filename) is None), None)
-        self.node = frame and node_running_in(frame)
+        self.node: Any = frame and node_running_in(frame)
         self.scope: Any = Scope(frame) if frame and self.node else None
 
     def for_plan(self, call: Call, plan: Plan, is_direct: bool) -> list[Edit]:
@@ -83,7 +83,7 @@ class UsersLine:
 
     def _only_argument(self) -> ast.expr | None:
         """As in `np.mean(x * 2)`, where NumPy asks the tensor for an array."""
-        node: Any = self.node
+        node = self.node
         is_numpy = isinstance(node, ast.Call) and ast.unparse(node.func).startswith(
             ("np.", "numpy.")
         )
@@ -123,14 +123,14 @@ class UsersLine:
         return edits.move(self.scope, code, value, device, near, is_written=is_written)
 
     def _bringing_back(self, device: torch.device) -> Edit | None:
-        node: Any = self.node
+        node = self.node
         target = isinstance(node, ast.Call | ast.Subscript) and edits.device_code(
             self.scope, node, device, [node]
         )
         return Expression(self.scope.file, node).appending(f".to({target})") if target else None
 
     def for_module(self, module: nn.Module, device: torch.device) -> list[Edit]:
-        node: Any = self.node
+        node = self.node
         called = (
             [node.func, getattr(node.func, "value", None)] if isinstance(node, ast.Call) else []
         )

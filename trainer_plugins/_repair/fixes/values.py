@@ -46,9 +46,11 @@ class Scope:
         """Code that gives `device` here, the best first: from `near`, then from any variable."""
         parts = [part for node in near for part in _in_reading_order(node)]
         yield from (f"{ast.unparse(p)}.device" for p in parts if _is_on(self.value(p), device))
-        variables = [ast.Name(name) for name in self._names if name.isidentifier()]
+        variables: list[ast.expr] = [ast.Name(name) for name in self._names if name.isidentifier()]
         variables += [
-            ast.Attribute(ast.Name("self"), name) for name in ("args", "accelerator", "device")
+            ast.Attribute(ast.Name(owner), name)
+            for owner in ("self", "trainer")
+            for name in ("accelerator", "args", "device")
         ]
         held = [(ast.unparse(node), self.value(node)) for node in variables]
         yield from (code for name, value in held if (code := _as_device(name, value, device)))
