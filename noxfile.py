@@ -51,7 +51,7 @@ def stack(session, name):
         ".nox", f"{name}-{hashlib.sha256(repr([pins, sys.version]).encode()).hexdigest()[:8]}"
     ).absolute()
     if pins and not overlay.exists():
-        draft = overlay.with_name("incomplete")
+        draft = overlay.with_name(f"incomplete-{name}")
         shutil.rmtree(draft, ignore_errors=True)
         session.run(
             sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(draft), *pins

@@ -195,7 +195,8 @@ STUCK = """
 
 
 def assert_all_gone(output):
-    pids = [int(word) for word in output.replace("PIDS", " ").split() if word.isdecimal()]
+    ranks, _, _ = output.partition("trainer-plugins")
+    pids = [int(word) for word in ranks.replace("PIDS", " ").split() if word.isdecimal()]
     assert len(pids) == 4
     time.sleep(2)
     assert [

@@ -38,6 +38,8 @@ _WHOLE = ("convolution", "convolution_backward")
 
 _NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 
+_MIXED_DTYPES = re.compile("expected scalar type|mixed dtype")
+
 
 class _Kernel:
     def __init__(self, op: Operator) -> None:
@@ -77,7 +79,9 @@ class _Kernel:
             try:
                 return self.op(*args, **kwargs)
             except RuntimeError as error:  # raised before the kernel has read or drawn anything
-                if not _NO_HALF_KERNEL.search(str(error)):
+                # A backward kernel gets what forward saved, which is in CUDA's dtypes.
+                is_mixed = "backward" in self.name and _MIXED_DTYPES.search(str(error))
+                if not is_mixed and not _NO_HALF_KERNEL.search(str(error)):
                     raise
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
         return run_widened(self.op, arguments, self.written, dtypes)

@@ -131,7 +131,11 @@ def get_device_properties(device: Any = None) -> types.SimpleNamespace:
         major=major,
         minor=minor,
         total_memory=_MEMORY,
-        multi_processor_count=1,
+        # The rest are an A100's.
+        **{"multi_processor_count": 108, "max_threads_per_multi_processor": 2048, "warp_size": 32},
+        **{"memory_clock_rate": 1_593_000, "memory_bus_width": 5120, "clock_rate": 1_410_000},
+        **{"L2_cache_size": 40 * 2**20, "regs_per_multiprocessor": 65536, "is_integrated": 0},
+        **{"shared_memory_per_block": 49152, "shared_memory_per_multiprocessor": 167_936},
     )
 
 
