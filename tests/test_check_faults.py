@@ -156,3 +156,20 @@ def test_annotations_keep_the_users_text_as_text_and_a_comment_accepts_a_finding
     assert ("100%250A::error" in error, summary.startswith("::notice")) == (True, True)
     stored = json.loads((tmp_path / "found.json").read_text())
     assert (stored["status"], stored["notes"]) == ("found", ["1 finding ignored by a comment"])
+
+
+@slow
+def test_a_fault_under_a_framework_that_prints_the_error_and_exits(check, tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "framework.py").write_text(
+        "def run(main):\n    try: main()\n    except Exception: raise SystemExit(1)"
+    )
+    done, findings = check(
+        """
+        import sys, torch
+        sys.path.append("site-packages")
+        import framework
+        framework.run(lambda: torch.ones(2, 2).long().cuda().matrix_power(2))
+        """
+    )
+    assert (done.returncode, kit.lines(findings)) == (1, [4]), done.stderr

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from .._base.notes import stored_notes
-from .._findings.finding import RANK_GONE, Finding, counted
+from .._findings.finding import RANK_GONE, Finding, Kind, counted
 from .._findings.report import Report
 from .._findings.site import source_line
 from .._launch.command_line import CommandLine
@@ -128,6 +128,10 @@ def _gather(
     report, ignored = Report(), Report()
     for finding in findings:
         (ignored if is_ignored(finding) else report)._add(finding)
+    is_fatal = any(not f.repaired and f.kind != Kind.GENERATOR for f in report.findings)
+    if failure is not None and failure.message.endswith("exited with status 1") and is_fatal:
+        # Hydra and the like print the error themselves, and exit.
+        failure = Failure(f"{failure.message}, so there may be more", is_finding=True)
     if failure is not None and failure.is_finding and not report.findings:
         failure = Failure(
             "the run stopped at a finding that is ignored, and that cannot be repaired"

@@ -46,6 +46,7 @@ def arguments_for(
         settings = {key: value for key, value in settings.items() if key not in PROCESS_COUNT_KEYS}
     if not settings:
         return []
+    settings = {str(key): value for key, value in settings.items()}  # YAML reads `on:` as True
     apply_environment(patches, source, settings)
     directory = tempfile.TemporaryDirectory(prefix="trainer-plugins-")
     patches.on_undo(directory.cleanup)

@@ -5,9 +5,11 @@ import itertools
 import os
 import sys
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from ..._base.frames import frames, package_of
@@ -128,7 +130,10 @@ class FaultLog:
         """A library that tries an operation and falls back does the same on a GPU."""
         # The traceback of a caught error starts at the frame that caught it.
         catchers = [error.__traceback__ for error in self._errors[id(finding)]]
-        return bool(catchers) and all(
-            catcher and package_of(catcher.tb_frame.f_code.co_filename) not in _NOT_LIBRARIES
-            for catcher in catchers
-        )
+        return bool(catchers) and all(map(_stays_in_a_library, catchers))
+
+
+def _stays_in_a_library(catcher: TracebackType | None) -> bool:
+    """Not so for a framework that catches whatever the user's main function raises."""
+    packages = [package_of(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(catcher)]
+    return bool(packages) and packages[0] not in _NOT_LIBRARIES and None not in packages
