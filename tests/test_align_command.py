@@ -6,6 +6,7 @@ EXAMPLE = kit.ROOT / "examples/per_rank_mean.py"
 IMPORTS = "import kit, torch, trl_kit\n"
 
 
+@pytest.mark.slow
 def test_a_mean_over_each_ranks_tokens_is_caught(tmp_path):
     done = kit.command("align", "--steps=1", EXAMPLE, cwd=tmp_path)
     assert (done.returncode, "gradient of transformer.wte.weight not close" in done.stdout) == (

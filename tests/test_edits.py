@@ -137,6 +137,7 @@ def test_where_an_edit_could_lose_a_write_there_is_only_advice(code, simulated_d
     assert fixed(code, simulated_device, tmp_path) is None
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_example_is_left_clean(tmp_path):
     source = (kit.ROOT / "examples/five_bugs.py").read_text()
     (tmp_path / "train.py").write_bytes(

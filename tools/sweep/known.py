@@ -4,7 +4,7 @@ KNOWN = {
     "repairs": {
         f"device addbmm_ stt {places}": "The sample grows a 0-dim destination, whose new elements "
         "are uninitialised, so no two runs agree"
-        for places in ("100", "h00", "h0h", "hh0")
+        for places in ("001", "010", "100", "00h", "0h0", "h00", "0hh", "h0h", "hh0")
     },
     "simulator": {
         "dtype nn.functional.conv3d ttt bfloat16@2": "Every convolution is one operator, and CUDA "
