@@ -109,6 +109,7 @@ class CheckedProcess:
         if local_rank() is not None:  # else each call shows its device, as after mp.spawn
             repairer.device = device
         patches.set(machine, "offers_data_parallel", bool(settings.devices and not settings.ranks))
+        patches.set(machine, "hurries", True)
         stand_in_for_packages(patches)
         listen(patches, self.log)
         self.loops.install(patches)

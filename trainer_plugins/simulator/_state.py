@@ -38,6 +38,7 @@ class _Machine:
     devices = 0  # none outside simulate(), so that the process looks as it did before
     is_initialised = forked = False
     offers_data_parallel = False  # whether Trainer may see more than one device
+    hurries = False  # speed matters more than the CPU's exact bits
     shards = False  # DDP stands in for DeepSpeed or FSDP, which have fewer rules
     _thread = threading.local()
 

@@ -40,6 +40,9 @@ _NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 
 _MIXED_DTYPES = re.compile("expected scalar type|mixed dtype")
 
+# Most CPUs run these several times faster in float32 than in half precision.
+_PRODUCTS, _HALVES = ("mm", "addmm", "bmm", "baddbmm"), ({torch.float16}, {torch.bfloat16})
+
 
 class _Kernel:
     def __init__(self, op: Operator) -> None:
@@ -75,7 +78,10 @@ class _Kernel:
 
     def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
         dtypes = _rules.result_dtypes(self.name, operands, self.outputs, args)
-        if dtypes is None:
+        is_slow = (
+            machine.hurries and self.name in _PRODUCTS and {t.dtype for _, t in operands} in _HALVES
+        )
+        if dtypes is None and not is_slow:
             try:
                 return self.op(*args, **kwargs)
             except RuntimeError as error:  # raised before the kernel has read or drawn anything
