@@ -12,11 +12,12 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: scripts/in-env true
+        env: # for this environment only: hollow CUDA's needs the CUDA build
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
       - run: .ci/run
