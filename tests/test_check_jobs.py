@@ -74,6 +74,15 @@ def test_a_notebook_names_the_cell_and_its_line(tmp_path):
         assert said in done.stderr
 
 
+@slow
+@pytest.mark.parametrize(
+    "first", ["trainer_plugins import place", "trainer_plugins.simulator import counts"]
+)
+def test_a_script_may_import_this_package_before_torch(first, check):
+    done, findings = check(f"from {first}\n{BUG}")
+    assert (done.returncode, kit.lines(findings)) == (1, [3]), done.stderr
+
+
 def test_a_notebook_that_is_not_one_is_refused(tmp_path):
     (tmp_path / "job.ipynb").write_text('{"worksheets": []}')
     with pytest.raises(ValueError, match="not a notebook of format 4"):

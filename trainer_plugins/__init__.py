@@ -53,6 +53,8 @@ _sys.modules[f"{__name__}._config"] = _sys.modules[f"{__name__}._report"] = _sys
 def __getattr__(name: str) -> Any:
     if name not in __all__ and name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not _MODULES.get(name, "").startswith(("_base", "_findings")):
+        _import_module("torch")  # first: under a command, that imports our modules, and whole
     module = _import_module(f".{_MODULES.get(name, name)}", __name__)
     globals()[name] = value = getattr(module, name) if name in _MODULES else module
     return value
