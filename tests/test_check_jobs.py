@@ -65,7 +65,7 @@ def test_a_notebook_names_the_cell_and_its_line(tmp_path):
     (tmp_path / "job.ipynb").write_text(notebook(*cells), encoding="utf-8-sig")
     done, (finding,) = kit.check(tmp_path, "job.ipynb", "--shrink", cwd=tmp_path)
     assert (done.returncode, "job.ipynb cell 4:2 in <module>" in done.stdout) == (1, True)
-    assert finding["fix"].startswith("move the right operand: torch.ones(2)")
+    assert finding["source"] == BUG.splitlines()[1]
     for said in (
         "cell 2, line 4 is skipped: !ls",
         "cell 3 is skipped",

@@ -338,3 +338,24 @@ def test_the_count_of_repairs_is_logged_and_not_returned(device):
     trainer = kit.trainer(device, cls=kit.Weighted, callbacks=[DevicePlacementCallback()])
     assert "device_repairs" not in trainer.train().metrics | trainer.evaluate()
     assert trainer.state.log_history[-1]["device_repairs"] > 3
+
+
+TWO_RANKS = """
+import torch, torch.distributed as dist, kit
+from trainer_plugins import DeviceMismatchError
+from trainer_plugins.simulator import simulate
+with simulate() as device:
+    dist.init_process_group("nccl")
+    try:
+        with kit.repairing(device, strict=True):
+            dist.all_reduce(torch.ones(1, device="cpu" if dist.get_rank() else device))
+    except DeviceMismatchError as error:
+        print(str(error)[:18])
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_loses_its_peer_raises_the_peers_refusal(tmp_path):
+    (tmp_path / "ranks.py").write_text(TWO_RANKS)
+    done = kit.torchrun(tmp_path / "ranks.py")
+    assert (done.returncode, "Rank 1 has stopped" in done.stdout) == (0, True), done.stderr

@@ -21,7 +21,7 @@ def share_refusal(error: BaseException | None) -> None:
     with contextlib.suppress(dist.DistError):  # the store may have gone with the rank that held it
         if isinstance(error, DeviceMismatchError):
             default_store().set(_KEY, f"Rank {dist.get_rank()} has stopped: {error}")
-        elif _PEER_LOST.search(str(error)) and default_store().check([_KEY]):
+        elif _PEER_LOST.search(f"{error} {error.__context__}") and default_store().check([_KEY]):
             refusal = default_store().get(_KEY).decode()
     if refusal:
         raise DeviceMismatchError(refusal) from error
