@@ -55,7 +55,7 @@ def plan_change(
                     own,
                 )
         except (OSError, ValueError, SyntaxError) as error:
-            say(f"not changed: {_place(finding)}: {error}")
+            say(f"not changed: {finding._place}: {error}")
             continue
         for path, (content, own) in contents.items():
             change.new[path] = content
@@ -75,10 +75,6 @@ def _content(path: Path, since: float) -> bytes:
     return content
 
 
-def _place(finding: Finding) -> str:
-    return f"{short_path(finding.user_file or finding.file)}:{finding.user_line or finding.line}"
-
-
 def fix(run: Callable[[], Verdict], say: Say) -> Verdict:
     """Returns the verdict of the last run, which is of the files as they are left."""
     said: list[str] = []
@@ -96,7 +92,7 @@ def fix(run: Callable[[], Verdict], say: Say) -> Verdict:
             _write(change.new, change.old, say)
             raise
         wrong = _not_ended(change.findings, verdict, after)
-        said += [f"undone, since it did not end the finding: {_place(f)}" for f in wrong]
+        said += [f"undone, since it did not end the finding: {f._place}" for f in wrong]
         kept = [finding for finding in change.findings if finding not in wrong]
         said += [
             f"changed {short_path(e.file)}:{e.line}: {' '.join(e.replacement.split())}"

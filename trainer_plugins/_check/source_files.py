@@ -12,15 +12,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .._findings.edit import Edit
+from .._launch.notebook import notebook_of
 
-_CELL = re.compile(r"(.*\.ipynb) cell (\d+)")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 def path_of(edit: Edit) -> Path:
-    cell = _CELL.fullmatch(edit.file)
-    return Path(cell[1] if cell else edit.file).resolve()
+    return Path(notebook_of(edit.file) or edit.file).resolve()
 
 
 def overlap(one: Edit, other: Edit) -> bool:

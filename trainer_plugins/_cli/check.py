@@ -97,8 +97,9 @@ def _check(options: argparse.Namespace) -> int:
         )
         print(f"trainer-plugins: note: {hint}", file=sys.stderr)
 
-    def run() -> Verdict:  # a notebook is read anew, since --fix edits it
-        return check(_command_line(options), settings, timeout=options.timeout)
+    def run() -> Verdict:  # under --fix a notebook is read anew, since it is edited
+        current = _command_line(options) if options.fix else command
+        return check(current, settings, timeout=options.timeout)
 
     with _output_to_stderr() if options.diff else contextlib.nullcontext():
         since, verdict = time.time(), fixing.fix(run, _say) if options.fix else run()

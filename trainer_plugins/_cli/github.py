@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 from .._check.verdict import Status, Verdict
+from .._launch.notebook import notebook_of
 
 
 def present(verdict: Verdict, conclusion: str) -> None:
     for finding in verdict.report.findings:
-        file, line = finding.user_file or finding.file, finding.user_line or finding.line
-        if cell := re.fullmatch(r"(.*\.ipynb) cell \d+", file):  # its lines are not the file's
-            file, line = cell[1], 1
+        file, line = finding._users_line
+        if notebook := notebook_of(file):  # a cell's lines are not the file's
+            file, line = notebook, 1
         title = f"trainer-plugins: {finding.kind}"
         _annotate("error", str(finding), file=_in_repository(file), line=str(line), title=title)
     level = "error" if verdict.status is Status.UNCHECKED else "notice"

@@ -69,6 +69,15 @@ class Finding:
     def _key(self) -> tuple[Any, ...]:
         return self.kind, self.file, self.line, self.user_file, self.user_line
 
+    @property
+    def _users_line(self) -> tuple[str, int]:
+        return self.user_file or self.file, self.user_line or self.line
+
+    @property
+    def _place(self) -> str:
+        file, line = self._users_line
+        return f"{short_path(file)}:{line}"
+
     def _headline(self) -> str:
         outcome = f"repaired {counted(self.count, 'time')}" if self.repaired else "not repaired"
         if self.ranks:

@@ -41,11 +41,6 @@ class Site(NamedTuple):
         user = _user_line(frames()) if package_of(code.co_filename) else None
         return cls(code, code.co_firstlineno, user=user)
 
-    def frame(self) -> FrameType | None:
-        """The frame that is running this instruction now. A site keeps none alive."""
-        running = (f for f in frames() if f.f_code is self.code and f.f_lasti == self.instruction)
-        return next(running, None)
-
 
 def source_line(file: str, line: int) -> str:
     return linecache.getline(file, line).strip()

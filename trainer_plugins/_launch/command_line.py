@@ -10,6 +10,7 @@ from pathlib import Path
 from .._base.options import DevicePlacementConfig
 from .._base.yaml_files import ConfigError
 from . import child, trl_scripts
+from .containment.shell import path_with_our_programs
 from .notebook import Notebook
 from .processes import on_ranks
 from .script import Script, read_config
@@ -41,7 +42,7 @@ class CommandLine:
             return cls(["bash", name, *arguments], file.config, is_python=False)
         if path.is_file() and not _is_a_program(path):
             return cls([sys.executable, str(path.absolute()), *arguments], file.config)
-        folders = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+        folders = path_with_our_programs()
         is_program = path.is_file() or name == "deepspeed" or shutil.which(name, path=folders)
         if is_program and name not in trl_scripts.installed_scripts():
             program = str(path.absolute()) if path.is_file() else name

@@ -36,4 +36,4 @@ class CoverageLog:
 
 def stored_coverage(directory: Path) -> Coverage:
     parts = [Coverage(), *map(load, directory.glob("coverage.*"))]
-    return Coverage(*map(max, *map(dataclasses.astuple, [Coverage(), *parts])))
+    return Coverage(*map(max, zip(*map(dataclasses.astuple, parts), strict=True)))

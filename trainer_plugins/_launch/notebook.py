@@ -55,6 +55,12 @@ class Notebook:
                 asyncio.run(result)
 
 
+def notebook_of(file: str) -> str | None:
+    """The notebook's path, if `file` names one of its cells."""
+    cell = re.fullmatch(r"(.*\.ipynb) cell \d+", file)
+    return cell[1] if cell else None
+
+
 def _compile(source: str, name: str, number: int) -> CodeType:
     lines = [_TIMED_LINE.sub(r"\1", line) for line in re.split(r"\r\n|\r|\n", source)]
     first = next((line.split()[0] for line in lines if line.strip()), "")

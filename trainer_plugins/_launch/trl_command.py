@@ -12,6 +12,7 @@ from typing import Any
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from . import inherited, trl_scripts
+from .containment.shell import path_with_our_programs
 from .protected import protect, simulator_limit
 from .script import Script
 
@@ -31,9 +32,8 @@ def run_trl(script: Script, simulate: bool) -> int:
         arguments = trl_scripts.arguments_for(patches, source, settings, is_launcher=True)
         copies = {Path(path): Path(path).read_bytes() for path in arguments[1:]}
         inherited.bequeath(patches, _InScript(script.path, script.config, simulate, copies))
-        # Old versions look for `accelerate` there, and the environment may not be activated.
-        programs = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-        patches.set_environment("PATH", programs)
+        # Old versions look for `accelerate` there.
+        patches.set_environment("PATH", path_with_our_programs())
         patches.set(sys, "argv", ["trl", script.path.stem, *arguments, *script.arguments])
         try:
             return int(command.load()() or 0)

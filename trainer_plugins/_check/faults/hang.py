@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._findings.finding import Finding, Kind, short_path
+from ..._findings.finding import Finding, Kind
 from ..._findings.ledger import Explanation, finding_at
 from ..._findings.site import Site
 from ..._launch.processes import load, save
@@ -44,9 +44,7 @@ def deadlock(directory: Path) -> list[Finding]:
     if not stuck or len(stuck) < waits[0][1]:
         return []
     where = ", ".join(
-        f"rank {rank} is in {f.operation}() at "
-        f"{short_path(f.user_file or f.file)}:{f.user_line or f.line}"
-        for rank, f in sorted(stuck.items())
+        f"rank {rank} is in {f.operation}() at {f._place}" for rank, f in sorted(stuck.items())
     )
     problem = f"the ranks wait for each other, so NCCL would hang: {where}"
     return [dataclasses.replace(finding, problem=problem) for finding in stuck.values()]

@@ -9,17 +9,20 @@ from pathlib import Path
 _PROGRAMS = ("rm", "mv", "cp", "tee", "deepspeed")
 
 
+def path_with_our_programs() -> str:
+    """PATH, with this environment's programs last, in case it is not activated."""
+    return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+
+
 def search_path(directory: Path) -> str:
-    """PATH for a job. This environment's programs come last, in case it is not activated."""
+    """PATH for a job, with the stand-ins first."""
     folder = directory / "bin"
     folder.mkdir(parents=True, exist_ok=True)
     for name in _PROGRAMS:
         command = shlex.join([sys.executable, "-m", __spec__.name, name, str(folder)])
         (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (folder / name).chmod(0o755)
-    return os.pathsep.join(
-        [str(folder), os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
-    )
+    return os.pathsep.join([str(folder), path_with_our_programs()])
 
 
 def _deepspeed(arguments: list[str]) -> None:

@@ -70,8 +70,12 @@ def _is_fresh(node: ast.expr) -> bool:
     )
 
 
+def _call_that_moves(target: str) -> str:
+    return ".cpu()" if target == "cpu" else f".to({target})"
+
+
 def _with_to(file: str, node: ast.expr, target: str) -> Edit:
-    suffix = ".cpu()" if target == "cpu" else f".to({target})"
+    suffix = _call_that_moves(target)
     match node:
         case ast.Call(ast.Attribute(value, "cpu" | "cuda" | "to" as method), arguments, []) if (
             method == "cpu" or _names_a_device(arguments)
@@ -114,7 +118,7 @@ def _each_item(file: str, node: ast.expr, items: Any, target: str) -> Edit | Non
     entries = entries_of(items)
     if not all(isinstance(item, Tensor) for item in entries.values() or items):
         return None
-    suffix = ".cpu()" if target == "cpu" else f".to({target})"
+    suffix = _call_that_moves(target)
     name = "item" if "item" not in target else "each"
     code = Expression(file, node)
     if isinstance(node, ast.ListComp):
