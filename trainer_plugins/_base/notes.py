@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -49,6 +50,12 @@ def say_each_note_once(patches: Patches, directory: Path | None = None) -> None:
         patches.set(sys.modules[__name__], "_said", set())
     if directory is not None:
         patches.set(sys.modules[__name__], "_directory", directory)
+
+
+def say_no_more(earlier: Path, directory: Path) -> None:
+    """Let the run in `directory` take over the notes of the one in `earlier`."""
+    for path in earlier.glob("note.*"):
+        shutil.copy(path, directory)
 
 
 def stored_notes(directory: Path) -> list[Note]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from .._base.frames import package_of
 from .._findings.edit import Edit
 from .._findings.finding import Finding, short_path
+from .._launch.processes import INTERRUPTED
 from . import source_files
 from .verdict import Verdict
 
@@ -105,7 +106,7 @@ def fix(run: Callable[[], Verdict], say: Say) -> Verdict:
             _write(
                 change.new, change.old | plan_change(kept, since, say, change.old).new, said.append
             )
-            if after.failure and after.failure.message == "interrupted":
+            if after.failure and after.failure.message == INTERRUPTED:
                 break
             since, verdict = time.time(), run()
     for line in dict.fromkeys(said):

@@ -7,8 +7,9 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._base.cards import Card
 from .._base.notes import note
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
@@ -26,6 +27,9 @@ from . import shrink
 from .faults.log import FaultLog
 from .loops import Loops
 
+if TYPE_CHECKING:
+    from .sizing.run import FullSizeRun
+
 DEFAULT_DEVICES = 2
 _STOOD_IN_FOR = ("bitsandbytes", "deepspeed", "flash_attn", "liger_kernel")
 _AS_CUDA = {"sim": "cuda"}
@@ -42,6 +46,8 @@ class Settings:
     keep_width: bool = False
     allow_writes: bool = False
     config: DevicePlacementConfig | None = None
+    card: Card | None = None
+    is_full_size: bool = False
 
 
 def join(settings: Settings, member: Member) -> None:
@@ -62,6 +68,10 @@ def _finish_and_exit(process: "CheckedProcess", exit: Callable[[int], None], sta
         exit(status)
 
 
+def _simulator_state() -> Any:
+    return sys.modules["trainer_plugins.simulator._state"]
+
+
 class CheckedProcess:
     """One process's part of a check. `stop` ends a loop that would go on for ever."""
 
@@ -70,6 +80,7 @@ class CheckedProcess:
         self.log, self._coverage = FaultLog(self._directory, _AS_CUDA), CoverageLog(self._directory)
         self.loops = Loops(settings.steps, self._coverage, self._stop_endless_loop)
         self._is_simulating = False
+        self._full_size_run: FullSizeRun | None = None
 
     def start(self, patches: Patches) -> None:
         patches.when_torch_is_imported(lambda _: self._simulate(patches), before=_STOOD_IN_FOR)
@@ -80,25 +91,32 @@ class CheckedProcess:
         from .._repair.repairer import Repairer
         from .._repair.watching.watch import Watch
         from ..simulator._faults import listen
-        from ..simulator._session import switch_on
+        from ..simulator._session import switch_on, track_memory
         from ..simulator._stand_ins import FOR_CHECK
         from ..simulator._stand_ins.packages import stand_in_for_packages
         from ..simulator._state import machine
 
         settings, coverage = self._settings, self._coverage
-        short_run = ShortRun(
-            settings.steps, self._directory, self._adjust_arguments, coverage, resumes=True
-        )
-        on_shrink = functools.partial(coverage.update, shrunk=True)
-        library_stand_ins = [  # in the order in which they see a call
-            *FOR_CHECK,
-            *short_run.stand_ins(),
-            *(
-                shrink.stand_ins(keep_width=settings.keep_width, on_shrink=on_shrink)
-                if settings.shrink
-                else ()
-            ),
-        ]
+        library_stand_ins = list(FOR_CHECK)  # in the order in which they see a call
+        if settings.card is not None:
+            tracker = track_memory(patches, settings.card, full_size=settings.is_full_size)
+        if settings.is_full_size:
+            from .sizing.run import FullSizeRun
+
+            self._full_size_run = FullSizeRun(patches, tracker, self._directory)
+            library_stand_ins += self._full_size_run.stand_ins()
+        library_stand_ins += ShortRun(
+            settings.steps,
+            self._directory,
+            self._adjust_arguments,
+            coverage,
+            resumes=not settings.is_full_size,
+        ).stand_ins()
+        if settings.shrink:
+            on_shrink = functools.partial(coverage.update, shrunk=True)
+            library_stand_ins += shrink.stand_ins(
+                keep_width=settings.keep_width, on_shrink=on_shrink
+            )
         config, ledger = (
             settings.config or DevicePlacementConfig(),
             Ledger(Report(), self.log.store),
@@ -146,7 +164,9 @@ class CheckedProcess:
 
     def finish(self) -> None:
         self.log.finish()
-        if self._is_simulating and sys.modules["trainer_plugins.simulator._state"].counts.kernels:
+        if self._full_size_run is not None and not _simulator_state().machine.forked:
+            self._full_size_run.finish()
+        if self._is_simulating and _simulator_state().counts.kernels:
             self._coverage.update(used_device=True)
 
     def failure(self, error: BaseException) -> Failure:

@@ -1,14 +1,13 @@
-"""Builds a `from_pretrained` model from its config alone, tiny and random."""
+"""Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
 
-import copy
-import inspect
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 from .._base.notes import note
 from .._base.stand_ins import FROM_PRETRAINED, StandIn
-from .._base.upstream import ATTENTION
+from .from_config import from_config_alone
 
 BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS = 64, 2
@@ -43,13 +42,14 @@ _CAPS = {
     **dict.fromkeys(("max_length", "max_seq_length"), 128),
     "max_prompt_length": 64,
 }
-_HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 
 
 def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
-    def load(*args: Any, **kwargs: Any) -> Any:
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         on_shrink()
-        return _from_config_alone(keep_width, *args, **kwargs)
+        return from_config_alone(
+            functools.partial(shrink_config, keep_width=keep_width), *args, **kwargs
+        )
 
     generate = "transformers.generation.utils:GenerationMixin.generate"
     return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
@@ -104,53 +104,3 @@ def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: An
 
     criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), is_long_enough])
     return original(model, *args, **kwargs | {"stopping_criteria": criteria})
-
-
-def _from_config_alone(
-    keep_width: bool,
-    original: Callable[..., Any],
-    cls: Any,
-    pretrained_model_name_or_path: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    import torch
-    import transformers
-
-    from ..simulator._stand_ins.device_maps import place_model
-    from ..simulator._stand_ins.quantisation import quantise
-
-    name = str(pretrained_model_name_or_path)
-    hub = {option: kwargs[option] for option in _HUB_OPTIONS if kwargs.get(option)}
-    config = kwargs.pop("config", None)
-    if not hasattr(config, "model_type"):
-        config = cls.config_class.from_pretrained(config or name, **hub)
-    config = copy.deepcopy(config)
-    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
-    own_arguments = {
-        n: kwargs.pop(n) for n in inspect.signature(cls.__init__).parameters if n in kwargs
-    }
-    for option, value in kwargs.items():
-        if option == "attn_implementation" and value:
-            setattr(config, ATTENTION, value)
-        elif hasattr(config, option):
-            setattr(config, option, value)
-    stored = vars(config).pop("quantization_config", None)
-    config.name_or_path = name
-    shrink_config(config, keep_width=keep_width)
-
-    with torch.random.fork_rng(devices=[]):  # a reference model equals its policy, as it would
-        torch.manual_seed(0)
-        model = cls(config, *args, **own_arguments).eval()
-    if dtype == "auto" or (dtype is None and not transformers.__version__.startswith("4.")):
-        dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
-    if dtype is not None:
-        model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    note(
-        f"--shrink built {name} as a random {cls.__name__} of {model.num_parameters():,} parameters"
-    )
-    if (stored or {}).get("quant_method") == "bitsandbytes":  # a checkpoint that was saved so
-        quantise(model, transformers.BitsAndBytesConfig.from_dict(stored))
-        kwargs["device_map"] = kwargs.get("device_map") or "cuda"
-    model = place_model(model, kwargs.get("device_map"))
-    return (model, {}) if kwargs.get("output_loading_info") else model

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._base.cards import Card, find_card
 from .._base.yaml_files import ConfigError
 from .._check import fixing
 from .._check.job import Settings
@@ -16,11 +15,12 @@ from .._check.verdict import Verdict, check
 from .._findings.finding import NOT_MISMATCHES, counted
 from .._findings.report import Report
 from .._launch.command_line import CommandLine
-from .._launch.processes import Failure
+from .._launch.processes import Failure, output_to_stderr
 from . import github
 from .flags import add_script_arguments, add_short_run_arguments, positive
 
 _OURS = (
+    "--gpu",
     "--shrink",
     "--keep-width",
     "--ranks",
@@ -57,6 +57,12 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--keep-width", action="store_true", help="--shrink, but keep the hidden size"
     )
+    parser.add_argument(
+        "--gpu",
+        type=_card,
+        metavar="NAME_OR_SIZE",
+        help="also tell whether the job fits on it at full size: a100-80gb, h100, t4, 24GiB, ...",
+    )
     editing = parser.add_mutually_exclusive_group()
     editing.add_argument(
         "--fix", action="store_true", help="apply the edits, and prove them in another run"
@@ -74,6 +80,13 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(command=_check)
 
 
+def _card(text: str) -> Card:
+    try:
+        return find_card(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _check(options: argparse.Namespace) -> int:
     try:
         command = _command_line(options)
@@ -88,6 +101,7 @@ def _check(options: argparse.Namespace) -> int:
         keep_width=options.keep_width,
         allow_writes=options.allow_writes,
         config=command.config,
+        card=options.gpu,
     )
     for flag in {word.partition("=")[0] for word in options.module or options.arguments} & set(
         _OURS
@@ -101,7 +115,7 @@ def _check(options: argparse.Namespace) -> int:
         current = _command_line(options) if options.fix else command
         return check(current, settings, timeout=options.timeout)
 
-    with _output_to_stderr() if options.diff else contextlib.nullcontext():
+    with output_to_stderr() if options.diff else contextlib.nullcontext():
         since, verdict = time.time(), fixing.fix(run, _say) if options.fix else run()
         if options.format == "github":
             github.present(verdict, _conclusion(verdict))
@@ -119,19 +133,6 @@ def _say(text: str) -> None:
 
 def _warn(text: str) -> None:
     print(f"trainer-plugins: {text}", file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """The job's too, so that standard output holds the patch alone."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 def _command_line(options: argparse.Namespace) -> CommandLine:
@@ -156,7 +157,9 @@ def _conclusion(verdict: Verdict) -> str:
     if any(finding.kind in NOT_MISMATCHES for finding in findings):
         found = counted(len(findings), "fault")
     if failure is None:
-        return f"{found} found" if findings else "no device mismatches found, and no other fault"
+        clean = "no device mismatches found, and no other fault"
+        fits = "; it fits" if verdict.memory and verdict.memory.fits else ""
+        return (f"{found} found" if findings else clean) + fits
     if failure.is_finding:
         return f"{found} found; {failure.message}"
     return f"could not check: {failure.message}" + f" ({found} found before that)" * bool(findings)
@@ -168,6 +171,8 @@ def _present(verdict: Verdict) -> None:
         failure.print_details()
     for note in verdict.late_notes:
         print(f"trainer-plugins: note: {note}", file=sys.stderr, flush=True)
+    if verdict.memory:
+        print(f"\n{verdict.memory}", end="\n" if verdict.report.findings else "\n\n")
     if verdict.report.findings:
         print(f"\n{verdict.report}\n")
     print(f"trainer-plugins: covered {verdict.describe_coverage()}", flush=True)

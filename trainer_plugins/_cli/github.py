@@ -17,6 +17,7 @@ def present(verdict: Verdict, conclusion: str) -> None:
         _annotate("error", str(finding), file=_in_repository(file), line=str(line), title=title)
     level = "error" if verdict.status is Status.UNCHECKED else "notice"
     lines = [conclusion, f"covered {verdict.describe_coverage()}", *verdict.late_notes]
+    lines += [str(verdict.memory)] if verdict.memory else []
     details = [verdict.failure.details] if verdict.failure and verdict.failure.details else []
     _annotate(level, "\n".join([*lines, *details]), title="trainer-plugins")
 

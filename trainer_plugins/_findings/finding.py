@@ -28,9 +28,10 @@ class Kind(str, enum.Enum):
     DDP = "ddp"
     HANG = "hang"
     SETUP = "setup"
+    MEMORY = "memory"
 
 
-NOT_MISMATCHES = (Kind.DTYPE, Kind.INDEX, Kind.DDP, Kind.HANG, Kind.SETUP)
+NOT_MISMATCHES = (Kind.DTYPE, Kind.INDEX, Kind.DDP, Kind.HANG, Kind.SETUP, Kind.MEMORY)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,8 @@ from .._base.notes import note
 from .._base.patching import Patches
 from .._base.stand_ins import StandIn, install
 
-_MOST_RANKS = 4  # each takes about a gigabyte
+MOST_RANKS = 4  # each takes about a gigabyte
+_PLAYED = "TRAINER_PLUGINS_PLAYED_RANKS"  # those of one machine, and those of all
 
 
 def is_torchrun() -> bool:
@@ -20,9 +21,14 @@ def is_torchrun() -> bool:
     return any(word.endswith(("torchrun", "torch.distributed.run")) for word in words)
 
 
-def keep_launches_local(patches: Patches, ranks: int | None, devices: int) -> None:
-    """`ranks` replaces the launcher's own count. Without it, a large one is cut to `devices`."""
-    launch = functools.partial(_launch, ranks, devices)
+def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as_one: bool) -> None:
+    """`ranks` replaces the launcher's own count. Without it, a large one is cut to `devices`.
+
+    With `as_one`, only rank 0 starts, and it is told of them all.
+    """
+    if _PLAYED in os.environ and "LOCAL_RANK" in os.environ:
+        os.environ["LOCAL_WORLD_SIZE"], os.environ["WORLD_SIZE"] = os.environ[_PLAYED].split()
+    launch = functools.partial(_launch, ranks, devices, as_one)
     stand_ins = [StandIn("torch.distributed.launcher.api:launch_agent", launch)]
     if is_torchrun():  # for --nproc-per-node gpu
         stand_ins.append(StandIn("torch:cuda.is_available", lambda _: True))
@@ -41,16 +47,19 @@ def _as_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _launch(
     ranks: int | None,
     devices: int,
+    as_one: bool,
     original: Callable[..., Any],
     config: Any,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     count = ranks or config.nproc_per_node
-    if count > max(_MOST_RANKS, devices) and ranks is None:
+    if as_one:
+        os.environ[_PLAYED], count = f"{count} {ranks or count * config.max_nodes}", 1
+    if count > max(MOST_RANKS, devices) and ranks is None:
         note(f"{devices} of {count} ranks run; --ranks {count} starts them all")
         count = devices
-    if config.max_nodes > 1:
+    if config.max_nodes > 1 and not as_one:
         note("the ranks of one machine run, and no other machine is contacted")
     config.nproc_per_node, config.min_nodes, config.max_nodes, config.max_restarts = count, 1, 1, 0
     config.rdzv_backend, config.rdzv_endpoint = "c10d", "127.0.0.1:0"

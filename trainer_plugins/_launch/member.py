@@ -31,6 +31,7 @@ class Member:
     allow_writes: bool
     ranks: int | None
     devices: int
+    plays_all_ranks: bool = False
     command_pid: int = dataclasses.field(default_factory=os.getpid)
 
     def __call__(self) -> None:
@@ -44,7 +45,7 @@ class Member:
         inherited.keep_in_any_environment(patches)
         say_each_note_once(patches, self.directory)
         contain(patches, self.directory, allow_writes=self.allow_writes)
-        keep_launches_local(patches, self.ranks, self.devices)
+        keep_launches_local(patches, self.ranks, self.devices, as_one=self.plays_all_ranks)
         record = functools.partial(self._record, explain)
         patches.wrap(sys, "excepthook", functools.partial(self._at_an_uncaught_error, record))
         # These two catch a child's error before the hook above could see it.

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from .._base.patching import Patches
 from . import inherited
 from .containment import shell
 from .keeper import MARK, end_processes
+
+INTERRUPTED = "interrupted"
 
 
 @dataclasses.dataclass
@@ -83,6 +85,19 @@ def on_ranks(ranks: int, command: list[str]) -> list[str]:
     return [*launcher, *command] if ranks > 1 else command
 
 
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Ours and that of the jobs that we start."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def launch(
     command: list[str],
     member: Callable[[], None],
@@ -107,7 +122,7 @@ def launch(
         try:
             return _wait(child, directory, timeout, is_over)
         except KeyboardInterrupt:
-            return Failure("interrupted")
+            return Failure(INTERRUPTED)
         finally:
             end_processes(directory)
             with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already

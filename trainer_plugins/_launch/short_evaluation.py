@@ -15,17 +15,17 @@ def evaluate_briefly(
     trainer: Any, loader: Any, batches: int, evaluate: Callable[[Any], Any]
 ) -> Any:
     if trainer.compute_metrics is None or getattr(trainer.args, "batch_eval_metrics", False):
-        return evaluate(_FirstBatches(loader, batches))
+        return evaluate(FirstBatches(loader, batches))
     dataset = getattr(loader, "dataset", None)
     if not isinstance(dataset, Sized) or len(loader) <= WHOLE_UP_TO:
-        return evaluate(_FirstBatches(loader, max(batches, WHOLE_UP_TO)))
+        return evaluate(FirstBatches(loader, max(batches, WHOLE_UP_TO)))
     with Patches() as patches:
-        metrics = functools.partial(_on_repeated_rows, trainer.compute_metrics, len(dataset))
+        metrics = functools.partial(on_repeated_rows, trainer.compute_metrics, len(dataset))
         patches.set(trainer, "compute_metrics", metrics)
-        return evaluate(_FirstBatches(loader, batches))
+        return evaluate(FirstBatches(loader, batches))
 
 
-def _on_repeated_rows(compute_metrics: Callable[[Any], Any], rows: int, prediction: Any) -> Any:
+def on_repeated_rows(compute_metrics: Callable[[Any], Any], rows: int, prediction: Any) -> Any:
     import numpy
     from accelerate.utils import recursively_apply
 
@@ -35,7 +35,7 @@ def _on_repeated_rows(compute_metrics: Callable[[Any], Any], rows: int, predicti
     def is_array(value: Any) -> bool:
         return isinstance(value, numpy.ndarray) and value.ndim > 0 and len(value) > 0
 
-    if any(_is_too_large(part, rows) for part in prediction):
+    if any(is_too_large(part, rows) for part in prediction):
         return _on_the_first_rows(compute_metrics, prediction)
     note("compute_metrics gets the first batches, repeated to the size of the evaluation set")
     for name in ("predictions", "label_ids", "inputs", "losses"):
@@ -61,13 +61,13 @@ def _on_the_first_rows(compute_metrics: Callable[[Any], Any], prediction: Any) -
         return {}
 
 
-def _is_too_large(part: Any, rows: int) -> bool:
+def is_too_large(part: Any, rows: int) -> bool:
     if isinstance(part, tuple | list):
-        return any(_is_too_large(item, rows) for item in part)
+        return any(is_too_large(item, rows) for item in part)
     return getattr(part, "ndim", 0) > 0 and part[:1].nbytes * rows > _MAX_REPEATED_BYTES
 
 
-class _FirstBatches:
+class FirstBatches:
     def __init__(self, loader: Any, count: int) -> None:
         self._loader, self._count = loader, count
 

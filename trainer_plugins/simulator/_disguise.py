@@ -26,7 +26,7 @@ _RUNTIME_NAMES = """
     max_memory_reserved memory_stats memory_summary mem_get_info reset_peak_memory_stats
     reset_max_memory_allocated reset_accumulated_memory_stats is_bf16_supported get_device_name
     get_device_capability get_device_properties Event Stream stream current_stream default_stream
-    set_stream is_current_stream_capturing utilization set_sync_debug_mode
+    set_stream is_current_stream_capturing utilization set_sync_debug_mode is_tf32_supported
 """
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
 _TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__get__

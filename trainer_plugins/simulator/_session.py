@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from .._base import stand_ins
+from .._base.cards import Card
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
-from .._base.ranks import local_rank, local_world_size
+from .._base.ranks import launched_ranks, local_rank, local_world_size
 from .._base.stand_ins import StandIn
 from ._backend import private, runtime
-from ._backend.autocast import register_autocast
+from ._backend.autocast import cache_casts, register_autocast
 from ._backend.collectives import register_backends, stand_in_for_nccl
 from ._backend.custom_kernels import register_all
 from ._backend.data_parallel import stand_in_for_peer_copies
@@ -21,6 +22,8 @@ from ._backend.ddp import stand_in_for_the_reducer
 from ._backend.memory import route_around_the_allocator
 from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
 from ._disguise import disguise_as_cuda, disguised
+from ._memory.host import make_blanks_on_the_host
+from ._memory.tracking import Tracker
 from ._stand_ins import ALWAYS, UNDER_DISGUISE, prepare_libraries
 from ._state import NAME, SimulatorError, counts, machine
 
@@ -47,6 +50,18 @@ def simulate(*, devices: int = 2, as_cuda: bool = False) -> Iterator[torch.devic
     with Patches() as patches:
         device = switch_on(patches, devices, as_cuda, UNDER_DISGUISE if as_cuda else ALWAYS)
         yield disguised(device) if as_cuda else device
+
+
+def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
+    """Before `switch_on`. At `full_size`, large tensors have a shape and no values."""
+    patches.set(machine, "card", card)
+    patches.set(machine, "tracker", tracker := Tracker(card, launched_ranks()))
+    if full_size:
+        _register()
+        patches.set(machine, "is_full_size", True)
+        make_blanks_on_the_host(patches)
+        cache_casts(patches)
+    return tracker
 
 
 def switch_on(

@@ -2,6 +2,12 @@
 
 import dataclasses
 import threading
+from typing import TYPE_CHECKING
+
+from .._base.cards import ANY_CARD
+
+if TYPE_CHECKING:
+    from ._memory.tracking import Tracker
 
 NAME = "sim"
 AS_CUDA = {NAME: "cuda"}  # how findings name the devices under the disguise
@@ -40,6 +46,9 @@ class _Machine:
     offers_data_parallel = False  # whether Trainer may see more than one device
     hurries = False  # speed matters more than the CPU's exact bits
     shards = False  # DDP stands in for DeepSpeed or FSDP, which have fewer rules
+    card = ANY_CARD
+    tracker: "Tracker | None" = None  # counts the devices' memory
+    is_full_size = False  # large tensors have no values, and this process plays all ranks
     _thread = threading.local()
 
     @property
@@ -53,3 +62,9 @@ class _Machine:
 
 counts = Counts()
 machine = _Machine()
+
+
+def doubt(reason: str) -> None:
+    """Say why the figure for memory is uncertain, if there is to be one."""
+    if machine.tracker is not None:
+        machine.tracker.doubts[reason] = None

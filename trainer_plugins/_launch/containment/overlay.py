@@ -139,8 +139,11 @@ class Overlay:
         if lexists(path) and self._is_new(path):
             delete(path)
         elif lexists(path):
-            self._shadow(path, make_room=True)
-            self._mark(_GONE, path)
+            self.hide(path)
+
+    def hide(self, path: str) -> None:
+        self._shadow(path, make_room=True)
+        self._mark(_GONE, path)
 
     def _entries(self, path: str) -> list[str]:
         names = self.names_in(path)
@@ -173,6 +176,17 @@ class Overlay:
 
 def _marked(directory: Path, kind: str) -> Iterator[str]:
     return (os.fsdecode(mark.read_bytes()) for mark in directory.glob(f"marks/{kind}.*"))
+
+
+def hide_new_files(earlier: Path, directory: Path) -> None:
+    """Let the run in `directory` start from the files that the one in `earlier` found."""
+    overlay = Overlay(directory)
+    new = set(_marked(earlier, _NEW))
+    for path in filter(lexists, new):
+        if dirname(path) in new:  # its folder is hidden, and must not appear to make room for it
+            overlay._mark(_GONE, path)
+        elif not overlay.is_free(path):
+            overlay.hide(path)
 
 
 def diverted_paths(directory: Path) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._state import NAME
+from ..._base.patching import Patches
+from .._state import NAME, machine
 from . import private
 
 _KEY = "AutocastPrivateUse1"
@@ -35,6 +36,7 @@ _FLOAT32 = """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
 """
+_casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 def _is_eligible(value: Any) -> bool:
@@ -49,7 +51,24 @@ def _is_eligible(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
-    return value.to(dtype) if _is_eligible(value) else value
+    if not _is_eligible(value):
+        return value
+    is_weight = value.dtype == torch.float32 != dtype and value.requires_grad and value.is_leaf
+    if not (machine.is_full_size and is_weight and private.caches_casts_of(value)):
+        return value.to(dtype)
+    if id(value) not in _casts:
+        _casts[id(value)] = value, value.to(dtype)
+    return _casts[id(value)][1]
+
+
+def cache_casts(patches: Patches) -> None:
+    """CUDA's autocast keeps its casts of trainable weights until its outermost block ends."""
+
+    def clear(original: Callable[[], None]) -> None:
+        _casts.clear()
+        original()
+
+    patches.wrap(torch, "clear_autocast_cache", clear)
 
 
 def _widest(args: tuple[Any, ...]) -> torch.dtype:

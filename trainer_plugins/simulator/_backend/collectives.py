@@ -9,13 +9,16 @@ import torch
 import torch.distributed as dist
 
 from ..._base.patching import Patches
-from ..._base.ranks import local_rank
+from ..._base.ranks import launched_ranks, local_rank, rank
 from ..._findings.finding import Kind
 from .._faults import refusal, waiting
+from .._memory import shapes
 from .._state import NAME, machine
 from . import private
 from .meeting import meet
 from .memory import on_host
+from .mirror import Mirror
+from .private import aten
 
 BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
 
@@ -28,7 +31,11 @@ class _Group(_ProcessGroup):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo: Any = (
+            Mirror(size)
+            if machine.is_full_size
+            else dist.ProcessGroupGloo(store, rank, size, timeout)
+        )
         self._name = ""
 
     def getBackendName(self) -> str:
@@ -75,11 +82,14 @@ class _Group(_ProcessGroup):
 
     def _run(self, method: str, *args: Any) -> Any:
         with private.without_modes():
-            lowered = self._lower(method, list(args))
-            with waiting(method):
-                meet(self._gloo, method, lowered)
-                getattr(self._gloo, method)(*lowered).wait()
+            self._exchange(method, self._lower(method, list(args)))
         return private.finished_work(args[0] if args else None)
+
+    def _exchange(self, method: str, lowered: list[Any]) -> None:
+        with waiting(method):
+            if not machine.is_full_size:
+                meet(self._gloo, method, lowered)
+            getattr(self._gloo, method)(*lowered).wait()
 
     def barrier(self, opts: Any = None) -> Any:
         return self._run("barrier")
@@ -114,11 +124,13 @@ class _Group(_ProcessGroup):
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any) -> Any:
         with private.without_modes():
-            total = tensor.detach().clone(memory_format=torch.contiguous_format)
-            self.allreduce([total], opts.reduceOp)
-            self._lower("reduce_scatter", output).copy_(
-                on_host(total).view(self.size(), *output.shape)[self.rank()]
-            )
+            source, target = self._lower("reduce_scatter", [tensor.contiguous(), output])
+            total = shapes.run(aten.clone.default, source)  # on the host: NCCL needs no such copy
+            options = dist.AllreduceOptions()
+            options.reduceOp = opts.reduceOp
+            self._exchange("allreduce", [[total], options])
+            own_part = total.view(self.size(), *output.shape)[self.rank()]
+            shapes.run(aten.copy_.default, target, own_part)
         return private.finished_work([output])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
@@ -202,7 +214,20 @@ def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -
         call.arguments["backend"] = f"{NAME}:{_MIXED_BACKEND},cpu:gloo" if is_mixed else BACKEND
         for nccl_only in ("device_id", "pg_options"):
             call.arguments.pop(nccl_only, None)
+    if machine.is_full_size:
+        _meet_nobody(call.arguments, is_first=not dist.is_initialized())
     return original(*call.args, **call.kwargs)
+
+
+def _meet_nobody(arguments: dict[str, Any], *, is_first: bool) -> None:
+    if "gloo" in str(arguments.get("backend")):
+        arguments["backend"] = f"{NAME}:{_MIXED_BACKEND},cpu:{_MIXED_BACKEND}"
+    if is_first:
+        arguments.pop("init_method", None)
+        arguments["store"] = dist.HashStore()
+        for name, launched in (("rank", rank()), ("world_size", launched_ranks())):
+            if arguments.get(name, -1) < 0:
+                arguments[name] = launched
 
 
 def _object_device(original: Callable[..., Any], group: Any = None) -> Any:

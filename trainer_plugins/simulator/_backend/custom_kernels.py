@@ -9,6 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _rules
+from .._memory import fused
+from .._state import machine
 from . import private
 from .kernels import register_kernels, run_on_host
 from .memory import on_host
@@ -83,6 +85,8 @@ def _attention(
     with private.without_modes(), _with_math_attention():
         tensors = [query, key, value, *([] if mask is None else [mask])]
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
+        if machine.is_full_size:
+            return fused.attention(query, key, value, mask, dropout, is_causal, **options)
         real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
         hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
         if (
@@ -106,7 +110,14 @@ def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
     if not train or not 0 < probability < 1 or values.is_nested:
         return aten.dropout.default.decompose(values, probability, train)
     with private.without_modes():
+        if machine.is_full_size:
+            return fused.dropout(values)
         return values * torch.empty_like(values).bernoulli_(1 - probability).div_(1 - probability)
+
+
+def _rms_norm(*args: Any) -> Tensor:
+    with private.without_modes():
+        return (fused.rms_norm if machine.is_full_size else aten.rms_norm.default.decompose)(*args)
 
 
 def register_all() -> None:
@@ -115,6 +126,7 @@ def register_all() -> None:
         "_thnn_fused_gru_cell": _gru_cell,
         "scaled_dot_product_attention": _attention,
         "dropout": _dropout,
+        "rms_norm": _rms_norm,
     }
     products = {
         f"{name}.{overload}": functools.partial(_product_in_another_dtype, name)

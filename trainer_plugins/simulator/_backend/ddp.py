@@ -52,7 +52,9 @@ def _forward(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) 
     if machine.shards or "static_graph" in options:  # a parameter may get several gradients
         with ddp.no_sync():
             output = original(ddp, *args, **kwargs)
-        return _tied(output, [], functools.partial(_average, ddp)) if syncs else output
+        if not syncs or machine.is_full_size:
+            return output
+        return _tied(output, [], functools.partial(_average, ddp))
     output = noticing(original, ddp, *args, **kwargs)
     if not (options and syncs):
         return output

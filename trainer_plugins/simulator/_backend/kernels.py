@@ -9,6 +9,8 @@ import torch
 
 from .. import _rules
 from .._faults import refusal
+from .._memory import shapes
+from .._memory.meter import Use
 from .._state import NAME, SimulatorError, counts, machine
 from . import private
 from .memory import HOST, on_device, on_host, rebind, resolve
@@ -34,7 +36,7 @@ _METADATA = {
     ),
 }
 # torch would split these up in a way that only it knows for an unknown device.
-_WHOLE = ("convolution", "convolution_backward")
+_WHOLE = ("convolution", "convolution_backward", "_grouped_mm")
 
 _NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 
@@ -72,12 +74,18 @@ class _Kernel:
                     dtype = torch.result_type(call.operands[0][1], number)
                     host_args[position] = torch.tensor(number, dtype=dtype)
             result = self._compute(call.operands, host_args, host_kwargs)
+            if machine.tracker is not None and device != HOST:
+                hosts = [call.hosts[id(tensor)] for _, tensor in call.operands]
+                machine.tracker.track_results(self.name, hosts, result, device.index)
             if self.written:
                 call.follow_resizes(self.written)
             return call.lift(result, device)
 
     def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
         dtypes = _rules.result_dtypes(self.name, operands, self.outputs, args)
+        if machine.is_full_size:
+            if (result := shapes.without_values(self.op, args, kwargs)) is not NotImplemented:
+                return result
         is_slow = (
             machine.hurries and self.name in _PRODUCTS and {t.dtype for _, t in operands} in _HALVES
         )
@@ -189,7 +197,7 @@ def _fallback(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
 def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> Any:
     with private.without_modes():
         _count_copy(source.device, target.device, non_blocking)
-        on_host(target).copy_(on_host(source))
+        shapes.run(aten.copy_.default, on_host(target), on_host(source))
     return target
 
 
@@ -199,9 +207,16 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         device = resolve(device) if device.type == NAME else device
         options.pop("pin_memory", None)
         _count_copy(source.device, device, options.pop("non_blocking", False))
-        if device.type != NAME:
+        if device.type not in (NAME, "cpu"):
             return aten._to_copy(on_host(source), device=device, **options)
-        return on_device(aten._to_copy(on_host(source), device=HOST, **options), device)
+        copy = shapes.run(aten._to_copy.default, host := on_host(source), device=HOST, **options)
+        if device.type != NAME:
+            return copy
+        if machine.tracker is not None and isinstance(source, torch.nn.Parameter):
+            machine.tracker.track(copy.untyped_storage(), device.index, Use.WEIGHTS)
+        elif machine.tracker is not None:
+            machine.tracker.track_results("to", [host], copy, device.index)
+        return on_device(copy, device)
 
 
 def register_kernels(special: dict[str, Callable[..., Any]]) -> None:

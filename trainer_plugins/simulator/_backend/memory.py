@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._base.patching import Patches
+from .._memory.blanks import blank_storage, is_worth_a_blank
 from .._state import NAME, SimulatorError, machine
 from . import private
 
@@ -14,7 +15,7 @@ HOST = torch.device("cpu")
 
 
 @functools.cache
-def _blank(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def _template(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):
         host = torch.empty(1, dtype=dtype, device=HOST)
         return host if device == HOST else private.relabelled(host, device.index)
@@ -35,7 +36,14 @@ def resolve(device: torch.device) -> torch.device:
 def _device_storage(memory: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     storage = private.storage_at(memory.data_ptr(), device, memory.nbytes())
     storage.host = memory  # owns the bytes
+    if machine.tracker is not None:
+        machine.tracker.track(memory, device.index)
     return storage
+
+
+def _host_memory(size: int) -> torch.UntypedStorage:
+    is_blank = machine.is_full_size and is_worth_a_blank(size)
+    return blank_storage(size) if is_blank else torch.UntypedStorage(size, device=HOST)
 
 
 def _host_storage(storage: Any) -> torch.UntypedStorage:
@@ -68,7 +76,7 @@ def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
         raise SimulatorError(f"{host.layout} tensors cannot be simulated: use .to_sparse_coo().")
     if host.is_nested:
         return private.nested_like(host, on_device(host.values(), device))
-    return rebind(private.make_alias(torch.Tensor, _blank(device, host.dtype)), host)
+    return rebind(private.make_alias(torch.Tensor, _template(device, host.dtype)), host)
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -79,7 +87,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
         return private.sparse_like(tensor, *map(on_host, private.sparse_parts(tensor)))
     if tensor.is_nested:
         return private.nested_like(tensor, on_host(tensor.values()))
-    host = private.make_alias(torch.Tensor, _blank(HOST, tensor.dtype))
+    host = private.make_alias(torch.Tensor, _template(HOST, tensor.dtype))
     return _point(host, _host_storage(tensor.untyped_storage()), tensor)
 
 
@@ -94,6 +102,8 @@ def route_around_the_allocator(patches: Patches) -> None:
         device = torch.empty(0, device=device).device
         if device.type != NAME:
             return construct_stock(cls, *args, **kwargs)
+        if len(args) == 1 and type(args[0]) is int:
+            return _device_storage(_host_memory(args[0]), device)
         return _device_storage(construct_stock(cls, *args, device=HOST), device)
 
     def new(original: Callable[..., Any], storage: Any) -> Any:
@@ -101,11 +111,17 @@ def route_around_the_allocator(patches: Patches) -> None:
         return storage_class(device=storage.device) if is_ours else original(storage)
 
     def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
+        if hasattr(storage, "blank"):
+            private.swap_memory(storage, memory := blank_storage(size))
+            storage.blank = memory.blank  # type: ignore[attr-defined]
+            return storage
         if storage.device.type != NAME:
             return original(storage, size)
-        memory, old = storage_class(size, device=HOST), _host_storage(storage)
-        if shared := min(size, old.nbytes()):
+        memory, old = _host_memory(size), _host_storage(storage)
+        if (shared := min(size, old.nbytes())) and not hasattr(memory, "blank"):
             memory[:shared].copy_(old[:shared])
+        if machine.tracker is not None:  # so that it keeps its use
+            vars(memory)["allocation"] = vars(old).pop("allocation", None)
         private.swap_memory(storage, _device_storage(memory, storage.device))
         storage.host = memory
         return storage
@@ -113,7 +129,9 @@ def route_around_the_allocator(patches: Patches) -> None:
     def restore(memory: Any, location: str) -> Any:
         if not location.startswith(NAME):
             return None
-        return _device_storage(memory.clone(), resolve(torch.device(location)))
+        copy = _host_memory(memory.nbytes())
+        copy = copy if hasattr(copy, "blank") else copy.copy_(memory)
+        return _device_storage(copy, resolve(torch.device(location)))
 
     construct_stock = storage_class.__new__
     patches.set(storage_class, "__new__", staticmethod(construct))

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 
 from ..._base.patching import Patches
-from .._state import NAME, SimulatorError
+from .._state import NAME, SimulatorError, machine
 
 _C: Any = torch._C
 aten: Any = torch.ops.aten
 Operator = Any
+DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
 
 _REQUIRED = (
     "utils.backend_registration._setup_privateuseone_for_python_backend",
@@ -84,6 +86,15 @@ def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     raise _backward_errors.pop()
 
 
+def caches_casts_of(weight: torch.Tensor) -> bool:
+    is_on = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    return is_on and not weight._is_view()
+
+
+def running_backward_node() -> Any:
+    return _C._current_autograd_node()
+
+
 def stand_in_for_accelerator(patches: Patches, runtime: Any) -> None:
     """Answer for the C++ hooks behind `torch.accelerator`, which Python cannot provide."""
     for hook, function in {
@@ -95,7 +106,11 @@ def stand_in_for_accelerator(patches: Patches, runtime: Any) -> None:
         "getStream": runtime.current_stream,
         "setStream": runtime.set_stream,
         "getMemoryInfo": runtime.mem_get_info,
-        "isAllocatorInitialized": lambda: False,
+        "isAllocatorInitialized": lambda: machine.tracker is not None,
+        "getDeviceStats": runtime.memory_stats,
+        "resetPeakStats": runtime.reset_peak_memory_stats,
+        "resetAccumulatedStats": runtime.reset_accumulated_memory_stats,
+        "emptyCache": runtime.empty_cache,
     }.items():
         patches.set(_C, f"_accelerator_{hook}", functools.partial(function))
 
@@ -157,6 +172,16 @@ def output_names(op: Operator) -> frozenset[str]:
     return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
+@functools.cache
+def returns_nothing(op: Operator) -> bool:
+    return not op._schema.returns
+
+
+def depends_on_values(op: Operator) -> bool:
+    """Whether its results' shapes do."""
+    return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags})
+
+
 def positions_refusing_numbers(op: Operator) -> list[int]:
     """The positional arguments for which Python must pass a tensor."""
     if _C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
@@ -181,8 +206,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
+leaves_of = torch.utils._pytree.tree_leaves
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [x for x in torch.utils._pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    return [x for x in leaves_of(tree) if isinstance(x, torch.Tensor)]
 
 
 def identity(generator: torch.Generator) -> int:
@@ -194,6 +222,16 @@ def identity(generator: torch.Generator) -> int:
 
 storage_at: Any = getattr(_C, "_construct_storage_from_data_pointer", None)
 make_alias = torch.Tensor._make_subclass
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_over(buffer: Any, size: int) -> torch.UntypedStorage:
+    return storage_at(
+        ctypes.addressof(ctypes.c_char.from_buffer(buffer)), torch.device("cpu"), size
+    )
 
 
 def relabelled(host: torch.Tensor, index: int) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """`torch.sim`, the counterpart of `torch.cuda`. Work is synchronous, so streams are inert."""
 
-import collections
 import contextlib
 import time
 import types
@@ -8,13 +7,14 @@ from typing import Any
 
 import torch
 
+from ..._base.notes import note
 from ..._findings.finding import Kind
 from .._faults import refusal
 from .._state import NAME, counts, machine
 from . import private
 from .memory import resolve
+from .statistics import *  # noqa: F403
 
-_MEMORY = 80 * 2**30
 _HostGenerator = torch.Generator
 _device_generators: dict[int, torch.Generator] = {}  # held, so that no address is used again
 
@@ -71,9 +71,8 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-init = empty_cache = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
-reset_peak_memory_stats = reset_max_memory_allocated = reset_accumulated_memory_stats = _do_nothing
-set_sync_debug_mode = _do_nothing
+init = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
+reset_accumulated_memory_stats = set_sync_debug_mode = _do_nothing
 # The devices draw from the CPU's random stream, which is why a run keeps the CPU's numbers.
 manual_seed = manual_seed_all = set_rng_state = set_rng_state_all = _do_nothing
 
@@ -89,23 +88,8 @@ def get_rng_state_all() -> list[torch.Tensor]:
     return [get_rng_state()] * machine.devices
 
 
-def memory_allocated(device: Any = None) -> int:
+def utilization(device: Any = None) -> int:
     return 0
-
-
-max_memory_allocated = memory_reserved = max_memory_reserved = utilization = memory_allocated
-
-
-def memory_stats(device: Any = None) -> dict[str, int]:
-    return collections.defaultdict(int)
-
-
-def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    return "The simulator does not track memory."
-
-
-def mem_get_info(device: Any = None) -> tuple[int, int]:
-    return _MEMORY, _MEMORY
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -113,15 +97,21 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return True
+    if including_emulation and not machine.card.is_ampere_or_later:
+        note(f"the {machine.card.name} has no bfloat16; torch's slow emulation is not offered")
+    return machine.card.is_ampere_or_later
+
+
+def is_tf32_supported() -> bool:
+    return machine.card.is_ampere_or_later
 
 
 def get_device_name(device: Any = None) -> str:
-    return "Simulated accelerator"
+    return machine.card.name
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    return 8, 0
+    return machine.card.capability
 
 
 def get_device_properties(device: Any = None) -> types.SimpleNamespace:
@@ -130,7 +120,7 @@ def get_device_properties(device: Any = None) -> types.SimpleNamespace:
         name=get_device_name(),
         major=major,
         minor=minor,
-        total_memory=_MEMORY,
+        total_memory=machine.card.memory,
         # The rest are an A100's.
         **{"multi_processor_count": 108, "max_threads_per_multi_processor": 2048, "warp_size": 32},
         **{"memory_clock_rate": 1_593_000, "memory_bus_width": 5120, "clock_rate": 1_410_000},

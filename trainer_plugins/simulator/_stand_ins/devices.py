@@ -63,7 +63,7 @@ def _gpu_count(original: Callable[[Any], int], args: Any) -> int:
 
 
 def _is_supported(original: Callable[[], bool]) -> bool:
-    return True
+    return machine.card.is_ampere_or_later
 
 
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

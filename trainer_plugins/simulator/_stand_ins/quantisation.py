@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from .._state import SimulatorError, machine
+from .._state import SimulatorError, doubt, machine
 from .device_maps import place_model
 
 _METHOD = "bitsandbytes"
@@ -54,11 +54,22 @@ def quantise(model: Any, config: Any) -> None:
         if layer is not head and not skipped & {name, *name.split(".")}:
             layer.__class__ = Linear4bit if config.load_in_4bit else Linear8bitLt
             layer.take_over(config.bnb_4bit_compute_dtype)
+            layer.weight.compress_statistics = config.bnb_4bit_use_double_quant
             layer.weight.quantise()
     model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
     model.is_quantized, model.quantization_method = True, config.quant_method
     setattr(model, "is_loaded_in_4bit" if config.load_in_4bit else "is_loaded_in_8bit", True)
     model.config.quantization_config = config
+
+
+def pack_like(model: Any, stored: dict[str, Any]) -> None:
+    """Give a checkpoint that another quantiser has saved about the size that it has."""
+    from transformers import BitsAndBytesConfig
+
+    method = str(stored.get("quant_method"))
+    bits = stored.get("bits") or (4 if "fp4" in method or "'num_bits': 4" in str(stored) else 8)
+    quantise(model, BitsAndBytesConfig(load_in_4bit=bits <= 4, load_in_8bit=bits > 4))
+    doubt(f"{method} weights are counted as bitsandbytes', and only in nn.Linear layers")
 
 
 STAND_INS = (StandIn(FROM_PRETRAINED, _load),)

@@ -1,0 +1,66 @@
+"""python -m tools.memory compare|record [NAME ...]: see docs/memory.md."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+JOBS = json.loads((HERE / "jobs.json").read_bytes())["jobs"]
+PEAKS = HERE / "peaks.json"
+TOLERANCE, GIB = 0.05, 2**30
+
+
+def record(name):
+    """Needs CUDA: a GPU, or `tools/hollow/run`."""
+    ranks = JOBS[name].get("ranks", 1)
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    environment = {"HOLLOW_NO_DATA": "1", "HOLLOW_MIB": "4000000"}
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(ranks)))
+    if not JOBS[name].get("padded"):  # hollow CUDA's answer to mask.all()
+        environment["HOLLOW_READS_TRUE"] = "1"
+    command = [sys.executable, *launcher * (ranks > 1), HERE / "recorder.py", name]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if "PEAK" not in done.stdout:
+        raise RuntimeError(f"{name} did not finish:\n{done.stderr}")
+    allocated, reserved = map(int, done.stdout.split("PEAK")[1].split()[:2])
+    peaks = json.loads(PEAKS.read_bytes()) | {name: {"allocated": allocated, "reserved": reserved}}
+    rows = (f" {json.dumps(name)}: {json.dumps(peaks[name])}" for name in JOBS if name in peaks)
+    PEAKS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    print(f"{name}: {allocated / GIB:.2f} GiB, {reserved / GIB:.2f} reserved", flush=True)
+    return True
+
+
+def estimate(name):
+    """The full-size run alone: the search for faults would double the time."""
+    from trainer_plugins._base.cards import find_card
+    from trainer_plugins._check.job import Settings
+    from trainer_plugins._check.verdict import measure
+    from trainer_plugins._launch.command_line import CommandLine
+
+    command = CommandLine.find(str(HERE / "job.py"), [name], None)
+    settings = Settings(ranks=JOBS[name].get("ranks"), card=find_card("a100-80gb"))
+    verdict = measure(command, settings, timeout=600)
+    if verdict.failure:
+        raise RuntimeError(f"{name}: {verdict.failure.message}\n{verdict.failure.details}")
+    return verdict.memory.peak_bytes
+
+
+def compare(name):
+    start, recorded = time.monotonic(), json.loads(PEAKS.read_bytes())[name]["allocated"]
+    error = estimate(name) / recorded - 1
+    print(f"{name}: {error:+.2%} of {recorded / GIB:.1f} GiB, {time.monotonic() - start:.0f} s")
+    return abs(error) <= TOLERANCE
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["compare", "record"])
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    options = parser.parse_args()
+    action = {"compare": compare, "record": record}[options.action]
+    results = [action(name) for name in options.names or JOBS]
+    sys.exit(not all(results))

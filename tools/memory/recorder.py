@@ -1,0 +1,36 @@
+"""recorder.py NAME: runs that job on CUDA with unfilled weights, and prints its peak."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+from_pretrained = _BaseAutoModelClass.from_pretrained.__func__
+
+
+def unfilled(cls, folder, **options):
+    with torch.device("meta"):
+        model = cls.from_config(transformers.AutoConfig.from_pretrained(folder), **options)
+    model.to_empty(device="cpu").tie_weights()
+    return model.eval()
+
+
+def load(cls, folder, **options):
+    """bitsandbytes and ZeRO-3 act while the weights are read, so they get a file to read."""
+    if "quantization_config" not in options and "zero3" not in sys.argv[1]:
+        return unfilled(cls, folder, **options)
+    zero = transformers.integrations.deepspeed
+    reference, zero._hf_deepspeed_config_weak_ref = zero._hf_deepspeed_config_weak_ref, None
+    unfilled(cls, folder, dtype="bfloat16").save_pretrained(folder, is_main_process=True)
+    zero._hf_deepspeed_config_weak_ref = reference
+    return from_pretrained(cls, folder, **options)
+
+
+_BaseAutoModelClass.from_pretrained = classmethod(load)
+runpy.run_path(str(Path(__file__).with_name("job.py")), run_name="__main__")
+if os.environ.get("RANK", "0") == "0":
+    print("PEAK", torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), flush=True)

@@ -1,0 +1,67 @@
+"""Stands in for gloo where one process plays all ranks: every other rank holds what it holds."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._memory import shapes
+from .._state import SimulatorError
+from . import private
+from .private import aten
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    if target.numel() == source.numel():
+        shapes.run(aten.copy_.default, target, source.view(target.shape))
+
+
+class Mirror:
+    """Each method takes gloo's arguments."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def size(self) -> int:
+        return self._size
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
+        if options.reduceOp == dist.ReduceOp.SUM:
+            for tensor in tensors:
+                if tensor.dtype != torch.bool:
+                    shapes.run(aten.mul_.Tensor, tensor, self._size)
+        return private.finished_work(tensors)
+
+    reduce = allreduce
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any) -> Any:
+        for output in outputs[0] if outputs else ():
+            _copy(output, inputs[0])
+        return private.finished_work(outputs)
+
+    gather = allgather
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], *options: Any) -> Any:
+        return self.alltoall(outputs, inputs[0] if inputs else [])
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], *options: Any) -> Any:
+        for output, source in zip(outputs, inputs, strict=False):
+            _copy(output, source)
+        return private.finished_work(outputs)
+
+    def alltoall_base(self, output: Tensor, source: Tensor, *splits: Any) -> Any:
+        return self.alltoall([output], [source])
+
+    def broadcast(self, *args: Any) -> Any:
+        return private.finished_work(None)
+
+    barrier = broadcast
+
+    def send(self, *args: Any) -> Any:
+        raise SimulatorError(
+            "send() and recv() cannot run at full size, where one process plays all ranks. "
+            "Check the script without --gpu."
+        )
+
+    recv = recv_anysource = send

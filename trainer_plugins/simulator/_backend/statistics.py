@@ -1,0 +1,80 @@
+"""`torch.cuda.memory_allocated()` and its kin. They say 0 unless memory is tracked."""
+
+import collections
+from typing import Any
+
+import torch
+
+from ..._base.cards import in_gib
+from .._memory.meter import Gpu
+from .._state import machine
+
+__all__ = [
+    "empty_cache",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
+    "reset_max_memory_allocated",
+    "reset_peak_memory_stats",
+]
+
+
+def _gpu(device: Any) -> Gpu:
+    if machine.tracker is None:
+        return Gpu(machine.card.memory)
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return machine.tracker.gpu(machine.current if index is None else index)
+
+
+def memory_allocated(device: Any = None) -> int:
+    return _gpu(device).allocator.allocated
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return _gpu(device).most_allocated
+
+
+def memory_reserved(device: Any = None) -> int:
+    return _gpu(device).allocator.reserved
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return _gpu(device).most_reserved
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    gpu = _gpu(device)
+    gpu.most_allocated, gpu.most_reserved = gpu.allocator.allocated, gpu.allocator.reserved
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def empty_cache() -> None:
+    for index in list(machine.tracker.gpus) if machine.tracker else ():
+        _gpu(index).allocator.empty_cache()
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    capacity = machine.tracker.capacity if machine.tracker else machine.card.memory
+    return max(capacity - memory_reserved(device), 0), machine.card.memory
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    stats: dict[str, int] = collections.defaultdict(int)
+    for kind in ("allocated", "active", "reserved") if machine.tracker else ():
+        is_reserved = kind == "reserved"
+        now = (memory_reserved if is_reserved else memory_allocated)(device)
+        peak = (max_memory_reserved if is_reserved else max_memory_allocated)(device)
+        stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
+    return stats
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    if machine.tracker is None:
+        return "The simulator tracks memory only under `check --gpu`."
+    return "\n".join(f"{name}: {in_gib(size)}" for name, size in memory_stats(device).items())

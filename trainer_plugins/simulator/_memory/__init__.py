@@ -1,0 +1,1 @@
+"""Counts the memory that CUDA would hold, and runs large tensors without their values."""

@@ -1,0 +1,61 @@
+"""Blanks: tensors with a shape and an address, and no values. Untouched memory costs nothing."""
+
+import math
+import mmap
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backend import private
+
+# Elements from which a tensor is a blank. Integers and masks decide shapes, so they keep more.
+_MOST_FLOATS, _MOST_INTEGERS = 2**16, 2**24
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # else Linux refuses more than it has
+
+
+class Layout(NamedTuple):
+    """All that is known of a blank."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def is_large(self) -> bool:
+        is_float = self.dtype.is_floating_point or self.dtype.is_complex
+        return math.prod(self.shape) >= (_MOST_FLOATS if is_float else _MOST_INTEGERS)
+
+    @property
+    def nbytes(self) -> int:
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
+
+    def empty(self, device: str) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+
+
+def is_worth_a_blank(size: int) -> bool:
+    return size >= _MOST_FLOATS
+
+
+def blank_storage(size: int) -> torch.UntypedStorage:
+    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    storage: Any = private.storage_over(mapping, size)
+    storage.blank = mapping  # owns the addresses
+    return storage
+
+
+def blank(layout: Layout) -> Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
+    private.set_storage(tensor, blank_storage(layout.nbytes), 0, layout.shape, layout.stride)
+    return tensor
+
+
+def is_blank(host: Tensor) -> bool:
+    return hasattr(host.untyped_storage(), "blank")

@@ -1,0 +1,100 @@
+"""Operators that CUDA fuses. They hold what its kernels hold, and compute nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend.private import aten
+from .._state import machine
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if not _has_a_fused_kernel(query, key, value, mask):
+        stock = aten.scaled_dot_product_attention.default.decompose
+        return stock(query, key, value, mask, dropout, is_causal, **options)
+    if mask is not None:
+        torch.broadcast_shapes(mask.shape, (*query.shape[:-1], key.shape[-2]))
+        if mask.dtype == torch.bool:
+            mask = torch.empty_like(mask, dtype=query.dtype)
+    return _Attention.apply(query, key, value, mask)
+
+
+def _has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    is_modern, widths = machine.card.is_ampere_or_later, {query.shape[-1], value.shape[-1]}
+    if {query.dim(), key.dim(), value.dim()} != {4} or len(
+        {query.dtype, key.dtype, value.dtype}
+    ) > 1:
+        return False
+    if query.shape[-1] != key.shape[-1] or len(query) != len(key):
+        return False
+    is_flash = is_modern and query.dtype in _HALVES and mask is None and len(widths) == 1
+    if is_flash and max(widths) <= 256 and torch.backends.cuda.flash_sdp_enabled():
+        return True
+    dtypes = (torch.float32, torch.float16, *[torch.bfloat16] * is_modern)
+    is_aligned = all(width * query.element_size() % 16 == 0 for width in widths)
+    return query.dtype in dtypes and is_aligned and torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+def _by_token(like: Tensor, width: int) -> Tensor:
+    """Fused kernels lay the heads of one token side by side."""
+    batch, heads, length, _ = like.shape
+    return like.new_zeros(batch, length, heads, width).transpose(1, 2)
+
+
+class _Attention(torch.autograd.Function):
+    """Keeps one sum for each row of the score matrix, and never the matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        batch, heads, length, _ = query.shape
+        width = value.shape[-1]
+        strides = (length * heads * width, width, heads * width, 1)
+        output = query.new_empty_strided((batch, heads, length, width), strides).zero_()
+        sums = query.new_empty(query.shape[:-1], dtype=torch.float32)
+        ctx.save_for_backward(query, key, value, mask, output, sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mask, _, _ = ctx.saved_tensors
+        gradients = [_by_token(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
+        scratch = [query.new_empty(query.shape, dtype=torch.float32)]
+        if key.shape[1] != query.shape[1]:  # first for each head, and then summed by group
+            shapes = ((*query.shape[:2], *tensor.shape[2:]) for tensor in (key, value))
+            scratch += map(query.new_empty, shapes)
+        scores = (*query.shape[:-1], key.shape[-2])
+        return *gradients, query.new_zeros(scores) if ctx.needs_input_grad[3] else None
+
+
+def rms_norm(values: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    if weight is not None and weight.dtype != values.dtype:
+        return aten.rms_norm.default.decompose(values, shape, weight, eps)
+    return aten.native_layer_norm(values, shape, weight, None, 1e-5)[0]  # it holds as much
+
+
+def dropout(values: Tensor) -> Tensor:
+    """It keeps a mask of one byte for each element."""
+    return _Dropout.apply(values)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(torch.empty_like(values, dtype=torch.uint8))
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (_,) = ctx.saved_tensors
+        return gradient.clone()

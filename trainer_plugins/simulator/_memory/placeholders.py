@@ -1,0 +1,35 @@
+"""Values for the small results of an operator that was not computed, such as a loss.
+
+They keep a job on its usual path: floats are finite, indices are in range, and nothing is NaN.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import private
+from .._backend.private import Operator
+from .blanks import Layout
+
+_INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}
+_generator = torch.Generator()  # the script's own random stream is left alone
+
+
+def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    result, name = layout.empty("cpu"), op.overloadpacket.__name__
+    if layout.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+        return result.uniform_(0.1, 0.9, generator=_generator)
+    if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
+        typical = private.map_tensors(
+            lambda t: t.new_full((), 0.5 if t.is_floating_point() else 1), args
+        )
+        return result.fill_(op(*typical, **kwargs))
+    if name in _INDEXING and args[0].is_floating_point():
+        # In turns, so that each expert of a mixture gets its share. From the middle, since a
+        # vocabulary has its end-of-text token near one end.
+        given = dict(zip(dict(private.signature(op)), args, strict=False)) | kwargs
+        choices = args[0].shape[given.get("dim", -1) or 0] if args[0].dim() else 1
+        turns = torch.arange(result.numel(), device="cpu") + choices // 2
+        return result.copy_((turns % choices).view(layout.shape))
+    return result.fill_(name != "any")

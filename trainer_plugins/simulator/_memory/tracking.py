@@ -1,0 +1,101 @@
+"""Ties each device tensor to its allocation, and tells what it is for by what it is made from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.cards import MIB, Card
+from ..._base.frames import frames
+from .._backend import private
+from .._state import doubt
+from .meter import Allocation, Meter, Use
+
+_PER_BATCH = {Use.ACTIVATIONS, Use.LOGITS, Use.OTHER, Use.PREDICTIONS}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
+_WEIGHT_GRADIENTS = {"mm", "_grouped_mm", "embedding_dense_backward"}
+_OURS, _PARALLEL = ("torch.", "trainer_plugins."), ("torch.distributed", "torch.nn.parallel")
+# What the driver takes before any tensor, and NCCL on top of that.
+_CONTEXT, _NCCL = 512 * MIB, 512 * MIB
+
+
+class Tracker(Meter):
+    """Its tensors are the host's views of device tensors, unless a method says otherwise."""
+
+    def __init__(self, card: Card, ranks: int) -> None:
+        self.context = _CONTEXT + _NCCL * (ranks > 1)
+        super().__init__(card.memory - self.context)
+        self._workspace_size = 32 * MIB if card.capability >= (9, 0) else 8 * MIB + MIB // 8
+        self._workspaces: dict[tuple[int, bool], Allocation] = {}
+        self.default_use = Use.OTHER
+        self.vocabulary = 0
+        self.token_shapes: set[tuple[int, ...]] = set()
+
+    def track(self, storage: Any, index: int, use: Use | None = None) -> None:
+        """Count a host storage that a device now uses, unless it is counted at this size."""
+        known = allocation_of(storage)
+        if known is None or known.size != storage.nbytes():
+            use = use or (known.use if known else self._use_from_nothing())
+            storage.allocation = self.allocate(index, storage.nbytes(), use)
+
+    def track_results(self, operator: str, inputs: list[Tensor], result: Any, index: int) -> None:
+        if operator == "embedding" and len(inputs[0]) >= self.vocabulary:
+            self._notice_tokens(*inputs)
+        elif operator == "convolution":
+            doubt("cuDNN's workspace for convolutions is not counted")
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, Tensor) and not (tensor.is_sparse or tensor.is_nested):
+                if allocation_of(storage := tensor.untyped_storage()) is None:
+                    self.track(storage, index, self._use_from(operator, inputs, tensor))
+        if operator in _PRODUCTS and (key := (index, _is_in_backward())) not in self._workspaces:
+            # cuBLAS has one for each thread, and backward has a thread of its own.
+            self._workspaces[key] = self.allocate(index, self._workspace_size, Use.OTHER)
+
+    def label(self, device_tensors: Iterable[Any], use: Use) -> None:
+        with private.without_modes():
+            for allocation in filter(None, map(allocation_on_device, device_tensors)):
+                self.relabel(allocation, use)
+
+    def _notice_tokens(self, table: Tensor, ids: Tensor) -> None:
+        if len(table) > self.vocabulary:
+            self.vocabulary, self.token_shapes = len(table), set()
+        self.token_shapes.add(tuple(ids.shape))
+
+    def _use_from(self, operator: str, inputs: list[Tensor], result: Tensor) -> Use:
+        storages = (tensor.untyped_storage() for tensor in inputs if tensor.layout == torch.strided)
+        uses = [known.use for known in map(allocation_of, storages) if known]
+        if not uses or self.default_use is Use.OPTIMIZER_STATE:
+            use = self._use_from_nothing()
+        elif _PER_BATCH.isdisjoint(uses):
+            return max(uses)
+        elif operator in _WEIGHT_GRADIENTS and _PER_BATCH.issuperset(uses) and _is_in_backward():
+            return Use.GRADIENTS  # a sum over the batch
+        else:
+            use = Use.PREDICTIONS if Use.PREDICTIONS in uses else self.default_use
+        is_logits = use is Use.ACTIVATIONS and result.shape[-1:] == (self.vocabulary,)
+        return Use.LOGITS if is_logits else use
+
+    def _use_from_nothing(self) -> Use:
+        for frame in frames():
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(_PARALLEL):
+                return Use.COMMUNICATION
+            if not module.startswith(_OURS):
+                break
+        return self.default_use
+
+
+def allocation_of(storage: Any) -> Allocation | None:
+    return getattr(storage, "allocation", None)
+
+
+def allocation_on_device(tensor: Any) -> Allocation | None:
+    """The same for a device tensor, or for a DTensor's own part."""
+    if not isinstance(tensor, Tensor) or tensor.is_cpu or tensor.layout != torch.strided:
+        return None
+    return allocation_of(getattr(private.local_part(tensor).untyped_storage(), "host", None))
+
+
+def _is_in_backward() -> bool:
+    return private.running_backward_node() is not None and not torch.is_grad_enabled()
