@@ -51,10 +51,6 @@ def train(job, folder):
     trainer.train()
     if "evaluate" in job:
         trainer.evaluate(rows(job, job["evaluate"]))
-    if "generate" in job:
-        prompts = torch.randint(5, 1000, (job["generate"]["prompts"], 64), device=arguments.device)
-        count = job["generate"]["tokens"]
-        trainer.model.eval().generate(prompts, max_new_tokens=count, use_cache=True)
 
 
 if __name__ == "__main__":

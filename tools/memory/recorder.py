@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import sys
 from pathlib import Path
 
 import torch
@@ -20,13 +19,11 @@ def unfilled(cls, folder, **options):
 
 
 def load(cls, folder, **options):
-    """bitsandbytes and ZeRO-3 act while the weights are read, so they get a file to read."""
-    if "quantization_config" not in options and "zero3" not in sys.argv[1]:
+    if transformers.integrations.is_deepspeed_zero3_enabled():  # it shards each layer as it is made
+        return cls.from_config(transformers.AutoConfig.from_pretrained(folder), **options)
+    if "quantization_config" not in options:
         return unfilled(cls, folder, **options)
-    zero = transformers.integrations.deepspeed
-    reference, zero._hf_deepspeed_config_weak_ref = zero._hf_deepspeed_config_weak_ref, None
-    unfilled(cls, folder, dtype="bfloat16").save_pretrained(folder, is_main_process=True)
-    zero._hf_deepspeed_config_weak_ref = reference
+    unfilled(cls, folder, dtype="bfloat16").save_pretrained(folder)  # it quantises as it reads
     return from_pretrained(cls, folder, **options)
 
 

@@ -52,10 +52,8 @@ def from_config_alone(
         dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     if dtype is not None:
         model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    how, size = "--shrink built" if shrink else "--gpu built", model.num_parameters()
-    note(
-        f"{how} {name} as a{' random' if shrink else 'n empty'} {cls.__name__} of {size:,} parameters"
-    )
+    how = f"--shrink built {name} as a random" if shrink else f"--gpu built {name} as an empty"
+    note(f"{how} {cls.__name__} of {model.num_parameters():,} parameters")
     if (stored or {}).get("quant_method") == "bitsandbytes":  # a checkpoint that was saved so
         quantise(model, transformers.BitsAndBytesConfig.from_dict(stored))
         kwargs["device_map"] = kwargs.get("device_map") or "cuda"

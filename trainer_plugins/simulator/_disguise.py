@@ -16,7 +16,7 @@ from .._base.patching import Patches
 from ._backend import private, runtime
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
-from ._state import NAME, machine
+from ._state import NAME, doubt, machine
 
 _RUNTIME_NAMES = """
     current_device set_device device synchronize init empty_cache ipc_collect
@@ -220,6 +220,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(DeviceMesh, "__init__", _translating("device_type", 1, type_only=True))
     patches.wrap(torch.nn.Module, "to", _translating("device", 1))
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _construct_ddp)
+    patches.when_imported("torch.distributed.fsdp", functools.partial(_disguise_fsdp, patches))
     patches.wrap(torch, "compile", functools.partial(_compile_nothing, patches))
 
 
@@ -228,6 +229,7 @@ def _compile_nothing(
 ) -> Any:
     """Keep torch.compile's wrappers but trace nothing: Dynamo would see through the disguise."""
     note("torch.compile runs eagerly, without Inductor")
+    doubt("torch.compile is counted as eager code, which often holds more")
     patches.enter(torch.compiler.set_stance("force_eager"))
     return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
 
@@ -235,6 +237,10 @@ def _compile_nothing(
 def _backward_in_disguise(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _DISGUISE:
         return noticing(run, *args, **kwargs)
+
+
+def _disguise_fsdp(patches: Patches, fsdp: Any) -> None:
+    patches.wrap(fsdp.FullyShardedDataParallel, "__init__", _translating("device_id", 10))
 
 
 def _construct_ddp(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -22,6 +22,11 @@ _CAUSES = (
         "or ZeRO",
     ),
     (
+        "Your setup doesn't support bf16|tf32 requires Ampere|does not support bfloat16"
+        "|bf16 mixed precision requires",
+        "this GPU has neither bfloat16 nor TF32: use fp16, or take an Ampere card or a later one",
+    ),
+    (
         "invalid device ordinal",
         "choose devices from torch.cuda.device_count() or LOCAL_RANK. If the real machine has "
         "more, check with --devices N",

@@ -63,10 +63,8 @@ def _advise(measurement: Measurement, tracker: Tracker, observer: Observer) -> N
         saving = 0 if is_on[name] else gpu.most_needed - need_with()
         if saving > gpu.most_needed * _WORTH_SAYING:
             measurement.savings[name.replace(" ", "_").lower()] = saving
-            is_enough = gpu.most_needed - saving <= tracker.capacity
-            advice.append(
-                f"{name} would save about {in_gib(saving)}, which is {'' if is_enough else 'not '}enough alone"
-            )
+            enough = "enough" if gpu.most_needed - saving <= tracker.capacity else "not enough"
+            advice.append(f"{name} would save about {in_gib(saving)}, which is {enough} alone")
     if measurement.fullest.parts["weights"] > tracker.capacity * 0.8:
         advice.append("the weights alone fill it: quantise them, or shard them over more GPUs")
     words = Explanation(
@@ -83,4 +81,4 @@ def _on_the_batch(measurement: Measurement, stage: Stage, largest: int) -> str:
     measurement.largest_batch_size = largest if known is None else known
     if largest == 0:
         return f"no batch size fits, not even {stage.option}=1"
-    return f"the largest batch size that fits is {stage.option}={largest}, down from {stage.batch_size}"
+    return f"the largest batch that fits is {stage.option}={largest}, down from {stage.batch_size}"

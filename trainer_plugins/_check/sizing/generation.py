@@ -66,7 +66,7 @@ class Generation(threading.local):
             for index in now:
                 growth = max(now[index] - before.get(index, 0), 0)
                 progress.held.append(
-                    tracker.allocate(index, growth * progress.skipped, Use.ACTIVATIONS)
+                    tracker.hold(index, growth * progress.skipped, Use.ACTIVATIONS)
                 )
         is_done = len(progress.allocated) > _MEASURED or remaining <= 0
         return torch.full(ids.shape[:1], is_done, device=ids.device)

@@ -71,7 +71,8 @@ class Measurement:
         return self.needed_bytes <= self.card.memory
 
     def describe_need(self) -> str:
-        return f"needs {in_gib(self.needed_bytes)}, and the {self.card.name} has {in_gib(self.card.memory)}"
+        needed, card = in_gib(self.needed_bytes), self.card
+        return f"needs {needed}, and the {card.name} has {in_gib(card.memory)}"
 
     def __str__(self) -> str:
         is_mirrored = self.ranks > 1 and len(self.gpus) == 1

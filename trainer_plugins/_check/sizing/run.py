@@ -57,9 +57,7 @@ class FullSizeRun:
     def finish(self) -> None:
         if measurement := conclude(self._tracker, self._observer, self._rows.summary):
             if self._trainers.finds_its_batch_size and measurement.largest_batch_size:
-                note(
-                    f"auto_find_batch_size has to go down to {measurement.largest_batch_size} or less"
-                )
+                note(f"auto_find_batch_size must go down to {measurement.largest_batch_size}")
                 measurement.finding = None
             is_own = self._parameters[False] >= self._parameters[True]
             measurement.can_be_shrunk = not is_own or measurement.peak_bytes <= _AFFORDABLE

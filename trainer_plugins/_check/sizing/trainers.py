@@ -86,7 +86,7 @@ class Trainers:
         tensors = [tensor for tensor in private.tensors_in(results) if not tensor.is_cpu]
         self._tracker.label(tensors, Use.PREDICTIONS)
         size = self._skipped * sum(tensor.nbytes for tensor in tensors)
-        allocate = functools.partial(self._tracker.allocate, machine.current, size, Use.PREDICTIONS)
+        allocate = functools.partial(self._tracker.hold, machine.current, size, Use.PREDICTIONS)
         held = self._held.get(id(container))
         if held is None or container.do_nested_concat:  # joining copies all that it has gathered
             self._held[id(container)] = allocate()

@@ -83,9 +83,9 @@ class _Kernel:
 
     def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
         dtypes = _rules.result_dtypes(self.name, operands, self.outputs, args)
-        if machine.is_full_size:
-            if (result := shapes.without_values(self.op, args, kwargs)) is not NotImplemented:
-                return result
+        result = shapes.without_values(self.op, args, kwargs)
+        if result is not NotImplemented:
+            return result
         is_slow = (
             machine.hurries and self.name in _PRODUCTS and {t.dtype for _, t in operands} in _HALVES
         )

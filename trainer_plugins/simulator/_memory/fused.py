@@ -67,7 +67,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask, _, _ = ctx.saved_tensors
+        query, key, value, *_ = ctx.saved_tensors
         gradients = [_by_token(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
         scratch = [query.new_empty(query.shape, dtype=torch.float32)]
         if key.shape[1] != query.shape[1]:  # first for each head, and then summed by group

@@ -89,7 +89,14 @@ class Meter:
     def allocate(self, index: int, size: int, use: Use) -> Allocation:
         with self._lock:
             allocation = Allocation(self.gpu(index), size, self._released)
-            self._place(allocation, use)
+            self._place(allocation, use, self.shares.get(use, 1))
+            return allocation
+
+    def hold(self, index: int, size: float, use: Use) -> Allocation:
+        """Count memory that the real job would hold, and no tensor here does."""
+        with self._lock:
+            allocation = Allocation(self.gpu(index), int(size), self._released)
+            self._place(allocation, use, 1)
             return allocation
 
     def relabel(self, allocation: Allocation, use: Use) -> None:
@@ -98,10 +105,10 @@ class Meter:
                 allocation.gpu.uses[allocation.number] = use
             else:
                 _free(allocation.gpu, allocation.number, allocation.block)
-                self._place(allocation, use)
+                self._place(allocation, use, self.shares.get(use, 1))
 
-    def _place(self, allocation: Allocation, use: Use) -> None:
-        gpu, size = allocation.gpu, int(allocation.size * self.shares.get(use, 1))
+    def _place(self, allocation: Allocation, use: Use, share: float) -> None:
+        gpu, size = allocation.gpu, int(allocation.size * share)
         allocator, allocation.number = gpu.allocator, len(gpu.sizes)
         allocation.block = allocator.allocate(size) if size else None
         gpu.events.append(allocation.number)

@@ -31,13 +31,13 @@ class _Listed(NamedTuple):
 
 def run(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)` on host tensors."""
-    result = without_values(op, args, kwargs) if machine.is_full_size else NotImplemented
+    result = without_values(op, args, kwargs)
     return op(*args, **kwargs) if result is NotImplemented else result
 
 
 def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """The results as blanks and placeholders, or NotImplemented if they should be computed."""
-    if _is_harmless(op):
+    if not machine.is_full_size or _is_harmless(op):
         return NotImplemented
     name = op.overloadpacket.__name__
     tensors: list[Tensor] = []

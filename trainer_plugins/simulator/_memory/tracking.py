@@ -15,6 +15,10 @@ from .meter import Allocation, Meter, Use
 _PER_BATCH = {Use.ACTIVATIONS, Use.LOGITS, Use.OTHER, Use.PREDICTIONS}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _WEIGHT_GRADIENTS = {"mm", "_grouped_mm", "embedding_dense_backward"}
+_NEED_CONTIGUOUS_INPUTS = {
+    *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+    *("native_layer_norm", "native_layer_norm_backward", "nll_loss_forward"),
+}
 _OURS, _PARALLEL = ("torch.", "trainer_plugins."), ("torch.distributed", "torch.nn.parallel")
 # What the driver takes before any tensor, and NCCL on top of that.
 _CONTEXT, _NCCL = 512 * MIB, 512 * MIB
@@ -45,12 +49,14 @@ class Tracker(Meter):
         elif operator == "convolution":
             doubt("cuDNN's workspace for convolutions is not counted")
         for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, Tensor) and not (tensor.is_sparse or tensor.is_nested):
-                if allocation_of(storage := tensor.untyped_storage()) is None:
-                    self.track(storage, index, self._use_from(operator, inputs, tensor))
+            is_dense = isinstance(tensor, Tensor) and not (tensor.is_sparse or tensor.is_nested)
+            if is_dense and allocation_of(storage := tensor.untyped_storage()) is None:
+                self.track(storage, index, self._use_from(operator, inputs, tensor))
+        if size := _scratch_size(operator, inputs):
+            self.hold(index, size, self._use_from(operator, inputs, inputs[0]))
         if operator in _PRODUCTS and (key := (index, _is_in_backward())) not in self._workspaces:
             # cuBLAS has one for each thread, and backward has a thread of its own.
-            self._workspaces[key] = self.allocate(index, self._workspace_size, Use.OTHER)
+            self._workspaces[key] = self.hold(index, self._workspace_size, Use.OTHER)
 
     def label(self, device_tensors: Iterable[Any], use: Use) -> None:
         with private.without_modes():
@@ -84,6 +90,14 @@ class Tracker(Meter):
             if not module.startswith(_OURS):
                 break
         return self.default_use
+
+
+def _scratch_size(operator: str, inputs: list[Tensor]) -> int:
+    """What CUDA's kernel allocates and frees again."""
+    if operator not in _NEED_CONTIGUOUS_INPUTS:
+        return 0
+    product = inputs[0].nbytes if operator == "_softmax_backward_data" else 0
+    return product + sum(tensor.nbytes for tensor in inputs if not tensor.is_contiguous())
 
 
 def allocation_of(storage: Any) -> Allocation | None:

@@ -4,19 +4,37 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._base.notes import note
+from ..._base.ranks import local_rank
 from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from .._memory.meter import Allocation, Use
+from .._state import doubt, machine
 
-_LIGER = "Liger's kernels run as the plain layers", "Liger"
-_OPTIONS = {
-    **dict.fromkeys(("use_liger_kernel", "use_liger_loss", "use_liger"), _LIGER),
-    "use_vllm": ("vLLM's part is done by the model's own generate(), with no server", "vLLM"),
-}
+
+def stand_in_for_liger() -> None:
+    note("Liger's kernels run as the plain layers", stand_in="Liger")
+    if machine.tracker is not None:
+        machine.tracker.shares[Use.LOGITS] = 0
+        doubt(
+            "Liger's fused loss is taken to hold no logits, and its other savings are not counted"
+        )
+
+
+def _stand_in_for_vllm(args: Any) -> None:
+    note("vLLM's part is done by the model's own generate(), with no server", stand_in="vLLM")
+    doubt("generate() is counted in vLLM's place, beside the share that vLLM takes when colocated")
+    if machine.is_full_size and getattr(args, "vllm_mode", "") == "colocate":
+        assert machine.tracker is not None
+        size = args.vllm_gpu_memory_utilization * machine.card.memory
+        _engines[:] = [machine.tracker.hold(local_rank() or 0, size, Use.OTHER)]
+
+
+_engines: list[Allocation] = []
 
 
 def _arguments(original: Callable[[Any], None], args: Any) -> None:
-    for option, (message, name) in _OPTIONS.items():
+    for option in ("use_liger_kernel", "use_liger_loss", "use_liger", "use_vllm"):
         if getattr(args, option, False):
-            note(message, stand_in=name)
+            _stand_in_for_vllm(args) if option == "use_vllm" else stand_in_for_liger()
             setattr(args, option, False)
     original(args)
 

@@ -3,25 +3,82 @@
 import json
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ..._base.frames import frames, owner_of
 from ..._base.notes import note
 from ..._base.ranks import own_ranks
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
+from ..._base.upstream import MOVE_MODEL
 from ..._findings.finding import Kind
 from .._faults import refusal
 from .._state import machine
+from .zero_memory import ZeroMemory
 
-# How `accelerate launch` tells its ranks: the stage, and the config file if there is one.
-_STAGE, _CONFIG = "TRAINER_PLUGINS_ZERO_STAGE", "TRAINER_PLUGINS_ZERO_CONFIG"
+# How `accelerate launch` tells its ranks: the config that its flags make, or its file.
+_SETTINGS, _CONFIG = "TRAINER_PLUGINS_ZERO_SETTINGS", "TRAINER_PLUGINS_ZERO_CONFIG"
+_counted: weakref.WeakKeyDictionary[Any, ZeroMemory] = weakref.WeakKeyDictionary()
 
 
-def stand_in_for_zero(stage: Any = None) -> None:
-    note("DeepSpeed runs as DDP, with nothing sharded or offloaded", stand_in="DeepSpeed")
+def stand_in_for_zero(config: dict[str, Any] | None = None) -> None:
+    note("DeepSpeed runs as DDP, with nothing really sharded or offloaded", stand_in="DeepSpeed")
     machine.shards = True
-    os.environ[_STAGE] = str(stage or os.environ.get(_STAGE, ""))
+    os.environ[_SETTINGS] = json.dumps(config or _zero_config(), default=str)
+
+
+def _zero_config() -> dict[str, Any]:
+    return json.loads(os.environ.get(_SETTINGS, "{}"))
+
+
+def read_config(config: Any) -> dict[str, Any]:
+    return config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
+
+
+def count_as_zero(model: Any, precision: str) -> ZeroMemory:
+    """At full size: cast the model as DeepSpeed does, and count only this rank's part of it."""
+    config = _zero_config()
+    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        if precision == name or _value(config, f"{name}.enabled") is True:
+            torch.nn.Module.to(model, dtype)
+    assert machine.tracker is not None
+    return ZeroMemory(machine.tracker, config.get("zero_optimization", {}), model)
+
+
+def _is_counting_zero() -> bool:
+    return machine.is_full_size and _SETTINGS in os.environ
+
+
+def _prepare_model(
+    original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if _is_counting_zero():
+        accelerator.native_amp, accelerator.scaler = False, None
+        if model not in _counted:
+            _counted[model] = count_as_zero(model, accelerator.mixed_precision)
+        if not kwargs.get("evaluation_mode"):
+            owners = accelerator, *_trainers_arguments()
+            steps = max(getattr(owner, "gradient_accumulation_steps", 1) for owner in owners)
+            _counted[model].train(model, accumulates=steps > 1)
+    return original(accelerator, model, *args, **kwargs)
+
+
+def _trainers_arguments() -> list[Any]:
+    """A trainer that prepares a model accumulates by itself, and does not tell accelerate."""
+    return [getattr(owner_of(frame), "args", None) for frame in frames()]
+
+
+def _move_model(original: Callable[..., None], *args: Any) -> None:
+    if not _is_counting_zero():  # a trainer leaves that to DeepSpeed
+        original(*args)
+
+
+def _can_run(fsdp_version: Any) -> bool:
+    return bool(own_ranks()) and (str(fsdp_version) == "2" or machine.is_full_size)
 
 
 def _stand_in_for_fsdp() -> None:
@@ -31,18 +88,22 @@ def _stand_in_for_fsdp() -> None:
 
 
 def _launch(original: Callable[[Any], None], args: Any) -> None:
-    os.environ[_STAGE] = str(args.zero_stage)
+    options = {"stage": args.zero_stage or 2}
+    for what in ("optimizer", "param"):
+        options[f"offload_{what}"] = {"device": getattr(args, f"offload_{what}_device")}
+    os.environ[_SETTINGS] = json.dumps({"zero_optimization": options})
     if str(args.deepspeed_config_file).lower() != "none":
         os.environ[_CONFIG] = args.deepspeed_config_file
+        os.environ[_SETTINGS] = json.dumps(read_config(args.deepspeed_config_file))
     args.use_deepspeed, args.mixed_precision = False, args.mixed_precision or "no"
     sys.modules[original.__module__].multi_gpu_launcher(args)
 
 
 def _follow_the_launcher() -> None:
-    if os.environ.pop("ACCELERATE_USE_DEEPSPEED", "").lower() == "true" or _STAGE in os.environ:
+    if os.environ.pop("ACCELERATE_USE_DEEPSPEED", "").lower() == "true" or _SETTINGS in os.environ:
         stand_in_for_zero()
     is_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if is_fsdp and not (os.environ.get("FSDP_VERSION") == "2" and own_ranks()):
+    if is_fsdp and not _can_run(os.environ.get("FSDP_VERSION")):
         _stand_in_for_fsdp()
 
 
@@ -53,7 +114,9 @@ def _arguments(original: Callable[[Any], None], args: Any) -> None:
     if args.fsdp and not own_ranks():
         _drop_fsdp(args)
     original(args)
-    if args.fsdp and (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version") != 2:
+    if args.fsdp and not _can_run(
+        (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version")
+    ):
         _drop_fsdp(args)
     if config:
         _compare(config, args, *written)
@@ -68,8 +131,7 @@ def _drop_fsdp(args: Any) -> None:
 
 def _compare(config: Any, args: Any, batch_size: int, accumulation: int) -> None:
     """Trainer refuses a config whose values are neither "auto" nor its own."""
-    config = config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
-    stand_in_for_zero(_value(config, "zero_optimization.stage"))
+    stand_in_for_zero(config := read_config(config))
     total, share = _value(config, "train_batch_size"), batch_size * accumulation * args.world_size
     expected = {
         # The real job may have more ranks.
@@ -103,17 +165,22 @@ def _value(config: Any, path: str) -> Any:
 
 def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     _follow_the_launcher()
-    if any([kwargs.pop(name, None) for name in ("deepspeed_plugin", "deepspeed_plugins")]):  # noqa: C419
-        stand_in_for_zero()
+    for name in ("deepspeed_plugin", "deepspeed_plugins"):
+        if plugins := kwargs.pop(name, None):
+            first = next(iter(plugins.values())) if isinstance(plugins, dict) else plugins
+            stand_in_for_zero(first.deepspeed_config)
     plugin = kwargs.get("fsdp_plugin")
-    if plugin and not (getattr(plugin, "fsdp_version", 1) == 2 and own_ranks()):
+    if plugin and not _can_run(getattr(plugin, "fsdp_version", 1)):
         del kwargs["fsdp_plugin"]
         _stand_in_for_fsdp()
     original(*args, **kwargs)
 
 
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if os.environ.get(_STAGE) == "3" and kwargs.get("device_map") is not None:
+    if (
+        str(_value(_zero_config(), "zero_optimization.stage")) == "3"
+        and kwargs.get("device_map") is not None
+    ):
         message = "DeepSpeed Zero-3 is not compatible with passing a `device_map`"
         refusal(
             message,
@@ -129,5 +196,7 @@ STAND_INS = (
     StandIn("accelerate.commands.launch:deepspeed_launcher", _launch),
     StandIn(CHECK_ARGUMENTS, _arguments),
     StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
+    StandIn("accelerate.accelerator:Accelerator.prepare_model", _prepare_model),
+    StandIn(MOVE_MODEL, _move_model, is_optional=True),
     StandIn(FROM_PRETRAINED, _load),
 )

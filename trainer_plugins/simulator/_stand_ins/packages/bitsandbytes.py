@@ -2,12 +2,15 @@
 
 import functools
 import types
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...._base.notes import note
+from ..._memory.blanks import blank_storage
+from ..._state import doubt, machine
 
 features = {"multi_backend"}
 supported_torch_devices = {"cuda"}
@@ -37,12 +40,19 @@ class _Quantised(nn.Parameter):
         return torch.tensor(self.quant_state.scale)
 
     def quantise(self) -> None:
-        if self.is_floating_point():
-            scale = self.data.abs().max().item() / 127 or 1.0
-            self.quant_state = types.SimpleNamespace(
-                scale=scale, dtype=self.dtype, shape=self.shape
-            )
+        if not self.is_floating_point():
+            return
+        scale = self.data.abs().max().item() / 127 or 1.0
+        self.quant_state = types.SimpleNamespace(scale=scale, dtype=self.dtype, shape=self.shape)
+        if machine.is_full_size:
+            packed = torch.empty(0, dtype=self._bytes, device=self.device)
+            self.data = packed.set_(_blank_on(self.device, self._packed_size()))
+        else:
             self.data = (self.data / scale).round().to(torch.int8).view(self._bytes)
+
+    def _packed_size(self) -> int:
+        """With a float32 scale for each row."""
+        return self.numel() + 4 * len(self)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         self.data = self.data.to(*args, **kwargs)
@@ -57,12 +67,26 @@ class _Quantised(nn.Parameter):
 class Params4bit(_Quantised):
     _bytes = torch.uint8
 
+    def _packed_size(self) -> int:
+        """With a scale for each 64 weights, which double quantisation cuts to about a byte."""
+        return self.numel() // 2 + int(
+            self.numel() / 64 * (1 + 4 / 256 if self.compress_statistics else 4)
+        )
+
 
 class Int8Params(_Quantised):
     _bytes, has_fp16_weights = torch.int8, False
 
 
+def _blank_on(device: torch.device, size: int) -> Any:
+    return (
+        blank_storage(size) if device.type == "cpu" else torch.UntypedStorage(size, device=device)
+    )
+
+
 def dequantize_4bit(data: Tensor, quant_state: Any, **options: Any) -> Tensor:
+    if machine.is_full_size:
+        return data.new_zeros(quant_state.shape, dtype=quant_state.dtype)
     return (data.view(torch.int8) * quant_state.scale).to(quant_state.dtype)
 
 
@@ -77,6 +101,20 @@ class _State:
 
     def reset_grads(self) -> None:
         self.SCB = None
+
+
+class _Product(torch.autograd.Function):
+    """As in bitsandbytes, backward dequantises again, and nothing is kept for it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
+        ctx.weight = weight
+        return x @ dequantize_4bit(weight.data, weight.quant_state).to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        values = dequantize_4bit(ctx.weight.data, ctx.weight.quant_state)
+        return gradient @ values.to(gradient.dtype), None
 
 
 class _Linear(nn.Linear):
@@ -101,13 +139,11 @@ class _Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight: Any = self.weight
-        values = (
-            weight
-            if weight.is_floating_point()
-            else dequantize_4bit(weight.data, weight.quant_state)
-        )
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return nn.functional.linear(x, values.to(x.dtype), bias).to(x.dtype)
+        if weight.is_floating_point():
+            result = nn.functional.linear(x, weight.to(x.dtype))
+        else:
+            result = _Product.apply(x.to(self.compute_dtype or x.dtype), weight)
+        return (result if self.bias is None else result + self.bias.to(result.dtype)).to(x.dtype)
 
 
 class Linear4bit(_Linear):
@@ -128,17 +164,53 @@ class _Optimizer(torch.optim.AdamW):
     ) -> None:
         _say()
         super().__init__(params, lr, weight_decay=weight_decay)
+        name = type(self).__name__
+        self._state_count = (
+            3 if "AdEMAMix" in name else 2 if "Adam" in name or "LAMB" in name else 1
+        )
+        self._has_bytes = "8bit" in name or options.get("optim_bits") == 8
+        if name.startswith("Paged") or options.get("is_paged"):
+            doubt(
+                "a paged optimizer's state is not counted: it spills to the host, at a cost in time"
+            )
+            self._state_count = 0
+
+    def step(self, closure: Any = None) -> Any:
+        if not machine.is_full_size:
+            return super().step(closure)
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            if parameter.grad is not None and parameter not in self.state:
+                self.state[parameter] = {"state": self._new_state(parameter)}
+        return closure and closure()
+
+    def _new_state(self, parameter: Tensor) -> Tensor:
+        """8-bit state has a float32 scale for each 256 elements."""
+        is_wide = parameter.numel() < 4096 or GlobalOptimManager.keeps_32_bits(parameter)
+        width = 1 + 4 / 256 if self._has_bytes and not is_wide else 4
+        return parameter.new_empty(
+            int(self._state_count * parameter.numel() * width / 4), dtype=torch.float32
+        )
 
 
 class GlobalOptimManager:
+    _wide: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
     @classmethod
     def get_instance(cls) -> "GlobalOptimManager":
         return cls()
 
-    def override_config(self, *args: Any, **kwargs: Any) -> None:
-        """Chooses the precision of a parameter's state, which here is always float32."""
+    @classmethod
+    def keeps_32_bits(cls, parameter: Tensor) -> bool:
+        return any(parameter is module.weight for module in cls._wide)
 
-    register_module_override = register_parameters = override_config
+    def register_module_override(self, module: nn.Module, name: str, config: Any) -> None:
+        if name == "weight" and config.get("optim_bits") == 32:
+            self._wide.add(module)
+
+    def override_config(self, *args: Any, **kwargs: Any) -> None:
+        """Chooses the precision of a parameter's state, which here changes no value."""
+
+    register_parameters = override_config
 
 
 @functools.cache

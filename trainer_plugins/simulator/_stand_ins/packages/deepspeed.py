@@ -1,9 +1,7 @@
 """`deepspeed.initialize` and its engine, on DDP with nothing sharded."""
 
 import contextlib
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,8 @@ from torch import nn
 
 from ...._base.groups import is_distributed, world_size
 from ...._base.ranks import local_rank, rank
-from ..sharding import stand_in_for_zero
+from ..._state import machine
+from ..sharding import count_as_zero, read_config, stand_in_for_zero
 
 
 def init_distributed(*args: Any, **kwargs: Any) -> None:
@@ -40,7 +39,7 @@ GatheredParameters = Init
 
 
 def FusedAdam(params: Any, lr: float = 1e-3, **options: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(params, lr)
+    return torch.optim.AdamW(params, lr, fused=machine.is_full_size or None)
 
 
 DeepSpeedCPUAdam = FusedAdam
@@ -88,13 +87,18 @@ def initialize(
     lr_scheduler: Any = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    stand_in_for_zero()
+    config = read_config(
+        options.get("config") or options.get("config_params") or args.deepspeed_config
+    )
+    stand_in_for_zero(config)
     init_distributed()
-    config = options.get("config") or options.get("config_params") or args.deepspeed_config
-    config = config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
     for key, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         if config.get(key, {}).get("enabled"):
             model.to(dtype)
+    if machine.is_full_size:
+        count_as_zero(model, "no").train(
+            model, accumulates=config.get("gradient_accumulation_steps", 1) != 1
+        )
     model.cuda()
     optimizer = optimizer or FusedAdam(model_parameters or model.parameters())
     engine, loader = DeepSpeedEngine(model, optimizer, lr_scheduler, config), None

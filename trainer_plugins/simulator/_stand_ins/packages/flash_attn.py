@@ -8,10 +8,12 @@ from torch import Tensor
 from ...._base.notes import note
 from ...._findings.finding import Kind
 from ..._faults import refusal
+from ..attention import require_flash_attention
 
 
 def _check(name: str, values: dict[str, Tensor], bounds: dict[str, Tensor]) -> None:
     note("flash_attn runs as SDPA", stand_in="flash_attn")
+    require_flash_attention(name)
     operands, dtypes = [*values.items(), *bounds.items()], {t.dtype for t in values.values()}
     for label, tensor in operands:
         if tensor.is_cpu or tensor.device != values["q"].device:

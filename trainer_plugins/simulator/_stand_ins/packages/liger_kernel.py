@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...._base.notes import note
+from ..kernels import stand_in_for_liger
 
 
 def keep_plain_layers(*args: Any, **kwargs: Any) -> None:
-    note("Liger's kernels run as the plain layers", stand_in="Liger")
+    stand_in_for_liger()
 
 
 class LigerFusedLinearCrossEntropyLoss(nn.CrossEntropyLoss):
