@@ -2,14 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from .._base.notes import note
 from .._base.stand_ins import FROM_PRETRAINED, StandIn
 from .from_config import from_config_alone
 
-BATCH_SIZE, NEW_TOKENS = 2, 8
+BATCH_SIZE, LENGTH, NEW_TOKENS = 2, 128, 8
+_TOKEN_COLUMNS = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
 _WIDTH, _HEADS = 64, 2
 _WIDTHS = (
     "hidden_size",
@@ -39,7 +40,7 @@ _CAPS = {
     **dict.fromkeys(("num_generations", "num_generations_eval"), BATCH_SIZE),
     "gradient_accumulation_steps": BATCH_SIZE,
     **dict.fromkeys(("max_completion_length", "response_length"), NEW_TOKENS),
-    **dict.fromkeys(("max_length", "max_seq_length"), 128),
+    **dict.fromkeys(("max_length", "max_seq_length"), LENGTH),
     "max_prompt_length": 64,
 }
 
@@ -53,6 +54,18 @@ def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> l
 
     generate = "transformers.generation.utils:GenerationMixin.generate"
     return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
+
+
+def crop_batch(fetch: Callable[..., Any], *args: Any) -> Any:
+    """Only a batch of plain token columns: any other may hold positions that a cut would break."""
+    batch = fetch(*args)
+    if isinstance(batch, MutableMapping) and "input_ids" in batch and {*batch} <= _TOKEN_COLUMNS:
+        shape = batch["input_ids"].shape if hasattr(batch["input_ids"], "contiguous") else ()
+        if len(shape) == 2 and shape[1] > LENGTH:
+            note(f"the shrunk run cuts each batch to {LENGTH} tokens")
+            columns = [name for name in batch if getattr(batch[name], "shape", ()) == shape]
+            batch.update({name: batch[name][:, :LENGTH].contiguous() for name in columns})
+    return batch
 
 
 def cap_batch_size(args: Any) -> None:

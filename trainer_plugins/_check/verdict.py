@@ -153,8 +153,10 @@ def _measure(command: CommandLine, settings: Settings, root: Path, timeout: floa
 
 def _merged(shrunk: Verdict, full_size: Verdict) -> Verdict:
     """Values that mean nothing can lead a job astray, so the shrunk run's word counts first."""
+    own_notes = [note for note in shrunk.late_notes if note != describe_diverted(shrunk.diverted)]
     shrunk.memory, shrunk.diverted = full_size.memory, full_size.diverted
-    shrunk.late_notes = list(dict.fromkeys([*shrunk.late_notes, *full_size.late_notes]))
+    shrunk.coverage.steps = max(shrunk.coverage.steps, full_size.coverage.steps)
+    shrunk.late_notes = list(dict.fromkeys([*full_size.late_notes, *own_notes]))
     for finding in full_size.report.findings:
         if finding._key not in {known._key for known in shrunk.report.findings}:
             shrunk.report._add(finding)

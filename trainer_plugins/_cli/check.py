@@ -43,6 +43,7 @@ def add_command(commands: Any) -> None:
         epilog="Exit status: 0 clean, 1 faults found, 2 could not check.",
     )
     add_short_run_arguments(parser, ranks=None)
+    parser.set_defaults(steps=None)
     parser.add_argument(
         "--devices",
         type=positive,
@@ -94,7 +95,8 @@ def _check(options: argparse.Namespace) -> int:
         _save(Verdict(Report(), Failure(str(error))), options.json)
         raise
     settings = Settings(
-        steps=options.steps,
+        # Under --gpu the full-size run has a third step.
+        steps=options.steps or (2 if options.gpu else Settings.steps),
         ranks=options.ranks,
         devices=options.devices,
         shrink=options.shrink or options.keep_width,

@@ -16,7 +16,7 @@ from .._base.patching import Patches
 from ._backend import private, runtime
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
-from ._state import NAME, doubt, machine
+from ._state import NAME, device_of, doubt, machine
 
 _RUNTIME_NAMES = """
     current_device set_device device synchronize init empty_cache ipc_collect
@@ -29,7 +29,7 @@ _RUNTIME_NAMES = """
     set_stream is_current_stream_capturing utilization set_sync_debug_mode is_tf32_supported
 """
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
-_TO, _CUDA, _DEVICE = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.device.__get__
+_TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
 
 
 def translate(device: Any) -> Any:
@@ -78,9 +78,9 @@ def _is_called_by_torch() -> bool:
     return next((package for package in packages if package != "trainer_plugins"), None) == "torch"
 
 
-def _device_of(tensor: torch.Tensor) -> torch.device:
+def _shown_device(tensor: torch.Tensor) -> torch.device:
     with private.without_modes():
-        device: torch.device = _DEVICE(tensor)
+        device: torch.device = device_of(tensor)
     if device.type != NAME:
         return device
     caller = sys._getframe(1)
@@ -197,7 +197,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)
     is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
     patches.set(torch.Tensor, "is_cuda", is_cuda)
-    patches.set(torch.Tensor, "device", property(_device_of))
+    patches.set(torch.Tensor, "device", property(_shown_device))
     patches.wrap(torch.accelerator, "current_accelerator", _current_accelerator)
     private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "mark"):

@@ -10,6 +10,7 @@ import torch
 
 from .._findings.finding import Kind
 from ._faults import refusal
+from ._state import device_of
 
 Operand = tuple[str, torch.Tensor]  # the argument's name in the operator's schema, and a tensor
 
@@ -38,7 +39,7 @@ def label(name: str, tensor: torch.Tensor) -> str:
 
 def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> torch.device | None:
     """The device that runs `op`, which is named without its overload or trailing underscore."""
-    devices = {tensor.device for _, tensor in operands}
+    devices = {device_of(tensor) for _, tensor in operands}
     if len(devices) < 2:
         return next(iter(devices), None)
     if op == "masked_fill" and operands[0][1].device != operands[1][1].device:

@@ -22,6 +22,7 @@ from ._backend.ddp import stand_in_for_the_reducer
 from ._backend.memory import route_around_the_allocator
 from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
 from ._disguise import disguise_as_cuda, disguised
+from ._memory.blanks import AT_FULL_SIZE, WHEN_SHRUNK
 from ._memory.host import make_blanks_on_the_host
 from ._memory.tracking import Tracker
 from ._stand_ins import ALWAYS, UNDER_DISGUISE, prepare_libraries
@@ -53,9 +54,10 @@ def simulate(*, devices: int = 2, as_cuda: bool = False) -> Iterator[torch.devic
 
 
 def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
-    """Before `switch_on`. At `full_size`, large tensors have a shape and no values."""
+    """Before `switch_on`. Large tensors then have a shape and no values."""
     patches.set(machine, "card", card)
     patches.set(machine, "tracker", tracker := Tracker(card, launched_ranks()))
+    patches.set(machine, "blank_from", AT_FULL_SIZE if full_size else WHEN_SHRUNK)
     if full_size:
         _register()
         patches.set(machine, "is_full_size", True)

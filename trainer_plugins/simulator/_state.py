@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from typing import TYPE_CHECKING
 
+import torch
+
 from .._base.cards import ANY_CARD
 
 if TYPE_CHECKING:
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
 
 NAME = "sim"
 AS_CUDA = {NAME: "cuda"}  # how findings name the devices under the disguise
+# Quicker than `tensor.device`, which the disguise turns into a Python call.
+device_of = torch.Tensor.device.__get__
 
 
 class SimulatorError(RuntimeError):
@@ -48,7 +52,8 @@ class _Machine:
     shards = False  # DDP stands in for DeepSpeed or FSDP, which have fewer rules
     card = ANY_CARD
     tracker: "Tracker | None" = None  # counts the devices' memory
-    is_full_size = False  # large tensors have no values, and this process plays all ranks
+    blank_from = 0  # elements from which a float tensor has no values, unless it is 0
+    is_full_size = False  # this process plays all ranks, and holds what CUDA's kernels would
     _thread = threading.local()
 
     @property

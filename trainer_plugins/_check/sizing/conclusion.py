@@ -24,7 +24,7 @@ def conclude(tracker: Tracker, observer: Observer, lengths_are: str) -> Measurem
         launched_ranks(),
         tracker.context,
         [_peak(tracker, observer, index) for index in used],
-        sorted({shape[-1] for shape in tracker.token_shapes if len(shape) > 1}),
+        sorted(tracker.lengths),
         lengths_are,
         list(tracker.doubts),
     )

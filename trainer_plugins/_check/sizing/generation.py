@@ -38,7 +38,7 @@ class Generation(threading.local):
         ]
 
     def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        shapes, progress = set(self._tracker.token_shapes), _Progress()
+        lengths, progress = set(self._tracker.lengths), _Progress()
         self._progress = progress
         try:
             output = original(*args, **kwargs)
@@ -52,7 +52,7 @@ class Generation(threading.local):
                 if steps := getattr(output, name, None):
                     progress.held.clear()
                     output[name] = (*steps, *(steps[-1].clone() for _ in range(progress.skipped)))
-        self._tracker.token_shapes = shapes | {tuple(ids.shape)}
+        self._tracker.lengths = lengths | {ids.shape[-1]}  # and not its single tokens
         return output
 
     def _is_done(self, original: Any, criteria: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:

@@ -64,6 +64,8 @@ class Observer:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if module not in self._seen:
             self._meet(module)
+        if isinstance(module, nn.Embedding) and args:
+            self._tracker.notice_tokens(module.num_embeddings, args[0].shape)
         if module in self._layers:
             self.checkpoints |= private.running_backward_node() is not None
             self._layer_start = {i: len(gpu.events) for i, gpu in self._tracker.gpus.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._base.patching import Patches
-from .._state import NAME, machine
+from .._state import NAME, device_of, machine
 from . import private
 
 _KEY = "AutocastPrivateUse1"
@@ -42,7 +42,7 @@ _casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 def _is_eligible(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
-        and value.device.type == NAME
+        and device_of(value).type == NAME
         and value.is_floating_point()
         and value.dtype != torch.float64
     )
@@ -51,9 +51,9 @@ def _is_eligible(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
-    if not _is_eligible(value):
+    if not _is_eligible(value) or value.dtype == dtype:
         return value
-    is_weight = value.dtype == torch.float32 != dtype and value.requires_grad and value.is_leaf
+    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
     if not (machine.is_full_size and is_weight and private.caches_casts_of(value)):
         return value.to(dtype)
     if id(value) not in _casts:

@@ -8,7 +8,7 @@ import torch
 
 from ..._base.patching import Patches
 from .._memory.blanks import blank_storage, is_worth_a_blank
-from .._state import NAME, SimulatorError, machine
+from .._state import NAME, SimulatorError, device_of, machine
 from . import private
 
 HOST = torch.device("cpu")
@@ -42,8 +42,9 @@ def _device_storage(memory: torch.UntypedStorage, device: torch.device) -> torch
 
 
 def _host_memory(size: int) -> torch.UntypedStorage:
-    is_blank = machine.is_full_size and is_worth_a_blank(size)
-    return blank_storage(size) if is_blank else torch.UntypedStorage(size, device=HOST)
+    return (
+        blank_storage(size) if is_worth_a_blank(size) else torch.UntypedStorage(size, device=HOST)
+    )
 
 
 def _host_storage(storage: Any) -> torch.UntypedStorage:
@@ -62,7 +63,7 @@ def _point(tensor: torch.Tensor, storage: Any, like: torch.Tensor) -> torch.Tens
 
 def rebind(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
     """Point a device tensor at a host tensor's memory."""
-    return _point(tensor, _device_storage(host.untyped_storage(), tensor.device), host)
+    return _point(tensor, _device_storage(host.untyped_storage(), device_of(tensor)), host)
 
 
 def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .._backend import private
+from .._state import machine
 
-# Elements from which a tensor is a blank. Integers and masks decide shapes, so they keep more.
-_MOST_FLOATS, _MOST_INTEGERS = 2**16, 2**24
+# Elements from which a float tensor is a blank: at full size, and in the shrunk run beside it.
+AT_FULL_SIZE, WHEN_SHRUNK = 2**16, 2**26
+_INTEGERS = 2**24  # integers and masks decide shapes, so they keep their values up to here
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # else Linux refuses more than it has
 
 
@@ -29,7 +31,7 @@ class Layout(NamedTuple):
     @property
     def is_large(self) -> bool:
         is_float = self.dtype.is_floating_point or self.dtype.is_complex
-        return math.prod(self.shape) >= (_MOST_FLOATS if is_float else _MOST_INTEGERS)
+        return math.prod(self.shape) >= max(machine.blank_from, 0 if is_float else _INTEGERS)
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +43,7 @@ class Layout(NamedTuple):
 
 
 def is_worth_a_blank(size: int) -> bool:
-    return size >= _MOST_FLOATS
+    return 0 < machine.blank_from <= size
 
 
 def blank_storage(size: int) -> torch.UntypedStorage:

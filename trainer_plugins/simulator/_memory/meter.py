@@ -24,6 +24,9 @@ class Use(enum.IntEnum):
     OTHER = enum.auto()
 
 
+_USES = {use.value: use for use in Use}
+
+
 @dataclasses.dataclass
 class Peak:
     """The most that one GPU has held. `moment` counts the events up to then."""
@@ -61,7 +64,7 @@ class Allocation:
 
     @property
     def use(self) -> Use:
-        return Use(self.gpu.uses[self.number])
+        return _USES[self.gpu.uses[self.number]]
 
     def __del__(self) -> None:
         self._released.append((self.gpu, self.number, self.block))

@@ -10,10 +10,12 @@ from .._backend import private
 from .._backend.private import Operator
 from .._state import SimulatorError, doubt, machine
 from .blanks import Layout, blank, is_blank, is_worth_a_blank
+from .bounds import check_indices
 from .placeholders import placeholder
 
 # These read one element or none, so a blank can go through them as it is.
 _HARMLESS = {"_unsafe_view", "_local_scalar_dense", "is_pinned", "is_same_size", "is_set_to"}
+_PLAIN = {int, float, bool, type(None), torch.dtype, torch.device, torch.layout}
 _RESIZING = {"resize_", "resize_as_"}
 _MOST_COMPUTED = 2**28  # bytes of blanks that an operator without a shape rule may really read
 
@@ -37,7 +39,7 @@ def run(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
 
 def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """The results as blanks and placeholders, or NotImplemented if they should be computed."""
-    if not machine.is_full_size or _is_harmless(op):
+    if not machine.blank_from or _is_harmless(op):
         return NotImplemented
     name = op.overloadpacket.__name__
     tensors: list[Tensor] = []
@@ -60,6 +62,7 @@ def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     parts = layouts if type(layouts) in (tuple, list) else (layouts,)
     if not (has_blanks or any(getattr(p, "layout", p).is_large for p in parts if p is not None)):
         return NotImplemented
+    check_indices(name, args)
     results = [_result(part, op, args, kwargs, tensors) for part in parts]
     return type(layouts)(results) if parts is layouts else results[0]
 
@@ -73,12 +76,14 @@ def _is_harmless(op: Operator) -> bool:
 
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
     """`value` as a key for the cache. Its tensors are added to `tensors`."""
+    if (kind := type(value)) in _PLAIN:
+        return kind, value
     if isinstance(value, Tensor):
         tensors.append(value)
         return Layout.of(value) if value.layout == torch.strided and not value.is_nested else None
     if isinstance(value, list | tuple):
-        return _Listed(tuple(_outline(item, tensors) for item in value))
-    return None if isinstance(value, torch.Generator) else (type(value), value)
+        return _Listed(tuple([_outline(item, tensors) for item in value]))
+    return None if isinstance(value, torch.Generator) else (kind, value)
 
 
 def _on_meta(outline: Any, tensors: list[Tensor]) -> Any:

@@ -34,7 +34,7 @@ class Tracker(Meter):
         self._workspaces: dict[tuple[int, bool], Allocation] = {}
         self.default_use = Use.OTHER
         self.vocabulary = 0
-        self.token_shapes: set[tuple[int, ...]] = set()
+        self.lengths: set[int] = set()
 
     def track(self, storage: Any, index: int, use: Use | None = None) -> None:
         """Count a host storage that a device now uses, unless it is counted at this size."""
@@ -44,9 +44,7 @@ class Tracker(Meter):
             storage.allocation = self.allocate(index, storage.nbytes(), use)
 
     def track_results(self, operator: str, inputs: list[Tensor], result: Any, index: int) -> None:
-        if operator == "embedding" and len(inputs[0]) >= self.vocabulary:
-            self._notice_tokens(*inputs)
-        elif operator == "convolution":
+        if operator == "convolution":
             doubt("cuDNN's workspace for convolutions is not counted")
         for tensor in result if isinstance(result, tuple | list) else (result,):
             is_dense = isinstance(tensor, Tensor) and not (tensor.is_sparse or tensor.is_nested)
@@ -63,10 +61,12 @@ class Tracker(Meter):
             for allocation in filter(None, map(allocation_on_device, device_tensors)):
                 self.relabel(allocation, use)
 
-    def _notice_tokens(self, table: Tensor, ids: Tensor) -> None:
-        if len(table) > self.vocabulary:
-            self.vocabulary, self.token_shapes = len(table), set()
-        self.token_shapes.add(tuple(ids.shape))
+    def notice_tokens(self, vocabulary: int, shape: tuple[int, ...]) -> None:
+        """The largest embedding table is the one for tokens, and not for positions."""
+        if vocabulary > self.vocabulary:
+            self.vocabulary, self.lengths = vocabulary, set()
+        if vocabulary == self.vocabulary and len(shape) > 1:
+            self.lengths.add(shape[-1])
 
     def _use_from(self, operator: str, inputs: list[Tensor], result: Tensor) -> Use:
         storages = (tensor.untyped_storage() for tensor in inputs if tensor.layout == torch.strided)
