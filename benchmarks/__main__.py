@@ -16,6 +16,7 @@ BENCHMARKS = {
     "memory": training.memory,
     "simulator": simulator.step,
     "shrink": simulator.shrink,
+    "fit": simulator.fit,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

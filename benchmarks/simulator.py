@@ -27,6 +27,17 @@ data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(128256, (64, 
 args = TrainingArguments("out", per_device_train_batch_size=2)
 Trainer(AutoModelForCausalLM.from_pretrained("llama"), args, train_dataset=data).train()
 """
+LORA_SCRIPT = """
+import peft, torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+model = AutoModelForCausalLM.from_pretrained("llama", dtype="bfloat16")
+model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16))
+data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(128256, (64, 4096))]
+settings = {"per_device_train_batch_size": 1, "bf16": True, "gradient_checkpointing": True}
+args = TrainingArguments("out", **settings)
+Trainer(model, args, train_dataset=data).train()
+"""
 
 
 def step(rounds):
@@ -62,10 +73,18 @@ def _resident_bytes(process):
 
 
 def shrink(rounds):
+    yield f"a 70B Llama at 2 x 128: {_cost(SCRIPT, '--shrink')}"
+
+
+def fit(rounds):
+    yield f"a 70B Llama with LoRA at 1 x 4096: {_cost(LORA_SCRIPT, '--gpu', 'a100-80gb')}"
+
+
+def _cost(script, *flags):
     with tempfile.TemporaryDirectory() as directory:
         transformers.LlamaConfig(**LLAMA_70B).save_pretrained(Path(directory, "llama"))
-        Path(directory, "train.py").write_text(SCRIPT)
-        command = [sys.executable, "-m", "trainer_plugins", "check", "--shrink", "train.py"]
+        Path(directory, "train.py").write_text(script)
+        command = [sys.executable, "-m", "trainer_plugins", "check", *flags, "train.py"]
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(
             command, cwd=directory, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -75,4 +94,4 @@ def shrink(rounds):
             time.sleep(0.02)
     elapsed = time.perf_counter() - start
     cost = f"{elapsed:.0f} s, {peak / 1e9:.2f} GB"
-    yield f"a 70B Llama at 2 x 128: {cost}, exit status {process.returncode}"
+    return f"{cost}, exit status {process.returncode}"

@@ -8,6 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+from trainer_plugins._base.cards import find_card
+from trainer_plugins._check.job import Settings
+from trainer_plugins._check.runs import measure
+from trainer_plugins._launch.command_line import CommandLine
+from trainer_plugins._launch.keeper import workspace
+
 HERE = Path(__file__).parent
 JOBS = json.loads((HERE / "jobs.json").read_bytes())["jobs"]
 PEAKS = HERE / "peaks.json"
@@ -36,14 +42,11 @@ def record(name):
 
 def estimate(name):
     """The full-size run alone: the search for faults would double the time."""
-    from trainer_plugins._base.cards import find_card
-    from trainer_plugins._check.job import Settings
-    from trainer_plugins._check.verdict import measure
-    from trainer_plugins._launch.command_line import CommandLine
 
     command = CommandLine.find(str(HERE / "job.py"), [name], None)
     settings = Settings(ranks=JOBS[name].get("ranks"), card=find_card("a100-80gb"))
-    verdict = measure(command, settings, timeout=600)
+    with workspace() as root:
+        verdict = measure(command, settings, root / "run", timeout=600)
     if verdict.failure:
         raise RuntimeError(f"{name}: {verdict.failure.message}\n{verdict.failure.details}")
     return verdict.memory.peak_bytes

@@ -60,7 +60,7 @@ def crop_batch(fetch: Callable[..., Any], *args: Any) -> Any:
     """Only a batch of plain token columns: any other may hold positions that a cut would break."""
     batch = fetch(*args)
     if isinstance(batch, MutableMapping) and "input_ids" in batch and {*batch} <= _TOKEN_COLUMNS:
-        shape = batch["input_ids"].shape if hasattr(batch["input_ids"], "contiguous") else ()
+        shape: Any = batch["input_ids"].shape if hasattr(batch["input_ids"], "contiguous") else ()
         if len(shape) == 2 and shape[1] > LENGTH:
             note(f"the shrunk run cuts each batch to {LENGTH} tokens")
             columns = [name for name in batch if getattr(batch[name], "shape", ()) == shape]

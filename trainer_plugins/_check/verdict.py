@@ -1,34 +1,26 @@
-"""Runs a check, and puts its processes' results together."""
+"""Runs a job once, and puts its processes' results together."""
 
 import dataclasses
 import enum
 import functools
 import re
-import sys
 from pathlib import Path
 
-from .._base.notes import say_no_more, stored_notes
+from .._base.notes import stored_notes
 from .._findings.finding import RANK_GONE, Finding, Kind, counted
 from .._findings.report import Report
 from .._findings.site import source_line
 from .._launch.command_line import CommandLine
-from .._launch.containment.overlay import describe_diverted, diverted_paths, hide_new_files
+from .._launch.containment.overlay import describe_diverted, diverted_paths
 from .._launch.coverage import Coverage, stored_coverage
-from .._launch.keeper import workspace
-from .._launch.launchers import MOST_RANKS
 from .._launch.member import Member
-from .._launch.processes import INTERRUPTED, Failure, launch, output_to_stderr
+from .._launch.processes import Failure, launch
 from .faults import hang
 from .faults.log import stored_findings
 from .job import DEFAULT_DEVICES, Settings, join
-from .sizing.measurement import Measurement, stored_measurement
+from .sizing.measurement import Measurement
 
 _IGNORE = re.compile(r"""#\s*trainer-plugins:\s*ignore\b[^"']*$""")
-_FULL_SIZE = "full-size"
-_NOT_SHRUNK = (
-    "the model is not from from_pretrained(), so it cannot be shrunk. Faults were looked for at "
-    "full size alone, which misses those that depend on values or on a second rank"
-)
 _NOTHING_RAN = (
     "nothing ran on the device, so nothing was checked. Does the script train, and without "
     "use_cpu=True?"
@@ -104,70 +96,8 @@ class Verdict:
         )
 
 
-def check(command: CommandLine, settings: Settings, *, timeout: float) -> Verdict:
-    with workspace() as root:
-        (directory := root / "check").mkdir()
-        if settings.card is None:
-            return _run(command, settings, directory, timeout)
-        _announce("running at full size, for memory; losses and other values mean nothing")
-        full_size = _measure(command, settings, root, timeout)
-        if full_size.failure and full_size.failure.message == INTERRUPTED:
-            return full_size
-        if full_size.memory and not full_size.memory.can_be_shrunk:
-            full_size.late_notes.append(_NOT_SHRUNK)
-            return full_size
-        _announce("running shrunk, for faults")
-        hide_new_files(root / _FULL_SIZE, directory)
-        say_no_more(root / _FULL_SIZE, directory)
-        ranks = settings.ranks and (
-            settings.ranks if settings.ranks <= MOST_RANKS else DEFAULT_DEVICES
-        )
-        shrunk = dataclasses.replace(settings, shrink=True, ranks=ranks)
-        with output_to_stderr():  # standard output has the script's figures at full size alone
-            return _merged(_run(command, shrunk, directory, timeout), full_size)
-
-
-def measure(command: CommandLine, settings: Settings, *, timeout: float) -> Verdict:
-    """The full-size run alone."""
-    with workspace() as root:
-        return _measure(command, settings, root, timeout)
-
-
-def _announce(text: str) -> None:
-    print(f"trainer-plugins: {text}", file=sys.stderr, flush=True)
-
-
-def _measure(command: CommandLine, settings: Settings, root: Path, timeout: float) -> Verdict:
-    (directory := root / _FULL_SIZE).mkdir()
-    # The first step makes the optimizer's state, and the others have the longest rows in two ways.
-    settings = dataclasses.replace(
-        settings, is_full_size=True, shrink=False, steps=max(settings.steps, 3)
-    )
-    verdict = _run(command, settings, directory, timeout)
-    verdict.memory = stored_measurement(directory)
-    finding = verdict.memory and verdict.memory.finding
-    if finding and not is_ignored(finding):
-        verdict.report._add(finding)
-    return verdict
-
-
-def _merged(shrunk: Verdict, full_size: Verdict) -> Verdict:
-    """Values that mean nothing can lead a job astray, so the shrunk run's word counts first."""
-    own_notes = [note for note in shrunk.late_notes if note != describe_diverted(shrunk.diverted)]
-    shrunk.memory, shrunk.diverted = full_size.memory, full_size.diverted
-    shrunk.coverage.steps = max(shrunk.coverage.steps, full_size.coverage.steps)
-    shrunk.late_notes = list(dict.fromkeys([*full_size.late_notes, *own_notes]))
-    for finding in full_size.report.findings:
-        if finding._key not in {known._key for known in shrunk.report.findings}:
-            shrunk.report._add(finding)
-    if shrunk.failure is None and (failure := full_size.failure):
-        message = f"at full size, {failure.message}"
-        is_over = bool(full_size.memory and full_size.memory.finding)  # whatever came later
-        shrunk.failure = Failure(message, failure.details, failure.is_finding or is_over)
-    return shrunk
-
-
-def _run(command: CommandLine, settings: Settings, directory: Path, timeout: float) -> Verdict:
+def run_job(command: CommandLine, settings: Settings, directory: Path, timeout: float) -> Verdict:
+    directory.mkdir(exist_ok=True)
     devices = settings.devices or DEFAULT_DEVICES
     member = Member(
         directory, settings.allow_writes, settings.ranks, devices, settings.is_full_size

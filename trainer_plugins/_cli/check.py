@@ -11,7 +11,8 @@ from .._base.cards import Card, find_card
 from .._base.yaml_files import ConfigError
 from .._check import fixing
 from .._check.job import Settings
-from .._check.verdict import Verdict, check
+from .._check.runs import check
+from .._check.verdict import Verdict
 from .._findings.finding import NOT_MISMATCHES, counted
 from .._findings.report import Report
 from .._launch.command_line import CommandLine

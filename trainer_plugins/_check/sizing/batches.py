@@ -78,15 +78,17 @@ def _sizes_in_arrow(dataset: Any) -> list[int] | None:
     """The tokens in each row of a tokenised `datasets.Dataset`, without a Python loop."""
     if not hasattr(dataset, "with_format") or dataset.format["type"] == "custom":
         return None
-    import pyarrow.compute
+    from pyarrow import compute
 
+    schema = dataset.data.schema
     names = [name for name in dataset.column_names if name.endswith(("_ids", "labels"))]
-    names = [n for n in names if hasattr(dataset.data.schema.field(n).type, "value_type")]
-    table = dataset.select_columns(names).with_format("arrow") if names else ()
+    names = [name for name in names if hasattr(schema.field(name).type, "value_type")]
+    if not names:
+        return None
     sizes: list[int] = []
-    for part in table.iter(2**16) if names else ():
-        lengths = (pyarrow.compute.list_value_length(part[name]).fill_null(0) for name in names)
-        sizes += sum(length.to_numpy() for length in lengths).tolist()  # type: ignore[union-attr]
+    for part in dataset.select_columns(names).with_format("arrow").iter(2**16):
+        lengths = [compute.list_value_length(part[name]).fill_null(0).to_numpy() for name in names]
+        sizes += sum(lengths[1:], lengths[0]).tolist()
     return sizes
 
 

@@ -1,5 +1,7 @@
 """Makes a measurement of the tracked memory, and a finding of a job that does not fit."""
 
+from typing import Any
+
 from ..._base.cards import in_gib
 from ..._base.ranks import launched_ranks
 from ..._findings.finding import Kind
@@ -41,7 +43,7 @@ def _peak(tracker: Tracker, observer: Observer, index: int) -> GpuPeak:
     parts["other"] += gpu.peak.size - sum(parts.values())  # the allocator rounds up
     site, stage = gpu.peak.site, Forecast(tracker, observer, index).stage_at(gpu.peak.moment)
     assert site is not None
-    place = site.code.co_filename, site.line, *(site.user or (None, None))
+    place: tuple[Any, ...] = site.code.co_filename, site.line, *(site.user or (None, None))
     return GpuPeak(index, gpu.peak.size, gpu.most_needed - gpu.peak.size, parts, stage.name, *place)
 
 

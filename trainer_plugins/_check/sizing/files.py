@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 
 from ..._base.stand_ins import StandIn
@@ -37,9 +38,12 @@ def _save(original: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) ->
 
 
 def _load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
-        kwargs["mmap"] = True
-    return original(f, *args, **kwargs)
+    if not (isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)):
+        return original(f, *args, **kwargs)
+    if os.path.getsize(f) < psutil.virtual_memory().total / 2:
+        return original(f, *args, **kwargs | {"mmap": True})
+    with torch.serialization.skip_data():  # the system refuses to map so much
+        return original(f, *args, **kwargs)
 
 
 def _save_file(

@@ -11,7 +11,7 @@ from .._backend import private
 from . import shapes
 
 
-class _HostOperators(private.DispatchMode):  # type: ignore[misc,name-defined]
+class _HostOperators(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types or getattr(kwargs.get("device"), "type", "cpu") != "cpu":

@@ -64,7 +64,7 @@ def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     check_indices(name, args)
     results = [_result(part, op, args, kwargs, tensors) for part in parts]
-    return type(layouts)(results) if parts is layouts else results[0]
+    return results[0] if parts is not layouts else results if type(parts) is list else (*results,)
 
 
 @functools.cache

@@ -66,7 +66,7 @@ class ZeroMemory:
         value = self._options.get(name, _DEFAULTS[name])
         if value != "auto":
             return float(value)
-        config = self._config  # as transformers fills it in
+        config: Any = self._config  # as transformers fills it in
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         return config.hidden_size**2 if hasattr(config, "hidden_size") else _DEFAULTS[name]
 
