@@ -306,7 +306,10 @@ def test_a_reference_model_counts(name, measured):
     ],
 )
 def test_one_process_plays_eight_ranks(launch, write, tmp_path):
-    write('trainer(load(), rows(64) * 512, **{"fsdp": True} if "fsdp" in sys.argv else {}).train()')
+    write("""
+        options = {"fsdp": True} if "fsdp" in sys.argv else {}
+        trainer(load(), rows(64) * 512, **options).train(resume_from_checkpoint=bool(options))
+    """)
     done, report = checked(tmp_path, "--gpu", "a10g", *launch.split())
     assert (done.returncode, report["memory"]["ranks"], report["coverage"]["ranks"]) == (0, 8, 2), (
         done.stderr
@@ -332,3 +335,28 @@ def test_flash_attention_makes_no_mask(measured):
     """
     flash, sdpa = (measured(source, name).peak_bytes for name in ("flash_attention_2", "sdpa"))
     assert sdpa - flash > 2 * 2**30
+
+
+@slow
+def test_spawned_ranks_talk_to_each_other_and_hold_their_buckets(check, tmp_path):
+    done, _ = check(
+        """
+        import torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("nccl", f"file://{__file__}.store", rank=rank, world_size=2)
+            torch.cuda.set_device(rank)
+            dist.broadcast_object_list(told := [rank + 5])
+            assert told == [5]
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2**14, 2**14).cuda())
+            model(torch.ones(2**14).cuda()).sum().backward()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+        """,
+        *("--gpu", "l4"),
+    )
+    assert done.returncode == 0, done.stderr
+    peaks = [
+        gpu["peak_bytes"]
+        for gpu in json.loads((tmp_path / "found.json").read_text())["memory"]["gpus"]
+    ]
+    assert peaks == pytest.approx([3 * GIB] * 2, rel=0.02)  # weights, gradients and buckets

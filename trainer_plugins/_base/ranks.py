@@ -2,6 +2,8 @@
 
 import os
 
+PLAYED_RANKS = "TRAINER_PLUGINS_PLAYED_RANKS"  # the counts on one machine and on all
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))  # Lightning sets no RANK
@@ -18,6 +20,11 @@ def local_world_size() -> int:
 
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def plays_all_ranks() -> bool:
+    """Whether this is the only process of its launch, and has been told of more."""
+    return PLAYED_RANKS in os.environ and "LOCAL_RANK" in os.environ
 
 
 def own_ranks() -> list[int]:

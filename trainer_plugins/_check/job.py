@@ -14,8 +14,6 @@ from .._base.notes import note
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from .._base.ranks import launched_ranks, local_rank
-from .._base.stand_ins import StandIn
-from .._base.upstream import LOADER_NEXT
 from .._findings.finding import RANK_GONE
 from .._findings.ledger import Ledger, rename_devices
 from .._findings.report import Report
@@ -119,8 +117,10 @@ class CheckedProcess:
             library_stand_ins += shrink.stand_ins(
                 keep_width=settings.keep_width, on_shrink=on_shrink
             )
-        if settings.shrink and settings.card:  # the full-size run has had the real lengths
-            library_stand_ins.insert(0, StandIn(LOADER_NEXT, shrink.crop_batch))
+        if settings.shrink and settings.card:
+            from .sizing import small_batches
+
+            library_stand_ins.append(small_batches.STAND_IN)
         config, ledger = (
             settings.config or DevicePlacementConfig(),
             Ledger(Report(), self.log.store),

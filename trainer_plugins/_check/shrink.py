@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from .._base.notes import note
@@ -10,7 +10,6 @@ from .._base.stand_ins import FROM_PRETRAINED, StandIn
 from .from_config import from_config_alone
 
 BATCH_SIZE, LENGTH, NEW_TOKENS = 2, 128, 8
-_TOKEN_COLUMNS = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
 _WIDTH, _HEADS = 64, 2
 _WIDTHS = (
     "hidden_size",
@@ -54,18 +53,6 @@ def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> l
 
     generate = "transformers.generation.utils:GenerationMixin.generate"
     return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
-
-
-def crop_batch(fetch: Callable[..., Any], *args: Any) -> Any:
-    """Only a batch of plain token columns: any other may hold positions that a cut would break."""
-    batch = fetch(*args)
-    if isinstance(batch, MutableMapping) and "input_ids" in batch and {*batch} <= _TOKEN_COLUMNS:
-        shape: Any = batch["input_ids"].shape if hasattr(batch["input_ids"], "contiguous") else ()
-        if len(shape) == 2 and shape[1] > LENGTH:
-            note(f"the shrunk run cuts each batch to {LENGTH} tokens")
-            columns = [name for name in batch if getattr(batch[name], "shape", ()) == shape]
-            batch.update({name: batch[name][:, :LENGTH].contiguous() for name in columns})
-    return batch
 
 
 def cap_batch_size(args: Any) -> None:

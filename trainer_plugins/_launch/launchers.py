@@ -10,10 +10,10 @@ from typing import Any
 
 from .._base.notes import note
 from .._base.patching import Patches
+from .._base.ranks import PLAYED_RANKS, plays_all_ranks
 from .._base.stand_ins import StandIn, install
 
 MOST_RANKS = 4  # each takes about a gigabyte
-_PLAYED = "TRAINER_PLUGINS_PLAYED_RANKS"  # those of one machine, and those of all
 
 
 def is_torchrun() -> bool:
@@ -26,8 +26,8 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
 
     With `as_one`, only rank 0 starts, and it is told of them all.
     """
-    if _PLAYED in os.environ and "LOCAL_RANK" in os.environ:
-        os.environ["LOCAL_WORLD_SIZE"], os.environ["WORLD_SIZE"] = os.environ[_PLAYED].split()
+    if plays_all_ranks():
+        os.environ["LOCAL_WORLD_SIZE"], os.environ["WORLD_SIZE"] = os.environ[PLAYED_RANKS].split()
     launch = functools.partial(_launch, ranks, devices, as_one)
     stand_ins = [StandIn("torch.distributed.launcher.api:launch_agent", launch)]
     if is_torchrun():  # for --nproc-per-node gpu
@@ -55,7 +55,7 @@ def _launch(
 ) -> Any:
     count = ranks or config.nproc_per_node
     if as_one:
-        os.environ[_PLAYED], count = f"{count} {ranks or count * config.max_nodes}", 1
+        os.environ[PLAYED_RANKS], count = f"{count} {ranks or count * config.max_nodes}", 1
     if count > max(MOST_RANKS, devices) and ranks is None:
         note(f"{devices} of {count} ranks run; --ranks {count} starts them all")
         count = devices

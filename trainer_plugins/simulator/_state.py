@@ -53,7 +53,7 @@ class _Machine:
     card = ANY_CARD
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0
-    is_full_size = False  # this process plays all ranks, and holds what CUDA's kernels would
+    is_full_size = False  # operators hold what CUDA's kernels would, and not the CPU's
     _thread = threading.local()
 
     @property

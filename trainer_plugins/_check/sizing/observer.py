@@ -17,6 +17,8 @@ from ...simulator._backend import private
 from ...simulator._memory.meter import Use
 from ...simulator._memory.tracking import Tracker, allocation_on_device
 
+OUTSIDE_LOOPS = "the script"
+
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
@@ -31,7 +33,7 @@ class Observer:
     """`stages` holds, for each GPU, the moments at which each past stage ended."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker, self.stage = tracker, Stage("the script")
+        self._tracker, self.stage = tracker, Stage(OUTSIDE_LOOPS)
         self.stages: dict[int, list[tuple[int, Stage]]] = collections.defaultdict(list)
         # For each GPU, what layers have made and still held at their end.
         self.recomputable: dict[int, set[int]] = collections.defaultdict(set)
@@ -64,6 +66,8 @@ class Observer:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if module not in self._seen:
             self._meet(module)
+        if not self.stage.batch_size and args and getattr(args[0], "ndim", 0) > 1:
+            self.begin(Stage(OUTSIDE_LOOPS, batch_size=len(args[0])))
         if isinstance(module, nn.Embedding) and args:
             self._tracker.notice_tokens(module.num_embeddings, args[0].shape)
         if module in self._layers:

@@ -1,5 +1,6 @@
 """One process's part of the full-size run."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..._base.cards import GIB
+from ..._base.frames import frames, owner_of
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
@@ -16,7 +18,7 @@ from . import files
 from .batches import LongestRows
 from .conclusion import conclude
 from .generation import Generation
-from .observer import Observer, Stage
+from .observer import OUTSIDE_LOOPS, Observer, Stage
 from .trainers import Trainers
 
 _AFFORDABLE = 2 * GIB  # a peak at which a job can run with values on a laptop
@@ -44,13 +46,14 @@ class FullSizeRun:
             return from_config_alone(None, *args, **kwargs)
 
     def _count(self, module: Any, name: str, parameter: Any) -> None:
-        if self._observer.stage == Stage("the script"):  # later, FSDP registers them again
+        callers = itertools.islice(frames(), 8)  # not FSDP, which registers them again
+        if any(f.f_code.co_name == "__init__" and owner_of(f) is module for f in callers):
             self._parameters[self._is_loading] += parameter.numel()
 
     def _on_batch(self, size: int) -> None:
         stage = self._observer.stage
         if not self._trainers.is_running and (
-            stage.name == "the script" or size > stage.batch_size
+            stage.name == OUTSIDE_LOOPS or size > stage.batch_size
         ):
             self._observer.begin(Stage("a loop", batch_size=size))
 

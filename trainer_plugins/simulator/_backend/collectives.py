@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from ..._base.patching import Patches
-from ..._base.ranks import launched_ranks, local_rank, rank
+from ..._base.ranks import launched_ranks, local_rank, plays_all_ranks, rank
 from ..._findings.finding import Kind
 from .._faults import refusal, waiting
 from .._memory import shapes
+from .._memory.blanks import Layout
 from .._state import NAME, machine
 from . import private
 from .meeting import meet
@@ -32,11 +33,13 @@ class _Group(_ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
         self._gloo: Any = (
-            Mirror(size)
-            if machine.is_full_size
-            else dist.ProcessGroupGloo(store, rank, size, timeout)
+            Mirror(size) if plays_all_ranks() else dist.ProcessGroupGloo(store, rank, size, timeout)
         )
         self._name = ""
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(NAME), *[torch.device("cpu")] * self.takes_host_tensors]
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -87,9 +90,10 @@ class _Group(_ProcessGroup):
 
     def _exchange(self, method: str, lowered: list[Any]) -> None:
         with waiting(method):
-            if not machine.is_full_size:
+            if not plays_all_ranks():
                 meet(self._gloo, method, lowered)
-            getattr(self._gloo, method)(*lowered).wait()
+            if not (machine.blank_from and any(map(_is_large, private.tensors_in(lowered)))):
+                getattr(self._gloo, method)(*lowered).wait()
 
     def barrier(self, opts: Any = None) -> Any:
         return self._run("barrier")
@@ -173,6 +177,11 @@ for _alias, _method in {  # torch 2.13 renamed these
     setattr(_Group, _alias, getattr(_Group, _method))
 
 
+def _is_large(tensor: torch.Tensor) -> bool:
+    """By its size, on which the ranks agree, and not by whether it is a blank."""
+    return not tensor.is_sparse and Layout.of(tensor).is_large
+
+
 def _is_channels_last(tensor: torch.Tensor) -> bool:
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
     return tensor.dim() in layouts and tensor.is_contiguous(memory_format=layouts[tensor.dim()])
@@ -214,7 +223,7 @@ def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -
         call.arguments["backend"] = f"{NAME}:{_MIXED_BACKEND},cpu:gloo" if is_mixed else BACKEND
         for nccl_only in ("device_id", "pg_options"):
             call.arguments.pop(nccl_only, None)
-    if machine.is_full_size:
+    if plays_all_ranks():
         _meet_nobody(call.arguments, is_first=not dist.is_initialized())
     return original(*call.args, **call.kwargs)
 

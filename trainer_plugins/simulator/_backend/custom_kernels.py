@@ -108,7 +108,7 @@ def _attention(
 def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
     """The CPU's formula, so that a seeded run keeps the CPU's bits."""
     if not train or not 0 < probability < 1 or values.is_nested:
-        return aten.dropout.default.decompose(values, probability, train)
+        return private.composite(aten.dropout.default, values, probability, train)
     with private.without_modes():
         if machine.is_full_size:
             return fused.dropout(values)
@@ -117,7 +117,9 @@ def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
 
 def _rms_norm(*args: Any) -> Tensor:
     with private.without_modes():
-        return (fused.rms_norm if machine.is_full_size else aten.rms_norm.default.decompose)(*args)
+        if machine.is_full_size:
+            return fused.rms_norm(*args)
+        return private.composite(aten.rms_norm.default, *args)
 
 
 def register_all() -> None:

@@ -179,7 +179,7 @@ def returns_nothing(op: Operator) -> bool:
 
 def depends_on_values(op: Operator) -> bool:
     """Whether its results' shapes do."""
-    return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags})
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def positions_refusing_numbers(op: Operator) -> list[int]:
@@ -193,6 +193,11 @@ def positions_refusing_numbers(op: Operator) -> list[int]:
 @functools.cache
 def key_set(key: str) -> Any:
     return _C.DispatchKeySet(_C._parse_dispatch_key(key))
+
+
+def composite(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Run its C++ composite kernel. `decompose()` prefers one in Python, which may copy more."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def without_key(key: str) -> Any:

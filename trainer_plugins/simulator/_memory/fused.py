@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend.private import aten
+from .._backend.private import aten, composite
 from .._state import machine
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -79,7 +79,7 @@ class _Attention(torch.autograd.Function):
 
 def rms_norm(values: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
     if weight is not None and weight.dtype != values.dtype:
-        return aten.rms_norm.default.decompose(values, shape, weight, eps)
+        return composite(aten.rms_norm.default, values, shape, weight, eps)
     return aten.native_layer_norm(values, shape, weight, None, 1e-5)[0]  # it holds as much
 
 

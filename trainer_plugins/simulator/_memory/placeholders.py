@@ -13,16 +13,26 @@ from .._backend.private import Operator
 from .blanks import Layout
 
 _INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}
+_TYPICAL = 1e-6  # what a blank compares as: positive, and within most ranges
 _generator = torch.Generator()  # the script's own random stream is left alone
 
 
+def mark_made_up(tensor: Tensor) -> Tensor:
+    vars(tensor.untyped_storage())["is_made_up"] = True
+    return tensor
+
+
+def is_made_up(tensor: Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), "is_made_up")
+
+
 def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    result, name = layout.empty("cpu"), op.overloadpacket.__name__
+    result, name = mark_made_up(layout.empty("cpu")), op.overloadpacket.__name__
     if layout.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         return result.uniform_(0.1, 0.9, generator=_generator)
     if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
         typical = private.map_tensors(
-            lambda t: t.new_full((), 0.5 if t.is_floating_point() else 1), args
+            lambda t: t.new_full((), _TYPICAL if t.is_floating_point() else 1), args
         )
         return result.fill_(op(*typical, **kwargs))
     if name in _INDEXING and args[0].is_floating_point():

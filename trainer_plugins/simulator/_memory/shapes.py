@@ -11,7 +11,7 @@ from .._backend.private import Operator
 from .._state import SimulatorError, doubt, machine
 from .blanks import Layout, blank, is_blank, is_worth_a_blank
 from .bounds import check_indices
-from .placeholders import placeholder
+from .placeholders import is_made_up, mark_made_up, placeholder
 
 # These read one element or none, so a blank can go through them as it is.
 _HARMLESS = {"_unsafe_view", "_local_scalar_dense", "is_pinned", "is_same_size", "is_set_to"}
@@ -58,10 +58,10 @@ def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         layouts = None  # the CPU's kernel has the last word, and the usual message
     if layouts is None:
-        return _computed_anyway(op, tensors) if has_blanks else NotImplemented
+        return _computed(op, args, kwargs, tensors, has_shape_rule=False)
     parts = layouts if type(layouts) in (tuple, list) else (layouts,)
     if not (has_blanks or any(getattr(p, "layout", p).is_large for p in parts if p is not None)):
-        return NotImplemented
+        return _computed(op, args, kwargs, tensors, has_shape_rule=True)
     check_indices(name, args)
     results = [_result(part, op, args, kwargs, tensors) for part in parts]
     return results[0] if parts is not layouts else results if type(parts) is list else (*results,)
@@ -135,8 +135,10 @@ def _result(part: Any, op: Operator, args: Any, kwargs: Any, tensors: list[Tenso
     if type(part) is _Written:
         tensor = tensors[part.position]
         if tuple(tensor.shape) != part.layout.shape:
-            grown = blank(part.layout)
+            grown = blank(part.layout) if part.layout.is_large else part.layout.empty("cpu")
             private.set_storage(tensor, grown.untyped_storage(), 0, grown.shape, grown.stride())
+        if not is_blank(tensor) and (op is private.aten.copy_.default or private.output_names(op)):
+            mark_made_up(tensor).copy_(placeholder(part.layout, op, args, kwargs))
         return tensor
     if part is None:
         return None
@@ -162,13 +164,22 @@ def _is_too_much(tensors: list[Tensor]) -> bool:
     return sum(tensor.nbytes for tensor in tensors) > _MOST_COMPUTED
 
 
-def _computed_anyway(op: Operator, tensors: list[Tensor]) -> Any:
+def _computed(
+    op: Operator, args: Any, kwargs: Any, tensors: list[Tensor], *, has_shape_rule: bool
+) -> Any:
+    """What is computed from made-up values is made up too."""
+    if not any(is_made_up(tensor) or is_blank(tensor) for tensor in tensors):
+        return NotImplemented
     name = op.overloadpacket.__name__
-    if private.depends_on_values(op):
+    if not has_shape_rule and private.depends_on_values(op):
         doubt(f"the size of {name}()'s result depends on values that are not known")
-    elif _is_too_much(tensors):
+    elif not has_shape_rule and _is_too_much(tensors):
         raise SimulatorError(
             f"{name}() cannot run at full size: torch has no rule for its result's shape. "
             "Check the script without --gpu."
         )
-    return NotImplemented
+    result = op(*args, **kwargs)
+    for part in result if isinstance(result, tuple | list) else (result,):
+        if isinstance(part, Tensor) and part.layout == torch.strided:
+            mark_made_up(part)
+    return result

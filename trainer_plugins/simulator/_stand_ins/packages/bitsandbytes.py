@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...._base.notes import note
 from ..._memory.blanks import blank_storage
+from ..._memory.meter import Use
 from ..._state import doubt, machine
 
 features = {"multi_backend"}
@@ -86,7 +87,10 @@ def _blank_on(device: torch.device, size: int) -> Any:
 
 def dequantize_4bit(data: Tensor, quant_state: Any, **options: Any) -> Tensor:
     if machine.is_full_size:
-        return data.new_zeros(quant_state.shape, dtype=quant_state.dtype)
+        values = data.new_zeros(quant_state.shape, dtype=quant_state.dtype)
+        assert machine.tracker is not None
+        machine.tracker.label([values], Use.WEIGHTS)
+        return values
     return (data.view(torch.int8) * quant_state.scale).to(quant_state.dtype)
 
 
