@@ -74,7 +74,6 @@ class Verdict:
             "--steps N": ran.steps < ran.planned_steps or ran.cut or ran.stopped,
             "--ranks 2": ran.ranks == 1,
             "no --shrink": ran.shrunk and not self.memory,
-            "--gpu NAME": not self.memory,
         }
         more = ", ".join(flag for flag, helps in flags.items() if helps)
         return "; ".join(parts) + (f". For more: {more}" if more else "")
