@@ -6,7 +6,7 @@ import platform
 import torch
 import transformers
 
-from . import batches, simulator, training
+from . import batches, host, simulator, training
 
 BENCHMARKS = {
     "step": training.healthy_step,
@@ -18,6 +18,9 @@ BENCHMARKS = {
     "shrink": simulator.shrink,
     "fit": simulator.fit,
 }
+if host.IS_POSSIBLE:
+    functions = host.stock, host.own_mlps, host.own_transformer, host.unconfined
+    BENCHMARKS = {f.__name__: f for f in (*functions, host.generate, host.plain_loop)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}")
@@ -33,4 +36,4 @@ print("Ratios are medians of interleaved rounds, with a 95% interval for that me
 for name, benchmark in BENCHMARKS.items():  # in this order: the simulator displaces CUDA for good
     if name in (options.names or BENCHMARKS):
         for line in benchmark(options.rounds):
-            print(f"{name:10} {line}", flush=True)
+            print(f"{name:15} {line}", flush=True)

@@ -20,6 +20,7 @@ from trainer_plugins import attach
 from trainer_plugins._hf.runner import Runner
 from trainer_plugins.simulator import counts, simulate
 
+from .models import with_own_mlps
 from .timing import duration, interleave, ratio
 
 PACKAGE = str(Path(trainer_plugins.__file__).parent)
@@ -97,24 +98,10 @@ def healthy_step(rounds):
     yield f"calls into the package: {_calls(_llama(2))} with 2 layers, {_calls(_llama())} with 24"
 
 
-class OwnMLP(torch.nn.Module):
-    def __init__(self, stock):
-        super().__init__()
-        self.gate, self.up, self.down = stock.gate_proj, stock.up_proj, stock.down_proj
-
-    def forward(self, x):
-        return self.down(torch.nn.functional.silu(self.gate(x)) * self.up(x))
-
-
 def user_layers(rounds):
-    def model(layers=24):
-        model = _llama(layers)
-        for layer in model.model.layers:
-            layer.mlp = OwnMLP(layer.mlp)
-        return model
-
-    yield f"a user's MLP in each layer: {_overhead(model(), rounds)}"
-    yield f"calls into the package: {_calls(model(2))} with 2 layers, {_calls(model())} with 24"
+    yield f"a user's MLP in each layer: {_overhead(with_own_mlps(_llama()), rounds)}"
+    few, many = (_calls(with_own_mlps(_llama(layers))) for layers in (2, 24))
+    yield f"calls into the package: {few} with 2 layers, {many} with 24"
 
 
 class Weighted(transformers.Trainer):

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 import textwrap
@@ -18,6 +19,10 @@ pytest.register_assert_rewrite("kit")
 def pytest_collection_modifyitems(items):
     # A process cannot go back to CUDA once the simulator has registered its backend.
     items.sort(key=lambda item: item.get_closest_marker("gpu") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Trainer.train() collects garbage, and would walk all that has been imported
 
 
 def pytest_runtest_setup(item):

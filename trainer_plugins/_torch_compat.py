@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _torch: Any = torch
 
@@ -46,12 +47,14 @@ GLOBAL_FORWARD_HOOKS = (
     _torch.nn.modules.module._global_forward_pre_hooks,
 )
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+MODULE_CALL = _torch.nn.Module._call_impl.__code__
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")
 
 # Optimizers
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 # Functions that we wrap, each as its owner and its name
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")

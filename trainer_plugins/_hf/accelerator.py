@@ -1,12 +1,11 @@
 """Repairs accelerate's own collectives, and keeps the mode out of its optimizer."""
 
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._base.frames import is_stock, is_stock_class
 from .._base.groups import is_distributed
 from .._base.upstream import accelerate_state
 from .._findings.finding import MAX_OPERANDS, Kind, describe
@@ -17,11 +16,10 @@ from .._repair.explain import explain_collective
 from .._repair.fixes.proposals import UsersLine
 from .._repair.repairer import Repairer
 from .._repair.watching.compiled import is_tracing
-from .._repair.watching.mode import active_mode, run_under, swap_mode
-from .._torch_compat import STEP_HOOKS
+from .._repair.watching.mode import swap_mode
+from .._repair.watching.stepping import run_step
 
 _CALLERS = ("gather", "reduce", "pad_across")  # how their names start
-_clean_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def run_collective(
@@ -76,21 +74,7 @@ def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], 
 
 
 def step_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Watch a stock optimizer until one step has needed no repair, and a user's for ever."""
-    optimizer = wrapper.optimizer
-    if is_tracing() or (mode := active_mode()) is None:
+    has_closure = any((*args, *kwargs.values()))  # which is the user's code
+    if is_tracing() or has_closure or not wrapper.gradient_state.sync_gradients:
         return original(wrapper, *args, **kwargs)
-    has_closure = any((*args, *kwargs.values()))
-    hooks = (getattr(optimizer, name, None) for name in STEP_HOOKS)
-    if optimizer in _clean_optimizers and not has_closure and not any(hooks):
-        return run_under(None, original, wrapper, *args, **kwargs)
-    before = mode.repairer.interventions
-    result = original(wrapper, *args, **kwargs)
-    is_library_code = is_stock_class(type(optimizer)) and is_stock(optimizer.step)
-    if (
-        is_library_code
-        and wrapper.gradient_state.sync_gradients
-        and before == mode.repairer.interventions
-    ):
-        _clean_optimizers.add(optimizer)
-    return result
+    return run_step(wrapper.optimizer, functools.partial(original, wrapper, *args, **kwargs))

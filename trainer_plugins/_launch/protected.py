@@ -40,7 +40,8 @@ def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: o
     reporter = Reporter(report := Report())
     patches.on_undo(reporter.summarise)
     patches.when_imported("accelerate", lambda _: patches.enter(accelerate_patches))
-    patches.enter(Watch(Repairer(config, Ledger(report, reporter.announce), policy)))
+    repairer = Repairer(config, Ledger(report, reporter.announce), policy)
+    patches.enter(Watch(repairer)).step_aside_in_what_runs()
 
 
 def simulator_limit(error: BaseException) -> int:

@@ -1,68 +1,69 @@
-"""Lets the mode step aside in library-only subtrees of a model, where it would cost the most.
+"""Lets the mode step aside in the trusted subtrees of a model, where it would cost the most.
 
 A bypass sits in the slot that `Module.compile()` uses. Unlike a pair of hooks, it can use
 `finally`, is left out of pickles and copies, and leaves torch's fused attention paths on.
 """
 
+import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from typing import Any
 
 from torch import nn
 
 from ..._base.patching import Patches
 from ..._torch_compat import CALL, COMPILED_CALL, COMPILED_CHILD, children_of
+from ..confinement.reach import Reach
 from ..home import current_device
 from . import trust
 from .compiled import is_tracing
-from .mode import RepairMode, run_under, swap_mode
+from .mode import Probe, RepairMode, run_under, swap_mode
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_MOST_CHANGES = 3  # to what the user's code reads, after which proofs cost more than they save
 
 
 class Bypasses:
-    """The bypasses that one watch has put on its models."""
+    """The bypasses that one watch has put on its models. It keeps none of the models alive."""
 
     def __init__(self) -> None:
-        self._patches: dict[nn.Module, Patches] = {}
+        self._patches: weakref.WeakKeyDictionary[nn.Module, Patches] = weakref.WeakKeyDictionary()
+        self.changes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def install(self, roots: Iterable[nn.Module]) -> None:
-        """Bypass the largest library-only subtrees of `roots`."""
-        stock: dict[nn.Module, bool] = {}
-
-        def is_stock(module: nn.Module) -> bool:
-            if module not in stock:
-                stock[module] = False  # in case it is its own descendant
-                children = [is_stock(child) for child in module.children()]
-                stock[module] = all(children) and trust.is_stock_itself(module)
-            return stock[module]
-
-        def visit(module: nn.Module, is_inside_bypass: bool) -> None:
+        """Bypass the largest subtrees of `roots` that hold only library code and confined code."""
+        visited: set[nn.Module] = set()
+        is_stock = functools.cache(trust.is_stock_itself)
+        pending = [(root, False) for root in roots][::-1]
+        while pending:
+            module, is_inside_bypass = pending.pop()
             _drop_anothers_bypass(module)
             if module in visited or isinstance(vars(module).get(COMPILED_CALL), Bypass):
-                return
+                continue
             visited.add(module)
             # Inside a bypass, only whole models get another: code calls `model.model(...)` and
             # `model.forward(...)` directly. A bypass on each layer would cost a call for each.
             if is_inside_bypass and (isinstance(module, _LISTS) or not _has_layers(module)):
-                return
-            if is_stock(module) and children_of(module) and not isinstance(module, _LISTS):
-                patches = self._patches.setdefault(module, Patches())
-                patches.set(module, COMPILED_CALL, bypass := Bypass(module, self))
-                patches.on_undo(setattr, bypass, "fingerprint", None)  # the two are in a cycle
-                is_inside_bypass = True
+                continue
+            if children_of(module) and not isinstance(module, _LISTS):
+                is_inside_bypass |= self._try(module, [*filterfalse(is_stock, module.modules())])
             if not _is_compiled(module):
-                for child in module.children():
-                    visit(child, is_inside_bypass)
-
-        visited: set[nn.Module] = set()
-        for root in roots:
-            visit(root, False)
-        for held in (stock, visited):  # the two closures are in a cycle, and outlive this
-            held.clear()
+                pending += [(child, is_inside_bypass) for child in module.children()][::-1]
         for module in self._patches:  # adding a bypass is itself a change
             if isinstance(bypass := vars(module).get(COMPILED_CALL), Bypass):
                 bypass.fingerprint = trust.Fingerprint(module)
+
+    def _try(self, module: nn.Module, own_parts: list[nn.Module]) -> bool:
+        is_worth_a_proof = own_parts and self.changes.get(module, 0) < _MOST_CHANGES
+        reach = trust.reach_of(module, own_parts) if is_worth_a_proof else None
+        if own_parts and reach is None:
+            return False
+        patches = self._patches.setdefault(module, Patches())
+        patches.set(module, COMPILED_CALL, bypass := Bypass(module, self, reach))
+        patches.on_undo(bypass.forget)
+        return True
 
     def remove(self, modules: Iterable[nn.Module] | None = None) -> None:
         for module in list(self._patches if modules is None else modules):
@@ -73,7 +74,7 @@ class Bypasses:
 def _drop_anothers_bypass(module: nn.Module) -> bool:
     """A copy that was made of a module's __dict__, as for regional compilation, has its bypass."""
     bypass = vars(module).get(COMPILED_CALL)
-    if not isinstance(bypass, Bypass) or bypass.module is module:
+    if not isinstance(bypass, Bypass) or bypass.module() is module:
         return False
     del vars(module)[COMPILED_CALL]
     if bypass.compiled is not None:
@@ -97,77 +98,91 @@ class Bypass:
     """Calls one module unwatched, once a call with the same signature has run clean."""
 
     fingerprint: trust.Fingerprint | None = None
-    is_in_replica = False
+    original: nn.Module | None = None  # if the module is one of nn.DataParallel's replicas
 
-    def __init__(self, module: nn.Module, bypasses: Bypasses) -> None:
-        self.module, self.bypasses = module, bypasses
+    def __init__(self, module: nn.Module, bypasses: Bypasses, reach: Reach | None) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module, self.forget)
+        self.bypasses, self.reach = bypasses, reach
         self.compiled: Callable[..., Any] | None = vars(module).get(COMPILED_CALL)
         self.verdicts = trust.verdicts_for(module)
+
+    def forget(self, _: object = None) -> None:
+        """These two refer to the module's attributes, which refer to this bypass."""
+        self.fingerprint = self.reach = None
 
     def __reduce__(self) -> tuple[Any, ...]:  # for the modules that copy all of their __dict__
         return type(None), ()
 
     def for_replica(self, replica: nn.Module) -> "Bypass":
         bypass = object.__new__(Bypass)
-        vars(bypass).update(vars(self), module=replica, fingerprint=self.fingerprint)
-        bypass.is_in_replica = True
+        vars(bypass).update(vars(self), module=weakref.ref(replica), original=self.module())
         return bypass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.compiled or getattr(self.module, CALL)
+        module = self.module()
         if is_tracing():
-            return call(*args, **kwargs)
-        caller = sys._getframe(1).f_locals.get("self", self.module)
-        if caller is not self.module and _drop_anothers_bypass(caller):
+            return (self.compiled or getattr(module, CALL))(*args, **kwargs)
+        caller = sys._getframe(1).f_locals.get("self", module)
+        if caller is not module and _drop_anothers_bypass(caller):
             return caller(*args, **kwargs)
+        call = self.compiled or getattr(module, CALL)
         mode, position = swap_mode(None)
         if mode is None:
             return call(*args, **kwargs)
         try:
-            if self.fingerprint is None or self.fingerprint.has_changed():
+            original = module if self.original is None else self.original
+            if (layout := self._layout(original)) is None:
                 return self._call_after_change(mode, call, args, kwargs)
-            signature = trust.signature(self.module, self._layout(self.fingerprint), args, kwargs)
-            verdict = self.verdicts.get(signature)
-            if verdict is None and any(map(_is_compiled, self.module.modules())):
-                # A watched first call would compile it twice, so go by the devices alone.
-                verdict = self.verdicts[signature] = len(signature.devices()) <= 1
+            signature = trust.signature(module, layout, args, kwargs)
+            verdict = self.verdicts.get((signature, self.reach is None))
             if verdict is None:
-                return self._probe(mode, signature, call, args, kwargs)
+                return self._first_call(mode, signature, call, args, kwargs)
             return call(*args, **kwargs) if verdict else run_under(mode, call, *args, **kwargs)
         finally:
             swap_mode(mode, position)
 
-    def _layout(self, fingerprint: trust.Fingerprint) -> trust.Layout:
-        layout = fingerprint.layout()
-        if not self.is_in_replica or not layout.strip():
+    def _layout(self, original: nn.Module) -> trust.Layout | None:
+        """None if other code may run in the subtree now."""
+        if self.fingerprint is None or self.fingerprint.has_changed(original):
+            return None
+        layout = self.fingerprint.layout(original)
+        if self.original is not None and layout.strip():
+            # The fingerprint is the original's, and a replica's tensors are on its thread's device.
+            layout = str(current_device(layout.split()[0].partition(":")[0]))
+        if self.reach is None:
             return layout
-        # The fingerprint is the original's, and a replica's tensors are all on its thread's device.
-        return str(current_device(layout.split()[0].partition(":")[0]))
+        return None if self.reach.has_changed() else f"{layout} {self.reach.devices()}"
 
     def _call_after_change(self, mode: RepairMode, call: Any, args: Any, kwargs: Any) -> Any:
-        if not self.is_in_replica:
-            self.bypasses.remove(self.module.modules())
-            self.bypasses.install([self.module])
-            call = vars(self.module).get(COMPILED_CALL) or call
+        module, bypasses = self.module(), self.bypasses
+        if self.original is None:
+            bypasses.changes[module] = bypasses.changes.get(module, 0) + 1
+            bypasses.remove(module.modules())
+            bypasses.install([module])
+            call = vars(module).get(COMPILED_CALL) or call
         return run_under(mode, call, *args, **kwargs)
 
-    def _probe(
+    def _first_call(
         self, mode: RepairMode, signature: trust.Signature, call: Any, args: Any, kwargs: Any
     ) -> Any:
-        """Run watched, and trust such calls from now on if no repair and no user code came up."""
-        before = mode.repairer.interventions, mode.user_calls
-        outer, mode.probed_frame = mode.probed_frame, sys._getframe()
+        """Run watched, and trust such calls from now on if no repair or unproven code came up."""
+        module, key = self.module(), (signature, self.reach is None)
+        is_possible = self.reach is None or signature.confines()
+        if any(map(_is_compiled, module.modules())):
+            # A watched first call would compile it twice, so go by the devices alone.
+            self.verdicts[key] = is_possible and len(signature.devices()) <= 1
+            return run_under(None if self.verdicts[key] else mode, call, *args, **kwargs)
+        before, outer = (mode.repairer.interventions, mode.user_calls), mode.probe
+        mode.probe = Probe(sys._getframe(), self.reach.codes if self.reach else ())
         try:
             result = run_under(mode, call, *args, **kwargs)
         finally:
-            mode.probed_frame = outer
-        if (
-            self.fingerprint and self._layout(self.fingerprint) == signature.layout
-        ):  # else it has moved
-            is_clean = before == (mode.repairer.interventions, mode.user_calls)
-            self.verdicts[signature] = is_clean
-            if not is_clean and not self.is_in_replica:
-                self.bypasses.install(self.module.children())
+            mode.probe = outer
+        if self._layout(module if self.original is None else self.original) == signature.layout:
+            is_clean = is_possible and before == (mode.repairer.interventions, mode.user_calls)
+            self.verdicts[key] = is_clean
+            if not is_clean and self.original is None:
+                self.bypasses.install(module.children())
         return result
 
 

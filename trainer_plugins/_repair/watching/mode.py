@@ -1,9 +1,9 @@
 """The torch function mode that watches every call, and how it is switched on and off."""
 
 import sys
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Container
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,6 +23,14 @@ _ALWAYS_EXAMINED = {
     *("_foreach_addcmul", "_foreach_addcmul_", "_foreach_addcdiv", "_foreach_addcdiv_"),
 }
 _SEQUENCES = (list, tuple)
+_LOOK_EVERY = 101  # calls; a prime, so that it falls on another call in each step
+
+
+class Probe(NamedTuple):
+    """A call under which to look out for user code, other than the `confined`."""
+
+    frame: FrameType
+    confined: Container[CodeType]
 
 
 class RepairMode(TorchFunctionMode):
@@ -30,8 +38,10 @@ class RepairMode(TorchFunctionMode):
 
     def __init__(self, repairer: Repairer) -> None:
         self.repairer = repairer
-        self.probed_frame: FrameType | None = None  # under which to look out for user code
+        self.probe: Probe | None = None
         self.user_calls = 0
+        self.look_around: Callable[[], None] | None = None  # called now and then
+        self._calls = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -39,8 +49,12 @@ class RepairMode(TorchFunctionMode):
         # This runs for every torch call, so the healthy path makes no Python call of its own.
         if is_tracing():
             return trace(self.repairer, func, args, kwargs or {})
-        if self.probed_frame is not None:
-            self._look_for_user_code()
+        if self.probe is not None:
+            self._look_for_user_code(self.probe)
+        elif self.look_around is not None:
+            self._calls += 1
+            if self._calls % _LOOK_EVERY == 0:
+                self.look_around()
         if self.repairer.receiving:
             self.repairer.receiving.deliver_to(Call(func, args, kwargs or {}))
         is_suspect = getattr(func, "__name__", "") in _ALWAYS_EXAMINED or func in COLLECTIVES
@@ -61,10 +75,13 @@ class RepairMode(TorchFunctionMode):
             return repair_eagerly(self.repairer, func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _look_for_user_code(self) -> None:
+    def _look_for_user_code(self, probe: Probe) -> None:
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame is not self.probed_frame:
-            if package_of(frame.f_code.co_filename) not in STOCK:
+        while frame is not None and frame is not probe.frame:
+            if (
+                package_of(frame.f_code.co_filename) not in STOCK
+                and frame.f_code not in probe.confined
+            ):
                 self.user_calls += 1
                 return
             frame = frame.f_back

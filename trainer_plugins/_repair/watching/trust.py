@@ -1,8 +1,9 @@
-"""Which modules can run unwatched: library code alone, seen to run clean on such inputs."""
+"""Which modules can run unwatched: library or confined code, seen to run clean on such inputs."""
 
 import weakref
 from collections.abc import Mapping
-from itertools import chain, islice, repeat, starmap
+from itertools import chain, compress, islice, repeat, starmap
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from ..._torch_compat import (
     tensor_tables_of,
     without_modes,
 )
+from ..confinement import Unconfined
+from ..confinement.reach import Reach
 
 Layout = str  # the device of each tensor, as text: that is quick to hash and to compare
 
@@ -32,14 +35,26 @@ class Signature(NamedTuple):
         given = {str(kind) for _, kind in self.arguments if isinstance(kind, torch.device)}
         return given | set(self.layout.split())
 
+    def confines(self) -> bool:
+        """Whether confined code is safe in this call: one device, and no argument with code."""
+        kinds = (kind for _, kind in self.arguments if isinstance(kind, type))
+        return len(self.devices()) <= 1 and all(map(_is_inert, kinds))
 
-Verdicts = dict[Signature, bool]
+
+def _is_inert(kind: type) -> bool:
+    is_from_transformers = kind.__module__.startswith("transformers.") and is_stock_class(kind)
+    is_callable = any("__call__" in vars(base) for base in kind.__mro__)
+    return kind in _PLAIN | {tuple, list, dict} or (is_from_transformers and not is_callable)
+
+
+Verdicts = dict[tuple[Signature, bool], bool]  # by signature, and by whether all is library code
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], Verdicts]] = (
     weakref.WeakKeyDictionary()
 )
+_forward_of = attrgetter("forward")
 _moves = 0  # counted, since reading every tensor's device at each step is slow
 
 
@@ -82,34 +97,47 @@ def _functions_held(module: nn.Module) -> dict[str, Any]:
     return {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, type)}
 
 
+def _users_functions(module: nn.Module) -> list[Any]:
+    tables = (_functions_held(module), *forward_hooks_of(module), *GLOBAL_FORWARD_HOOKS)
+    functions = (function for table in tables for function in table.values())
+    return [f for f in (type(module).forward, *functions) if not is_stock(f)]
+
+
 def is_stock_itself(module: nn.Module) -> bool:
     """Whether no user code runs in `module`, leaving its children aside."""
     if isinstance(module, torch.jit.ScriptModule):  # anyone's code, and not built like the others
         return False
-    tables = (_functions_held(module), *forward_hooks_of(module))
-    functions = [
-        function for table in (*tables, *GLOBAL_FORWARD_HOOKS) for function in table.values()
-    ]
-    return is_stock_class(type(module)) and all(map(is_stock, (type(module).forward, *functions)))
+    return is_stock_class(type(module)) and not _users_functions(module)
+
+
+def reach_of(module: nn.Module, own_parts: list[nn.Module]) -> Reach | None:
+    """What the user's code in `own_parts` of `module` can reach, or None if it is not confined."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in own_parts):
+        return None
+    try:
+        return Reach(list(module.modules()), chain.from_iterable(map(_users_functions, own_parts)))
+    except Unconfined:
+        return None
 
 
 class Fingerprint:
-    """Notices changes to a subtree, without a Python call for each module."""
+    """Notices changes to a subtree, without a Python call for each module.
+
+    It holds no reference to the subtree's root, so that `del model` frees it.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._parts = parts = list(module.modules())
-        self._attributes = list(map(vars, parts))
+        parts = list(module.modules())
+        self._descendants, self._attributes = parts[1:], list(map(vars, parts))
         self._children = [
             children_of(p) for p in parts if children_of(p) or isinstance(p, _CONTAINERS)
         ]
         self._known_children = list(map(dict.copy, self._children))
-        self._known_shape = self._shape()
+        self._known_shape = self._shape(module)
 
-        self._function_slots: list[tuple[Any, str, None]] = [
-            (cls, "forward", None) for cls in set(map(type, parts))
-        ]
-        self._function_slots += [(p, name, None) for p in parts for name in _functions_held(p)]
-        self._known_functions = list(starmap(getattr, self._function_slots))
+        self._classes = list(set(map(type, parts)))
+        self._function_slots = [(vars(p), name) for p in parts for name in _functions_held(p)]
+        self._known_functions = self._functions()
 
         hooks = (table for p in parts for table in forward_hooks_of(p))
         self._hooks = [*GLOBAL_FORWARD_HOOKS, *hooks]
@@ -117,31 +145,35 @@ class Fingerprint:
 
         self._layout: tuple[int, Layout] = -1, ""
 
-    def _shape(self) -> tuple[list[Any], ...]:
-        return list(map(type, self._parts)), list(map(len, self._attributes))
+    def _shape(self, module: nn.Module) -> tuple[Any, ...]:
+        return type(module), list(map(type, self._descendants)), list(map(len, self._attributes))
 
-    def has_changed(self) -> bool:
+    def _functions(self) -> list[Any]:
+        return [*map(_forward_of, self._classes), *starmap(dict.get, self._function_slots)]
+
+    def has_changed(self, module: nn.Module) -> bool:
         """Whether other code may run in the subtree now."""
         if self._next_hook_id != RemovableHandle.next_id:  # a hook was registered, somewhere
             if list(map(len, self._hooks)) != self._hook_counts:
                 return True
             self._next_hook_id = RemovableHandle.next_id
-        if self._children != self._known_children or self._shape() != self._known_shape:
+        if self._children != self._known_children or self._shape(module) != self._known_shape:
             return True
-        functions = list(starmap(getattr, self._function_slots))
+        functions = self._functions()
         if functions != self._known_functions:
             # TRL turns checkpointing off and on in each step, which renews a library function.
-            if not all(
-                map(is_stock, dict(zip(map(id, functions), functions, strict=True)).values())
-            ):
+            new = compress(functions, map(is_not, functions, self._known_functions))
+            if not all(map(is_stock, {id(function): function for function in new}.values())):
                 return True
             self._known_functions = functions
         return False
 
-    def layout(self) -> Layout:
+    def layout(self, module: nn.Module) -> Layout:
         """Where the subtree's tensors are now."""
         if self._layout[0] != (moves := _moves):
-            tables: list[Any] = [t for part in self._parts for t in tensor_tables_of(part)]
+            tables: list[Any] = [
+                t for part in (module, *self._descendants) for t in tensor_tables_of(part)
+            ]
             tensors = chain.from_iterable(map(dict.values, tables))
             with without_modes():
                 devices = map(getattr, tensors, repeat("device"), repeat(""))

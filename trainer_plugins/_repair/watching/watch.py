@@ -5,16 +5,18 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from ..._base.frames import frames, owner_of
 from ..._base.patching import Patches, SharedPatches
-from ..._torch_compat import CONVERT_TENSORS, REPLICATE, RUN_BACKWARD, SWAP_TENSOR
+from ..._torch_compat import CONVERT_TENSORS, MODULE_CALL, REPLICATE, RUN_BACKWARD, SWAP_TENSOR
 from ..foreign import explain_foreign_kernel
 from ..optimizers import checked_states, place_state
 from ..peers import share_refusal
@@ -23,9 +25,10 @@ from ..repairer import Repairer
 from . import trust
 from .backward import HOOK_REGISTRATIONS, UserFunctions, has_user_hooks, notice_module_hook
 from .bypass import Bypasses, rebind_in_replica
-from .compiled import is_tracing
+from .compiled import is_compiling, is_tracing
 from .expose import expose_to_modes
 from .mode import RepairMode, active_mode, run_under, swap_mode
+from .stepping import run_step
 
 # Assignment, `.to()` and functional_call change a module's tensors through these.
 _MOVERS = (
@@ -33,6 +36,12 @@ _MOVERS = (
     (nn.Module, "register_buffer"),
     CONVERT_TENSORS,
     SWAP_TENSOR,
+)
+# These visit every parameter, and take any mix of devices.
+_OVER_ALL_GRADIENTS = (
+    (Optimizer, "zero_grad"),
+    (nn.utils, "clip_grad_norm_"),
+    (torch.amp.GradScaler, "unscale_"),
 )
 _watches: list["Watch"] = []
 
@@ -70,9 +79,27 @@ class Watch:
         self._exits.callback(_set_mode_of, loop, None)
 
     def step_aside_in(self, models: Iterable[nn.Module]) -> None:
-        """Stop watching the parts of `models` that are library code, once they have run clean."""
+        """Stop watching the parts of `models` that can be trusted, once they have run clean."""
         if self.mode.repairer.policy.steps_aside:
             run_under(None, self._install_bypasses, list(models))
+
+    def step_aside_in_what_runs(self) -> None:
+        """The same for a script that names no models or optimizers: find them as they run."""
+        met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+        def look_for_a_model() -> None:
+            calls = [frame for frame in frames() if frame.f_code is MODULE_CALL]
+            if calls and not is_compiling() and (model := owner_of(calls[-1])) not in met:
+                met.add(model)
+                self._bypasses.install([model])
+
+        self.mode.look_around = look_for_a_model
+        patches = self._exits.enter_context(Patches())
+        for cls in vars(torch.optim).values():
+            if isinstance(cls, type) and issubclass(cls, Optimizer) and "step" in vars(cls):
+                patches.wrap(cls, "step", _step)
+        for owner, name in _OVER_ALL_GRADIENTS:
+            patches.wrap(owner, name, _unwatched)
 
     def _install_bypasses(self, models: list[nn.Module]) -> None:
         self._bypasses.remove()
@@ -118,6 +145,12 @@ _shared_patches = SharedPatches(_install)
 def _before_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not is_tracing() and _watches and checked_states.get(optimizer) is not optimizer.state:
         run_under(None, place_state, _watches[-1].mode.repairer, optimizer)
+
+
+def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_tracing() or any((*args, *kwargs.values())):  # a closure is the user's code
+        return original(optimizer, *args, **kwargs)
+    return run_step(optimizer, functools.partial(original, optimizer, *args, **kwargs))
 
 
 def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,41 @@
+"""Lets the mode step aside in an optimizer, which makes several calls for each parameter."""
+
+import weakref
+from collections.abc import Callable
+from itertools import chain, repeat
+from operator import itemgetter
+from typing import Any
+
+from ..._base.frames import is_stock, is_stock_class
+from ..._torch_compat import GLOBAL_STEP_HOOKS, STEP_HOOKS
+from .mode import run_under, swap_mode
+
+_clean_signatures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def run_step(optimizer: Any, step: Callable[[], Any]) -> Any:
+    """Unwatched, if a step of library code alone has run clean on the same devices."""
+    mode, position = swap_mode(None)
+    if mode is None:
+        return step()
+    try:
+        signature, before = _signature(optimizer), mode.repairer.interventions
+        if _clean_signatures.get(optimizer) == signature:
+            return step()
+        result = run_under(mode, step)
+        functions = optimizer.step, *signature[0]
+        is_library_code = is_stock_class(type(optimizer)) and all(map(is_stock, functions))
+        if is_library_code and before == mode.repairer.interventions:
+            _clean_signatures[optimizer] = _signature(optimizer)  # with the state that it has made
+        return result
+    finally:
+        swap_mode(mode, position)
+
+
+def _signature(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """Its hooks, and where its parameters and state are."""
+    hooks: Any = *GLOBAL_STEP_HOOKS, *map(getattr, repeat(optimizer), STEP_HOOKS, repeat({}))
+    parameters = map(itemgetter("params"), optimizer.param_groups)
+    states = map(dict.values, filter(dict.__instancecheck__, optimizer.state.values()))
+    devices = map(getattr, chain(*parameters, *states), repeat("device"), repeat(None))
+    return [*chain(*map(dict.values, hooks))], [*devices]
