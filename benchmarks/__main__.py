@@ -19,8 +19,7 @@ BENCHMARKS = {
     "fit": simulator.fit,
 }
 if host.IS_POSSIBLE:
-    functions = host.stock, host.own_mlps, host.own_transformer, host.unconfined
-    BENCHMARKS = {f.__name__: f for f in (*functions, host.generate, host.plain_loop)}
+    BENCHMARKS = host.BENCHMARKS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}")

@@ -1,11 +1,10 @@
 """Host time that the plugin adds at 8B, on hollow CUDA: a GPU that always waits for its host."""
 
 import contextlib
-import io
+import functools
 import itertools
 import os
 import tempfile
-import time
 
 import peft
 import torch
@@ -15,12 +14,11 @@ from trainer_plugins import DevicePlacementConfig, attach
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._launch.protected import protect
 
-from . import models
-from .timing import duration, interleave, ratio
+from . import lockstep, models
 from .training import AfterEachStep
 
 IS_POSSIBLE = "HOLLOW_CUDA" in os.environ and "HOLLOW_NO_DATA" in os.environ
-WARM_UP, STEPS, TOKENS = 2, 6, 16
+STEPS, TOKENS = 8, 24
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 ROW = {"input_ids": torch.arange(512), "labels": torch.arange(512)}
 _output = tempfile.TemporaryDirectory()
@@ -39,16 +37,6 @@ def _own(cls=models.OwnTransformer):
         return cls().bfloat16()
 
 
-def _fastest(stamps):
-    return min(b - a for a, b in itertools.pairwise(stamps[WARM_UP - 1 :]))
-
-
-def _compare(seconds, rounds, unit="step"):
-    with contextlib.redirect_stdout(io.StringIO()):
-        ours, stock = interleave([lambda: seconds(True), lambda: seconds(False)], rounds)
-    yield f"{ratio(ours, stock)} of a {duration(stock)} {unit}"
-
-
 def _trainer(model, **settings):
     settings |= {"max_steps": STEPS, "per_device_train_batch_size": 1, "bf16": True}
     settings |= {"save_strategy": "no", "disable_tqdm": True}
@@ -64,34 +52,28 @@ def _train(trainer, with_plugin):
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
 
 
-def _steps(trainer, rounds):
-    def seconds(with_plugin):
-        stamps.clear()
-        _train(trainer, with_plugin)
-        return _fastest(stamps)
-
-    stamps = []
-    trainer.add_callback(AfterEachStep(lambda step: stamps.append(time.process_time())))
-    return _compare(seconds, rounds)
+def _steps(trainer, tick):
+    trainer.add_callback(AfterEachStep(lambda step: tick()))
+    return functools.partial(_train, trainer)
 
 
-def stock(rounds):
-    return _steps(_trainer(_llama(), gradient_checkpointing=True), rounds)
+def stock(tick):
+    return _steps(_trainer(_llama(), gradient_checkpointing=True), tick)
 
 
-def own_mlps(rounds):
-    return _steps(_trainer(_llama(models.with_own_mlps), gradient_checkpointing=True), rounds)
+def own_mlps(tick):
+    return _steps(_trainer(_llama(models.with_own_mlps), gradient_checkpointing=True), tick)
 
 
-def own_transformer(rounds):
-    return _steps(_trainer(_own()), rounds)
+def own_transformer(tick):
+    return _steps(_trainer(_own()), tick)
 
 
-def unconfined(rounds):
-    return _steps(_trainer(_own(models.UnconfinedTransformer)), rounds)
+def unconfined(tick):
+    return _steps(_trainer(_own(models.UnconfinedTransformer)), tick)
 
 
-def generate(rounds):
+def generate(tick):
     """GRPO's own loop, which is cut after its first batch of completions."""
     import datasets
     import tokenizers
@@ -101,24 +83,22 @@ def generate(rounds):
         pass
 
     def goes_on(*args, **kwargs):  # without values, the model's own answer means nothing
-        stamps.append(time.process_time())
-        if len(stamps) > TOKENS:
+        tick()
+        if next(tokens) % TOKENS == 0:
             raise Enough
         return True
 
-    def seconds(with_plugin):
-        stamps.clear()
+    def run(with_plugin):
         with Patches() as patches, contextlib.suppress(Enough):
             patches.set(transformers.GenerationMixin, "_has_unfinished_sequences", goes_on)
             _train(trainer, with_plugin)
         trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-        return _fastest(stamps[1:])
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1}, "a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
     settings = {"per_device_train_batch_size": 4, "num_generations": 4, "disable_tqdm": True}
     arguments = trl.GRPOConfig(_output.name, **settings)
-    arguments._n_gpu, stamps = 1, []
+    arguments._n_gpu, tokens = 1, itertools.count(1)
     trainer = trl.GRPOTrainer(
         _llama(),
         lambda completions, **_: [0.0] * len(completions),
@@ -126,22 +106,30 @@ def generate(rounds):
         datasets.Dataset.from_dict({"prompt": ["a"] * 8}),
         processing_class=tokenizer,
     )
-    return _compare(seconds, rounds, "token")
+    return run
 
 
-def plain_loop(rounds):
-    def seconds(with_plugin):
-        stamps = []
+def plain_loop(tick):
+    """As `trainer-plugins run` sets it up."""
+
+    def run(with_plugin):
         with Patches() as patches:
             protect(patches, DevicePlacementConfig() if with_plugin else None, simulate=False)
             optimizer = torch.optim.AdamW(model.parameters())
-            for _ in range(STEPS + 2):
+            for _ in range(STEPS):
                 model(**{name: ids[None].cuda() for name, ids in ROW.items()})["loss"].backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                stamps.append(time.process_time())
-        return _fastest(stamps)
+                tick()
 
     model = _own()
-    return _compare(seconds, rounds)
+    return run
+
+
+def _benchmark(scenario, rounds):
+    yield lockstep.compare(scenario, rounds)
+
+
+_SCENARIOS = stock, own_mlps, own_transformer, unconfined, generate, plain_loop
+BENCHMARKS = {scenario.__name__: functools.partial(_benchmark, scenario) for scenario in _SCENARIOS}

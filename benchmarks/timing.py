@@ -2,14 +2,14 @@ import math
 import statistics
 
 
-def _call(function):
+def with_room(function):
     return function()
 
 
 # CPython allocates its stack in 16 KiB chunks, and maps and unmaps one each time a call crosses
 # their border. Where that border falls is luck, and worth 10% of a small step either way. One huge
 # frame gets a chunk with room for all that follow it.
-_call.__code__ = _call.__code__.replace(co_stacksize=2**17)
+with_room.__code__ = with_room.__code__.replace(co_stacksize=2**17)
 
 
 def interleave(contenders, rounds):
@@ -17,7 +17,7 @@ def interleave(contenders, rounds):
     times = [[] for _ in contenders]
     for number in range(rounds + 1):
         for index in range(len(contenders))[:: 1 if number % 2 else -1]:
-            times[index].append(_call(contenders[index]))
+            times[index].append(with_room(contenders[index]))
     return [series[1:] for series in times]
 
 
