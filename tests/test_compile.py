@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.comptime import comptime
 from torch._dynamo.utils import counters
 
 import kit
@@ -52,6 +53,53 @@ def test_a_mismatch_in_a_compiled_model_is_repaired_without_recompiling(device):
     assert (finding.count, finding.file) == (5, Scaled.forward.__code__.co_filename)
     assert 0 < graphs[2] == graphs[5]
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(Repairer.run)
+
+
+def test_a_mismatch_in_the_loop_over_layers_is_repaired(device):
+    def build_with_own_mlps(device, callbacks):
+        trainer = build(device, callbacks, max_steps=2)
+        (layer,) = trainer.model.model.layers
+        layer.mlp = Scaled(layer.mlp)
+        return trainer
+
+    (finding,) = kit.assert_repaired(build_with_own_mlps, device, fails_with="(?i)device")
+    assert (finding.count, finding.file) == (2, Scaled.forward.__code__.co_filename)
+
+
+traces = []
+
+
+def count_a_trace(context):
+    traces.append(None)
+
+
+class Counted(Scaled):
+    def forward(self, x):
+        x = self.inner(x)
+        comptime(count_a_trace)
+        return x * self.scale
+
+
+def test_the_frames_around_a_mismatch_do_not_each_trace_the_model(device):
+    traces.clear()
+    kit.trained(build(device, [DevicePlacementCallback()], Counted, max_steps=1))
+    assert len(traces) <= 3  # from the outermost frame, and twice as a frame of its own
+
+
+def test_a_refused_full_graph_leaves_no_break_for_the_next(device):
+    def outer(a, b):
+        return inner(a + 1, b)
+
+    def inner(a, b):
+        return a * b
+
+    torch._dynamo.reset()
+    compiled = torch.compile(outer, backend="eager", fullgraph=True)
+    ones = torch.ones(2, device=device)
+    with kit.repairing(device):
+        with pytest.raises(Exception, match="different devices"):
+            compiled(ones, torch.ones(2))
+        assert compiled(ones, ones).tolist() == [2, 2]
 
 
 class Average(torch.nn.BatchNorm1d):

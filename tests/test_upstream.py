@@ -75,6 +75,7 @@ def test_torchs_private_names_exist():
     )
     assert all(name in sources for name in (*compat.FSDP_MARKS, *compat.WRAPPED_CHILDREN[1:]))
     assert compat.is_coalescing() is False
+    assert compat.traced_stack() == []
 
 
 def test_private_names_are_used_nowhere_else():

@@ -4,6 +4,7 @@ Each is a plain alias, an `attrgetter` or an attribute's name, so using one adds
 tests/test_upstream.py tries them all, and finds any private name that is used elsewhere.
 """
 
+import importlib
 from operator import attrgetter
 from typing import Any
 
@@ -61,6 +62,19 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
 CONVERT_TENSORS = (torch.nn.Module, "_apply")
 SWAP_TENSOR = (_torch.nn.utils._named_member_accessor, "swap_tensor")
+
+# Dynamo
+traced_stack = _torch._guards.TracingContext.extract_stack
+
+
+def never_compile_alone(function: Any) -> None:
+    """Dynamo may still trace `function` as a part of its caller."""
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+
+
+def is_tracing_a_full_graph() -> bool:
+    return bool(_torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+
 
 # Collectives. A build without torch.distributed has none.
 functional_collectives = _torch.ops._c10d_functional

@@ -1,11 +1,18 @@
 """Under torch.compile: break the graph at a mismatch only, and repair that operation eagerly."""
 
 import inspect
+import itertools
+import os
 from typing import Any
 
 import torch
 
-from ..._torch_compat import pack_padded_sequence
+from ..._torch_compat import (
+    MODULE_CALL,
+    is_tracing_a_full_graph,
+    pack_padded_sequence,
+    traced_stack,
+)
 from ..call import Call
 from ..home import Home
 from ..operations import plan_operation
@@ -18,20 +25,46 @@ _WHY = (
 )
 _takes_reason = "reason" in inspect.signature(torch.compiler.disable).parameters
 _NEED_THE_HOST = (pack_padded_sequence, torch.tensor_split, torch.Tensor.tensor_split)
+_GO_BETWEENS = (os.path.dirname(__file__), MODULE_CALL.co_filename)
+
+
+# Dynamo resumes only in the frame that it is compiling. At a break in a callee it compiles each
+# frame on the way down in turn, and each would trace the model anew as far as the mismatch.
+way_to_the_mismatch: list[tuple[Any, ...]] = []
 
 
 def trace(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    devices = [
-        item.device
-        for value in (*args, *kwargs.values())
-        for item in (value if isinstance(value, (list, tuple)) else (value,))
-        if isinstance(item, torch.Tensor)
-    ]
-    if any(device != devices[0] for device in devices) or func in _NEED_THE_HOST:
+    # Dynamo interprets this function for each operation of the model, so it is kept flat.
+    device, is_suspect = None, func in _NEED_THE_HOST
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, torch.Tensor):
+                if device is None:
+                    device = item.device
+                elif item.device != device:
+                    is_suspect = True
+    if is_suspect:
         keywords = tuple((name, _outline(value)) for name, value in kwargs.items())
-        if _is_refused(func, _outline(args), keywords):
-            return repair_eagerly(repairer, func, args, kwargs)
+        is_suspect = _is_refused(func, _outline(args), keywords)
+    if is_suspect or _must_break_later():
+        return repair_eagerly(repairer, func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def _traced_calls() -> list[tuple[Any, ...]]:
+    """Each line on Dynamo's stack with the function that it calls, from the compiled frame down."""
+    stack = (frame for frame in traced_stack() if not frame.filename.startswith(_GO_BETWEENS))
+    return [(a.filename, a.lineno, b.filename, b.name) for a, b in itertools.pairwise(stack)]
+
+
+@torch.compiler.assume_constant_result
+def _must_break_later() -> bool:
+    """Whether the compiled frame is in a call that ends in the mismatch. It can break there now."""
+    calls = _traced_calls() if way_to_the_mismatch else None
+    if not calls or calls[0] not in way_to_the_mismatch:
+        return False
+    del way_to_the_mismatch[: way_to_the_mismatch.index(calls[0])]
+    return True
 
 
 def _outline(value: Any) -> Any:
@@ -57,7 +90,10 @@ def _stand_in(outline: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _is_refused(func: Any, args: Any, keywords: Any) -> bool:
     call = Call(func, _stand_in(args), {name: _stand_in(value) for name, value in keywords})
-    return plan_operation(call, Home(torch.device("cpu"), 0)) is not None
+    if plan_operation(call, Home(torch.device("cpu"), 0)) is None:
+        return False
+    way_to_the_mismatch[:] = [] if is_tracing_a_full_graph() else _traced_calls()
+    return True
 
 
 @torch.compiler.disable(**{"reason": _WHY} if _takes_reason else {})

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._base.frames import STOCK, package_of
-from ..._torch_compat import mode_at, mode_count, pop_mode, push_mode
+from ..._torch_compat import mode_at, mode_count, never_compile_alone, pop_mode, push_mode
 from .. import rules
 from ..call import Call
 from ..collectives import COLLECTIVES
@@ -50,13 +51,13 @@ class RepairMode(TorchFunctionMode):
         if is_tracing():
             return trace(self.repairer, func, args, kwargs or {})
         if self.probe is not None:
-            self._look_for_user_code(self.probe)
+            _eagerly(self._look_for_user_code, self.probe)
         elif self.look_around is not None:
             self._calls += 1
             if self._calls % _LOOK_EVERY == 0:
-                self.look_around()
+                _eagerly(self.look_around)
         if self.repairer.receiving:
-            self.repairer.receiving.deliver_to(Call(func, args, kwargs or {}))
+            _eagerly(self.repairer.receiving.deliver_to, Call(func, args, kwargs or {}))
         is_suspect = getattr(func, "__name__", "") in _ALWAYS_EXAMINED or func in COLLECTIVES
         if kwargs:
             is_suspect = is_suspect or "generator" in kwargs
@@ -71,7 +72,6 @@ class RepairMode(TorchFunctionMode):
                     elif item.device != device:
                         is_suspect = True
         if is_suspect and not is_compiling():
-            # After a graph break this frame runs eagerly, and Dynamo would compile its callees.
             return repair_eagerly(self.repairer, func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -85,6 +85,16 @@ class RepairMode(TorchFunctionMode):
                 self.user_calls += 1
                 return
             frame = frame.f_back
+
+
+# After a graph break, Dynamo compiles whatever the eager code calls. It would reuse the mode's
+# answer to `x.shape` for `x.device`, since its guards cannot tell those two functions apart.
+never_compile_alone(RepairMode.__torch_function__)
+
+
+@torch.compiler.disable
+def _eagerly(function: Callable[..., None], *args: Any) -> None:
+    function(*args)
 
 
 Position = tuple[RepairMode | None, int]

@@ -25,7 +25,7 @@ from ..repairer import Repairer
 from . import trust
 from .backward import HOOK_REGISTRATIONS, UserFunctions, has_user_hooks, notice_module_hook
 from .bypass import Bypasses, rebind_in_replica
-from .compiled import is_compiling, is_tracing
+from .compiled import is_compiling, is_tracing, way_to_the_mismatch
 from .expose import expose_to_modes
 from .mode import RepairMode, active_mode, run_under, swap_mode
 from .stepping import run_step
@@ -61,6 +61,7 @@ class Watch:
         _watches.append(self)
         self._exits.callback(_watches.remove, self)
         self._exits.callback(self._bypasses.remove)
+        self._exits.callback(way_to_the_mismatch.clear)
         self._exits.callback(swap_mode, *swap_mode(self.mode))
         return self
 

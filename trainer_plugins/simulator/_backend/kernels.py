@@ -221,6 +221,8 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
 
 def register_kernels(special: dict[str, Callable[..., Any]]) -> None:
     """`special` holds the operators for which the CPU's kernel will not do."""
+    for kernel in (run_on_host, _fallback, _copy_from, _to_copy, *special.values()):
+        private.hide_from_dynamo(kernel)
     for host_key, names in _METADATA.items():
         key = host_key.replace("CPU", "PrivateUse1")
         keys = private.key_set(host_key)

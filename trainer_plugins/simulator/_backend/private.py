@@ -70,6 +70,13 @@ def register_backend(module: Any) -> None:
     wrap_backward(Patches(), _run_backward)
 
 
+def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo compiles all Python that eager code calls, even a kernel."""
+    frames = _C._dynamo.eval_frame
+    skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(getattr(kernel, "func", kernel).__code__, skip_all)
+
+
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
