@@ -13,6 +13,7 @@ BENCHMARKS = {
     "layers": training.user_layers,
     "place": batches.place_batches,
     "repair": training.repaired_step,
+    "compile": training.compiled,
     "memory": training.memory,
     "simulator": simulator.step,
     "shrink": simulator.shrink,
@@ -23,7 +24,7 @@ if host.IS_POSSIBLE:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}")
-parser.add_argument("--rounds", type=int, default=40, help="interleaved rounds (default: 40)")
+parser.add_argument("--rounds", type=int, default=10, help="interleaved rounds (default: 10)")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"no benchmark named {', '.join(unknown)}")

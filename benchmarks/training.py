@@ -1,6 +1,7 @@
 """What the plugin adds to a training step."""
 
 import contextlib
+import functools
 import gc
 import io
 import itertools
@@ -135,6 +136,35 @@ def repaired_step(rounds):
         yield f"{ratio(repaired, fixed)} of {by_hand}, on {trainer.args.device}"
         if not torch.cuda.is_available():
             yield f"copies in a run: {copies[False]} repaired, {copies[True]} fixed by hand"
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, inner, device):
+        super().__init__()
+        self.inner, self.scale = inner, torch.ones(64, device=device)
+
+    def forward(self, x):
+        return self.inner(x) * self.scale
+
+
+def compiled(rounds):
+    """The first step of a compiled model, with a mismatch after its last layer."""
+
+    def first_step(is_fixed, with_plugin):
+        torch.compiler.reset()
+        trainer = _trainer(model := _llama(4), steps=1)
+        model.model.norm = Scaled(model.model.norm, trainer.args.device if is_fixed else "cpu")
+        model.compile(backend="eager")  # the time is Dynamo's alone
+        started = time.process_time()
+        _train(trainer, lambda step: None, with_plugin)
+        return time.process_time() - started
+
+    with _accelerator():
+        cases = (False, True), (True, True), (True, False)
+        contenders = [functools.partial(first_step, *case) for case in cases]
+        repaired, healthy, alone = interleave(contenders, rounds)
+    yield f"with a mismatch: {ratio(repaired, alone)} of {duration(alone)} fixed, with no plugin"
+    yield f"with none: {ratio(healthy, alone)}"
 
 
 class Table(torch.nn.Embedding):

@@ -117,13 +117,47 @@ def calls_in_a_steady_step(trainer):
     return len(calls)
 
 
-@pytest.mark.parametrize(("name", "checkpointing"), [("trainer", False), ("sft", True)])
-def test_calls_into_the_package_are_few_and_independent_of_depth(name, checkpointing, device):
+class OwnMLP(nn.Module):
+    def __init__(self, stock):
+        super().__init__()
+        self.up, self.down = stock.up_proj, stock.down_proj
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+class OwnModel(nn.Module):
+    def __init__(self, stock):
+        super().__init__()
+        self.embed = stock.model.embed_tokens
+        self.mlps = nn.ModuleList(OwnMLP(layer.mlp) for layer in stock.model.layers)
+
+    def forward(self, input_ids, **unused):
+        x = self.embed(input_ids)
+        for mlp in self.mlps:
+            x = x + mlp(x)
+        return {"loss": x.square().mean()}
+
+
+def with_own_mlps(model):
+    for layer in model.model.layers:
+        layer.mlp = OwnMLP(layer.mlp)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "options"),
+    [
+        ("trainer", lambda model: model, {}),
+        ("sft", lambda model: model, {"gradient_checkpointing": True}),
+        ("trainer", with_own_mlps, {"gradient_checkpointing": True}),
+        ("trainer", OwnModel, {"bf16": True}),
+    ],
+    ids=["stock", "sft", "own_mlps", "own_model"],
+)
+def test_calls_into_the_package_are_few_and_independent_of_depth(name, change, options, device):
     def calls(layers):
-        settings = {
-            "model": kit.llama(num_hidden_layers=layers),
-            "gradient_checkpointing": checkpointing,
-        }
+        settings = {"model": change(kit.llama(num_hidden_layers=layers)), **options}
         build = BUILDERS.get(
             name, lambda d, callbacks, **c: kit.trainer(d, callbacks=callbacks, **c)
         )

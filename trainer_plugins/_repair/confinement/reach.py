@@ -29,6 +29,15 @@ _MOST_SLOTS = 20_000  # past which following them would cost more than watching
 _device_of = attrgetter("device")
 
 
+def _only_wraps(function: Any) -> bool:
+    """A library's decorator, such as no_grad(), or accelerate's for mixed precision. No cache."""
+    if not hasattr(function, "__wrapped__"):
+        return False
+    if inspect.isfunction(function):
+        return package_of(function.__code__.co_filename) in STOCK
+    return type(function).__module__.startswith("accelerate.")
+
+
 class Reach:
     """Raises `Unconfined`. `functions` are the user's hooks and the like in `modules`.
 
@@ -93,11 +102,11 @@ class Reach:
             self._admit_function(value)
 
     def _admit_function(self, function: Any) -> None:
+        if _only_wraps(function):
+            self._admit(function.__wrapped__)
+            return
         if not inspect.isfunction(function):
             raise Unconfined(f"calls {type(function).__name__} {getattr(function, '__name__', '')}")
-        if hasattr(function, "__wrapped__") and package_of(function.__code__.co_filename) in STOCK:
-            self._admit(function.__wrapped__)  # under a decorator such as no_grad()
-            return
         reading = Reading(function)
         self.codes.update(codes_in(function.__code__))
         self._names |= reading.attributes

@@ -1,5 +1,6 @@
 """Which modules can run unwatched: library or confined code, seen to run clean on such inputs."""
 
+import gc
 import weakref
 from collections.abc import Mapping
 from itertools import chain, compress, islice, repeat, starmap
@@ -132,7 +133,7 @@ class Fingerprint:
         self._children = [
             children_of(p) for p in parts if children_of(p) or isinstance(p, _CONTAINERS)
         ]
-        self._known_children = list(map(dict.copy, self._children))
+        self._known_children = gc.get_referents(*self._children)  # their values, in one C call
         self._known_shape = self._shape(module)
 
         self._classes = list(set(map(type, parts)))
@@ -157,7 +158,8 @@ class Fingerprint:
             if list(map(len, self._hooks)) != self._hook_counts:
                 return True
             self._next_hook_id = RemovableHandle.next_id
-        if self._children != self._known_children or self._shape(module) != self._known_shape:
+        children = gc.get_referents(*self._children)
+        if children != self._known_children or self._shape(module) != self._known_shape:
             return True
         functions = self._functions()
         if functions != self._known_functions:
