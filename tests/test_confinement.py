@@ -39,6 +39,11 @@ def with_a_default(x, factor=HOST):
     return x * factor
 
 
+@functools.wraps(F.softsign)
+def posing(x):
+    return x * HOST
+
+
 @torch.no_grad()
 def detached(x):
     return x + 1
@@ -71,6 +76,7 @@ class Layer(nn.Module):
         self.plain, self.listed = ramp(device), [ramp(device)]
         self.settings, self.place = Settings(table=ramp(device), rate=2.0), "cpu"
         self.inner.note = ramp(device)
+        self.masks = nn.Transformer(custom_encoder=nn.Identity(), custom_decoder=nn.Identity())
 
     def forward(self, x):
         x = self.inner(x)
@@ -100,6 +106,7 @@ CONFINED = {
     "methods": lambda m, x: m.helper(x) + m.both + m.inner.weight[0],
     "functions": lambda m, x: doubled(x) + detached(x),
     "factories": lambda m, x: x * torch.ones(WIDTH, device=x.device) + x.new_ones(WIDTH),
+    "likes": lambda m, x: x * torch.ones_like(x) + torch.zeros_like(x, dtype=x.dtype),
     "casts": lambda m, x: x.to(torch.float64).to(m.dtype).to(x.device).type_as(x),
     "local_names": like_x,
     "branch_on_data": lambda m, x: x if x.sum() > 0 else x * m.settings.rate,
@@ -141,6 +148,9 @@ UNCONFINED = {
     "named_device": lambda m, x: x * torch.ones_like(x, device="cpu"),
     "device_in_a_mapping": lambda m, x: x * x.new_ones(WIDTH, **{"device": "cpu"}),
     "device_in_an_attribute": lambda m, x: x * x.to(m.place),
+    "type_by_keyword": lambda m, x: x * x.type(dtype="torch.FloatTensor"),
+    "alias_of_a_method": lambda m, x: x * [x.new_ones][0](WIDTH, **{"device": "cpu"}),
+    "alias_of_a_like": lambda m, x: x * [torch.ones_like][0](x, **{"device": "cpu"}),
     "cpu": lambda m, x: x * x.cpu(),
     "cpu_by_name": lambda m, x: x * getattr(x, m.place)(),
     "like_a_global": lambda m, x: x * x.type_as(HOST),
@@ -151,6 +161,8 @@ UNCONFINED = {
     "default_field": lambda m, x: x * OutputWithADefault().extra,
     "partial": functools.partial(lambda factor, m, x: x * factor, HOST),
     "closure": times(HOST),
+    "static_method": lambda m, x: x * m.masks.generate_square_subsequent_mask(WIDTH)[-1].exp(),
+    "named_as_a_librarys": lambda m, x: posing(x),
     "new_module": lambda m, x: nn.LayerNorm(WIDTH)(x),
     "evaluated_text": lambda m, x: x * eval("HOST"),
     "import": imports,
@@ -220,6 +232,14 @@ CHANGES = {
     "method": (
         lambda m, x: m.helper(x),
         lambda m, put: put(Layer, "helper", UNCONFINED["cpu"]),
+    ),
+    "of_a_tensor": (
+        lambda m, x: x * getattr(m.gain, "late", 1),
+        lambda m, put: put(m.gain, "late", ramp(), raising=False),
+    ),
+    "reloaded_code": (
+        lambda m, x: doubled(x),
+        lambda m, put: put(doubled, "__code__", posing.__code__),
     ),
     "library_function": (
         lambda m, x: F.softsign(x),

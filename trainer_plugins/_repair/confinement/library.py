@@ -3,6 +3,7 @@
 import builtins
 import dataclasses
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,17 +33,34 @@ def keeps_the_device(function: Any) -> bool:
         return True
     if isinstance(function, type) and (issubclass(function, Exception) or _only_holds(function)):
         return True
-    if getattr(function, "__module__", None) in _MODULES:
+    if getattr(function, "__module__", None) in _MODULES and is_stock(function):
         return True
-    schemas = _schemas(function)
+    return follows_its_input(function) and not is_factory(function)
+
+
+def follows_its_input(function: Any) -> bool:
+    """Whether it is an operator that keeps the device, unless it is given a `device=`."""
+    schemas = _schemas(_real(function))
     return bool(schemas) and all(map(_has_a_tensor_input, schemas))
 
 
 def is_factory(function: Any) -> bool:
     """Whether it makes a tensor on the device that its `device=` names."""
-    function = inspect.unwrap(function) if is_stock(function) else function  # the simulator's
+    function = _real(function)
     names = (argument.name for schema in _schemas(function) for argument in schema.arguments)
     return "device" in names or any(function is getattr(torch, name) for name in _FROM_DATA)
+
+
+def static_methods(classes: Iterable[type]) -> set[str]:
+    """Those of libraries, which have no module's device to go by: nn.Transformer's mask, say."""
+    bases = filter(is_stock_class, {base for cls in classes for base in cls.__mro__[:-1]})
+    members = (member for base in bases for member in vars(base).items())
+    return {name for name, member in members if isinstance(member, staticmethod | classmethod)}
+
+
+def _real(function: Any) -> Any:
+    """The simulator wraps torch's factories."""
+    return inspect.unwrap(function) if is_stock(function) else function
 
 
 def _only_holds(cls: type) -> bool:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Iterable
-from itertools import starmap
+from itertools import chain, starmap
 from operator import attrgetter, getitem, is_
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -27,6 +27,7 @@ _IDLE = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__repla
 _IDLE |= {"__dict__", "__weakref__", "__setstate__", "__getstate__"}
 _MOST_SLOTS = 20_000  # past which following them would cost more than watching
 _device_of = attrgetter("device")
+_parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # a reload replaces them
 
 
 def _only_wraps(function: Any) -> bool:
@@ -50,6 +51,7 @@ class Reach:
         self._names, self._holders = {"forward"}, list[Any]()
         self._slots: dict[tuple[int, Any], Slot] = {}
         self._growing: list[Any] = []  # whatever could gain a member that we would have to follow
+        self._functions: list[Any] = []
         for module in modules:
             self._holders.append(vars(module))
             if not is_stock_class(type(module)):
@@ -58,6 +60,8 @@ class Reach:
         for function in functions:
             self._admit(function)
         self._follow_attributes()
+        if static := self._names & library.static_methods(set(map(type, modules))):
+            raise Unconfined(f"calls {min(static)}")
         self._remember()
 
     def _follow_attributes(self) -> None:
@@ -82,10 +86,13 @@ class Reach:
         self._admit(value)
 
     def _admit(self, value: Any) -> None:
-        if isinstance(value, (*_PLAIN, Tensor)) or id(value) in self._seen:
+        if isinstance(value, _PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, tuple | list) and is_stock_class(type(value)):
+        if isinstance(value, Tensor):
+            self._holders.append(vars(value))
+            self._growing.append(vars(value))
+        elif isinstance(value, tuple | list) and is_stock_class(type(value)):
             self._growing.append(value)
             for index in range(len(value)):
                 self._follow(Slot(value, index))
@@ -108,6 +115,7 @@ class Reach:
         if not inspect.isfunction(function):
             raise Unconfined(f"calls {type(function).__name__} {getattr(function, '__name__', '')}")
         reading = Reading(function)
+        self._functions.append(function)
         self.codes.update(codes_in(function.__code__))
         self._names |= reading.attributes
         self._slots |= {(id(slot.holder), slot.key): slot for slot in reading.slots}
@@ -150,16 +158,19 @@ class Reach:
         self._tensors = [slot for slot, value in pairs if isinstance(value, Tensor)]
         self._places = [slot for slot, value in pairs if isinstance(value, torch.device)]
         self._objects = [slot for slot, value in pairs if not isinstance(value, (*_PLAIN, Tensor))]
-        self._known_objects = list(starmap(getitem, self._objects))
+        self._known_objects = list(self._current_objects())
         self._known = self._state()
         del self._seen, self._slots, self._holders
+
+    def _current_objects(self) -> Iterable[Any]:
+        return chain(starmap(getitem, self._objects), *map(_parts_of, self._functions))
 
     def _state(self) -> tuple[list[Any], ...]:
         return list(map(type, starmap(getitem, self._all))), list(map(len, self._growing))
 
     def has_changed(self) -> bool:
         try:
-            objects = starmap(getitem, self._objects)
+            objects = self._current_objects()
             return self._state() != self._known or not all(map(is_, objects, self._known_objects))
         except (LookupError, ValueError):  # something has been deleted
             return True

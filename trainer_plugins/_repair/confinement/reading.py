@@ -14,8 +14,11 @@ from .. import rules
 from . import Unconfined, library
 from .source import codes_in, definition_of
 
-_LEAVING = {"cpu", "cuda", "xpu", "mps", "npu", "to", "type", "to_empty", "pin_memory"}
-_LEAVING |= {"storage", "untyped_storage", *rules.HOST_ARGUMENTS}
+# These can take a device, so confined code may only call them where we see the arguments.
+_MOVING_METHODS = {"to", "type"}
+_MAKING_METHODS = {name for name in dir(torch.Tensor) if name.startswith("new")}
+_LEAVING = {"cpu", "cuda", "xpu", "mps", "npu", "to_empty", "pin_memory", "storage"}
+_LEAVING |= {"untyped_storage", *_MOVING_METHODS, *_MAKING_METHODS, *rules.HOST_ARGUMENTS}
 _UNREAD = (ast.Import, ast.ImportFrom, ast.ClassDef, ast.Match, ast.Global, ast.Nonlocal)
 
 
@@ -81,18 +84,22 @@ class Reading(ast.NodeVisitor):
         name = getattr(function, "__name__", method)
         if "device" in keywords and not self._is_a_place(keywords["device"], "device"):
             raise Unconfined(f"{name}() gets a device that is not a tensor's")
-        if None in keywords and (name.startswith("new") or name.endswith("_like")):
+        is_a_maker = library.is_factory(function) or method in _MAKING_METHODS
+        if None in keywords and (is_a_maker or method in _MOVING_METHODS):
             raise Unconfined(f"{name}() may get a device from **")
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-        if method in ("to", "type") and isinstance(node.func, ast.Attribute):
-            if None in keywords or not all(self._is_a_place(part) for part in node.args):
+        if method in _MOVING_METHODS | _MAKING_METHODS and isinstance(node.func, ast.Attribute):
+            # Even as `dtype=`, type() takes "torch.FloatTensor", which is on the host.
+            places = node.args if method == "to" else arguments if method == "type" else ()
+            if not all(map(self._is_a_place, places)):
                 raise Unconfined(f".{method}() gets what is neither a tensor's device nor a dtype")
+            self.attributes.add(method)  # the user's class may have one of that name
             arguments.append(node.func.value)
         elif function is isinstance:
             del arguments[1:]
         elif function is getattr and isinstance(attribute := [*node.args, None][1], ast.Constant):
             self._notice_attribute(str(attribute.value))
-        elif not ("device" in keywords and library.is_factory(function)):
+        elif not (is_a_maker and ("device" in keywords or library.follows_its_input(function))):
             arguments.append(node.func)
         for argument in arguments:
             self.visit(argument)
