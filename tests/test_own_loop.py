@@ -81,7 +81,14 @@ def step_hook(model, optimizer):
     optimizer.register_step_post_hook(decay)
 
 
-@pytest.mark.parametrize("late", [host_attribute, host_state, step_hook])
+def hook_and_another_model(model, optimizer):
+    model[1].register_forward_hook(lambda module, args, x: x * torch.linspace(1, 2, WIDTH))
+    another = nn.Sequential(nn.Tanh())
+    for _ in range(200):  # until it has been found
+        another(model[0].inner.bias)
+
+
+@pytest.mark.parametrize("late", [host_attribute, host_state, step_hook, hook_and_another_model])
 def test_a_late_change_is_repaired(late, device, capsys):
     with pytest.raises(RuntimeError, match="device"):
         train(device, late)

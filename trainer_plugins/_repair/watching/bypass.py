@@ -35,6 +35,7 @@ class Bypasses:
     def install(self, roots: Iterable[nn.Module]) -> None:
         """Bypass the largest subtrees of `roots` that hold only library code and confined code."""
         visited: set[nn.Module] = set()
+        added: set[nn.Module] = set()
         is_stock = functools.cache(trust.is_stock_itself)
         pending = [(root, False) for root in roots][::-1]
         while pending:
@@ -47,12 +48,20 @@ class Bypasses:
             # `model.forward(...)` directly. A bypass on each layer would cost a call for each.
             if is_inside_bypass and (isinstance(module, _LISTS) or not _has_layers(module)):
                 continue
-            if children_of(module) and not isinstance(module, _LISTS):
-                is_inside_bypass |= self._try(module, [*filterfalse(is_stock, module.modules())])
+            is_candidate = children_of(module) and not isinstance(module, _LISTS)
+            if is_candidate and self._try(module, [*filterfalse(is_stock, module.modules())]):
+                added.add(module)
+                is_inside_bypass = True
             if not _is_compiled(module):
                 pending += [(child, is_inside_bypass) for child in module.children()][::-1]
-        for module in self._patches:  # adding a bypass is itself a change
-            if isinstance(bypass := vars(module).get(COMPILED_CALL), Bypass):
+        if added:
+            self._renew_fingerprints_around(added)
+
+    def _renew_fingerprints_around(self, added: set[nn.Module]) -> None:
+        """Adding a bypass is itself a change. Any other fingerprint may have a real one to show."""
+        for module in self._patches:
+            bypass = vars(module).get(COMPILED_CALL)
+            if isinstance(bypass, Bypass) and not added.isdisjoint(module.modules()):
                 bypass.fingerprint = trust.Fingerprint(module)
 
     def _try(self, module: nn.Module, own_parts: list[nn.Module]) -> bool:
