@@ -6,7 +6,6 @@ import itertools
 import os
 import tempfile
 
-import peft
 import torch
 import transformers
 
@@ -25,6 +24,8 @@ _output = tempfile.TemporaryDirectory()
 
 
 def _llama(change=lambda model: model):
+    import peft  # which the benchmarks on the CPU do not need
+
     config = transformers.LlamaConfig(**SIZES, vocab_size=128256)
     with torch.device("cuda"):
         model = change(transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16"))
@@ -47,9 +48,11 @@ def _trainer(model, **settings):
 
 def _train(trainer, with_plugin):
     trainer.optimizer = trainer.lr_scheduler = None
-    with attach(trainer) if with_plugin else contextlib.nullcontext():
-        trainer.train()
-    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    try:
+        with attach(trainer) if with_plugin else contextlib.nullcontext():
+            trainer.train()
+    finally:
+        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
 
 
 def _steps(trainer, tick):
@@ -92,7 +95,6 @@ def generate(tick):
         with Patches() as patches, contextlib.suppress(Enough):
             patches.set(transformers.GenerationMixin, "_has_unfinished_sequences", goes_on)
             _train(trainer, with_plugin)
-        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1}, "a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")

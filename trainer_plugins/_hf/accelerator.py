@@ -15,7 +15,6 @@ from .._repair.collectives import has_one_backend_for_all
 from .._repair.explain import explain_collective
 from .._repair.fixes.proposals import UsersLine
 from .._repair.repairer import Repairer
-from .._repair.watching.compiled import is_tracing
 from .._repair.watching.mode import swap_mode
 from .._repair.watching.stepping import run_step
 
@@ -74,7 +73,6 @@ def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], 
 
 
 def step_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    has_closure = any((*args, *kwargs.values()))  # which is the user's code
-    if is_tracing() or has_closure or not wrapper.gradient_state.sync_gradients:
+    if not wrapper.gradient_state.sync_gradients:
         return original(wrapper, *args, **kwargs)
-    return run_step(wrapper.optimizer, functools.partial(original, wrapper, *args, **kwargs))
+    return run_step(wrapper.optimizer, functools.partial(original, wrapper), *args, **kwargs)

@@ -139,8 +139,7 @@ class Bypass:
         if mode is None:
             return call(*args, **kwargs)
         try:
-            original = module if self.original is None else self.original
-            if (layout := self._layout(original)) is None:
+            if (layout := self._layout(module)) is None:
                 return self._call_after_change(mode, call, args, kwargs)
             signature = trust.signature(module, layout, args, kwargs)
             verdict = self.verdicts.get((signature, self.reach is None))
@@ -150,8 +149,9 @@ class Bypass:
         finally:
             swap_mode(mode, position)
 
-    def _layout(self, original: nn.Module) -> trust.Layout | None:
+    def _layout(self, module: nn.Module) -> trust.Layout | None:
         """None if other code may run in the subtree now."""
+        original = module if self.original is None else self.original
         if self.fingerprint is None or self.fingerprint.has_changed(original):
             return None
         layout = self.fingerprint.layout(original)
@@ -187,7 +187,7 @@ class Bypass:
             result = run_under(mode, call, *args, **kwargs)
         finally:
             mode.probe = outer
-        if self._layout(module if self.original is None else self.original) == signature.layout:
+        if self._layout(module) == signature.layout:
             is_clean = is_possible and before == (mode.repairer.interventions, mode.user_calls)
             self.verdicts[key] = is_clean
             if not is_clean and self.original is None:

@@ -8,21 +8,24 @@ from typing import Any
 
 from ..._base.frames import is_stock, is_stock_class
 from ..._torch_compat import GLOBAL_STEP_HOOKS, STEP_HOOKS
+from .compiled import is_tracing
 from .mode import run_under, swap_mode
 
 _clean_signatures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def run_step(optimizer: Any, step: Callable[[], Any]) -> Any:
+def run_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Unwatched, if a step of library code alone has run clean on the same devices."""
+    if is_tracing() or any((*args, *kwargs.values())):  # a closure is the user's code
+        return step(*args, **kwargs)
     mode, position = swap_mode(None)
     if mode is None:
-        return step()
+        return step(*args, **kwargs)
     try:
         signature, before = _signature(optimizer), mode.repairer.interventions
         if _clean_signatures.get(optimizer) == signature:
-            return step()
-        result = run_under(mode, step)
+            return step(*args, **kwargs)
+        result = run_under(mode, step, *args, **kwargs)
         functions = optimizer.step, *signature[0]
         is_library_code = is_stock_class(type(optimizer)) and all(map(is_stock, functions))
         if is_library_code and before == mode.repairer.interventions:

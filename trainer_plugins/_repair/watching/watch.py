@@ -149,9 +149,7 @@ def _before_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_tracing() or any((*args, *kwargs.values())):  # a closure is the user's code
-        return original(optimizer, *args, **kwargs)
-    return run_step(optimizer, functools.partial(original, optimizer, *args, **kwargs))
+    return run_step(optimizer, functools.partial(original, optimizer), *args, **kwargs)
 
 
 def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
