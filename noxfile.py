@@ -65,6 +65,8 @@ def stack(session, name):
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",  # old transformers cannot resume without
     }
     tests = WITHOUT_LLAMA if name == "trl-0.2.1" else INTEGRATION_TESTS
+    if any(argument.startswith("tests/") for argument in session.posargs):
+        tests = []
     session.run(
         sys.executable, "-m", "pytest", "-q", *plugins, *tests, *session.posargs, env=environment
     )

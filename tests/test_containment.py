@@ -157,7 +157,6 @@ def test_nothing_is_uploaded_by_any_route(job, monkeypatch):
         assert hub.create_repo("me/model").repo_id == "me/model"
         hub.upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id="me/model")
         hub.HfApi().upload_folder(folder_path=".", repo_id="me/model", run_as_future=True).result()
-        hub.HfApi().delete_repo("me/model")
         datasets.Dataset.from_dict({"a": [1]}).push_to_hub("me/data")
         kit.llama().save_pretrained("model", push_to_hub=True)
         kit.llama().config.save_pretrained("model", push_to_hub=True)

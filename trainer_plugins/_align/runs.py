@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base import ranks, stand_ins
+from .._base.accelerators import hide_other_accelerators
 from .._base.patching import Patches
 from .._base.upstream import GPU_COUNT
 from .._launch.coverage import CoverageLog
@@ -36,6 +37,7 @@ class ParallelRun:
     def __call__(self, directory: Path) -> None:
         with Patches() as patches:
             if self.on_cpu:
+                hide_other_accelerators(patches)
                 patches.set_environment("CUDA_VISIBLE_DEVICES", "")
                 patches.set_environment("ACCELERATE_USE_CPU", "true")
             self._prepare(patches, directory, ranks.rank())

@@ -10,10 +10,13 @@ import threading
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .instances import Around, Layer, add_layer, remove_layer
 from .weak import weak
+
+if TYPE_CHECKING:
+    from _typeshed.importlib import MetaPathFinderProtocol
 
 Entered = TypeVar("Entered")
 
@@ -84,6 +87,11 @@ class Patches:
             add_layer(owner, name, layer := Layer(around))
             self.on_undo(remove_layer, weak(owner), name, layer)
 
+    def add_finder(self, finder: "MetaPathFinderProtocol") -> None:
+        """Let `finder` see each import first."""
+        sys.meta_path.insert(0, finder)
+        self.on_undo(sys.meta_path.remove, finder)
+
     def when_imported(self, name: str, action: Callable[[Any], object]) -> None:
         """Call `action(module)` now, or once the script imports it.
 
@@ -92,17 +100,14 @@ class Patches:
         if name in sys.modules:
             action(sys.modules[name])
         else:
-            hook: Any = _ImportHook(name, action)
-            sys.meta_path.insert(0, hook)
-            self.on_undo(sys.meta_path.remove, hook)
+            self.add_finder(_ImportHook(name, action))
 
     def when_torch_is_imported(
         self, action: Callable[[Any], object], before: Iterable[str] = ()
     ) -> None:
         """The same for torch, which we import ahead of the libraries that `action` patches."""
         self.when_imported("torch", action)
-        sys.meta_path.insert(0, hook := _TorchFirst({"accelerate", "transformers", *before}))
-        self.on_undo(sys.meta_path.remove, hook)
+        self.add_finder(_TorchFirst({"accelerate", "transformers", *before}))
 
     def enter_in_new_threads(
         self, context: Callable[[], contextlib.AbstractContextManager[Any]]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._base.accelerators import hide_other_accelerators
 from .._base.cards import Card
 from .._base.notes import note
 from .._base.options import DevicePlacementConfig
@@ -53,6 +54,7 @@ class Settings:
 def join(settings: Settings, member: Member) -> None:
     """Runs before the script of each process. The rest waits for the script to import torch."""
     patches = Patches()
+    hide_other_accelerators(patches)
     process = CheckedProcess(settings, member, stop=lambda: os._exit(0))
     member.enlist(patches, process.failure)
     if not is_torchrun():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._base.accelerators import hide_other_accelerators
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
 from .._findings.report import Report
@@ -28,6 +29,7 @@ def load(shell: Any) -> None:
     process = CheckedProcess(Settings(), Member(directory, False, None, DEFAULT_DEVICES), _stop)
     say_each_note_once(_patches)
     contain(_patches, directory, allow_writes=False)
+    hide_other_accelerators(_patches)
     process.start(_patches)
     counts: dict[tuple[Any, ...], int] = {}
 

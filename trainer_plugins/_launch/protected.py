@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 
+from .._base.accelerators import hide_other_accelerators
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from .._findings.ledger import Ledger
@@ -16,6 +17,7 @@ from .keeper import MARK
 def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate: bool) -> None:
     """Repair what runs until `patches` is undone. With no `config`, only simulate."""
     if simulate and MARK not in os.environ:  # else `check` simulates already
+        hide_other_accelerators(patches)
         from .. import simulator
 
         patches.enter(simulator.simulate(as_cuda=True))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from .._base import stand_ins
+from .._base.accelerators import hide_other_accelerators
 from .._base.cards import Card
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
@@ -75,6 +76,7 @@ def switch_on(
     if machine.devices:
         raise SimulatorError("simulate() is already active in this process, and does not nest.")
     _register()
+    hide_other_accelerators(patches)
     patches.set(machine, "devices", max(devices, local_world_size()))
     machine.current = 0
     patches.on_undo(setattr, machine, "is_initialised", False)

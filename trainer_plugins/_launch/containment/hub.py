@@ -14,12 +14,9 @@ from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
 from ..._base.upstream import HUB_SESSION
 
-# The methods of HfApi that only read. Any other is skipped, a future version's too.
-_READS = re.compile(
-    r"_|(list|get|inspect|fetch|search|parse|read|verify|download|whoami|auth_check|run_as_future)"
-    r"|.*_(info|exists|download)$"
-)
-_WRITING_ROUTES = re.compile(r"/(commit|preupload|batch|repos/\w+|xet-write-token)(/|$)")
+# The writes whose callers go on to read the answer. Skipping them is a courtesy, and no guard.
+_WRITES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
+_READING_POSTS = re.compile(r"/api/(.+/paths-info(/[^/]+)?|validate-yaml)$")
 _PUSHERS = (
     "transformers.trainer:Trainer",
     "transformers.utils.hub:PushToHubMixin",
@@ -59,7 +56,7 @@ def _save_without_a_push(original: Callable[..., Any], *args: Any, **kwargs: Any
 
 def _skip_writes(patches: Patches, module: Any) -> None:
     for name, method in list(vars(module.HfApi).items()):
-        if inspect.isfunction(method) and not _READS.match(name):
+        if inspect.isfunction(method) and name in _WRITES:
             patches.wrap(module.HfApi, name, functools.partial(_skip, name))
             if inspect.ismethod(bound := vars(module).get(name)):  # as `upload_file` is exported
                 patches.set_in_all_modules(name, bound, getattr(bound.__self__, name))
@@ -99,7 +96,7 @@ def _guarded_session(original: Callable[[], Any]) -> Any:
 def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:
     route = str(request.url).partition("?")[0]
     is_reading = request.method in ("GET", "HEAD") and "xet-write-token" not in route
-    if not is_reading and (request.method != "POST" or _WRITING_ROUTES.search(route)):
+    if not is_reading and not (request.method == "POST" and _READING_POSTS.search(route)):
         raise PermissionError(
             f"trainer-plugins uploads nothing, and refused {request.method} {route}"
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from ..._base.accelerators import VENDOR_PACKAGES
 from ..._base.frames import package_of
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 from .._state import SimulatorError
@@ -24,12 +25,13 @@ _WAYS_AROUND = {
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
     *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
+    *VENDOR_PACKAGES,
 )
 
 
 def _cannot_simulate(name: str) -> SimulatorError:
     way = _WAYS_AROUND.get(name, "Check the script without it")
-    return SimulatorError(f"{name} cannot be simulated: it needs a real GPU. {way}.")
+    return SimulatorError(f"{name} cannot be simulated: it needs real hardware. {way}.")
 
 
 def _also_imported(files: Iterable[str], first: str) -> list[str]:

@@ -8,13 +8,12 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
-import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ...._base.frames import STOCK, package_of
+from ...._base.frames import STOCK, frames, package_of
 from ...._base.patching import Patches
 
 # The version that each claims, and its submodules.
@@ -33,14 +32,15 @@ def hide_gpu_packages(patches: Patches) -> None:
 
 
 def stand_in_for_packages(patches: Patches) -> None:
-    sys.meta_path.insert(0, finder := _Finder())
-    patches.on_undo(sys.meta_path.remove, finder)
+    patches.add_finder(_Finder())
     patches.wrap(importlib.metadata, "version", _version)
 
 
 def _find_spec(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
-    if name in _HIDDEN and package_of(sys._getframe(2).f_code.co_filename) in STOCK:
-        return None
+    if name in _HIDDEN:
+        callers = (package_of(frame.f_code.co_filename) for frame in frames())
+        if next(caller for caller in callers if caller != "trainer_plugins") in STOCK:
+            return None
     return original(name, *args, **kwargs)
 
 
