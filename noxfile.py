@@ -33,12 +33,13 @@ STACKS = {
     ],
 }
 _FILES = """
-    ranks/test_collectives test_batches test_config test_ppo test_trainer test_trl test_upstream
+    ranks/test_collectives base/test_config base/test_upstream
+    hf/test_batches hf/test_ppo hf/test_trainer hf/test_trl
 """
 INTEGRATION_TESTS = [f"tests/{name}.py" for name in _FILES.split()]
 # transformers 4.26 predates Llama, on which most tests train.
 WITHOUT_LLAMA = [
-    *("tests/test_ppo.py", "tests/test_trainer.py", "tests/test_upstream.py"),
+    *("tests/hf/test_ppo.py", "tests/hf/test_trainer.py", "tests/base/test_upstream.py"),
     *("-k", "ppo or step_1000 or seq2seq or upstream"),
 ]
 

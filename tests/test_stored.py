@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens. The files in stored/ were written by that release."""
+"""What releases stored still opens. The pickles of stored/ have two sets of module names."""
 
 import json
 import pickle
@@ -12,25 +12,27 @@ from trainer_plugins import DevicePlacementConfig, Finding, Report
 STORED = kit.TESTS / "stored"
 
 
-def load(name):
-    return pickle.loads((STORED / f"{name}-1.pickle").read_bytes())
+@pytest.fixture(params=[1, 2])
+def load(request):
+    return lambda name: pickle.loads((STORED / f"{name}-{request.param}.pickle").read_bytes())
 
 
-def test_options():
+def test_options(load):
     assert load("config") == DevicePlacementConfig(["lengths"], True, 64, "sample")
     assert load("arguments").callback().config == DevicePlacementConfig(strict=True)
 
 
-def test_a_collator():
+def test_a_collator(load):
     batch = load("collator")([{"x": torch.ones(1), "lengths": torch.ones(1)}])
     assert (batch["x"].is_meta, batch["lengths"].is_cpu) == (True, True)
 
 
-def test_a_callback_keeps_its_findings_and_still_repairs(device, tmp_path):
+def test_a_callback_keeps_its_findings_and_still_repairs(load, device, tmp_path):
     callback = load("callback")
     (finding,) = callback.report.findings
     assert isinstance(finding, Finding)
-    assert (finding.operation, finding.count, list(finding.edits)) == ("mul", 3, [])
+    assert (finding.operation, finding.count, finding.subject) == ("mul", 3, None)
+    assert all(edit.replacement for edit in finding.edits)
     kit.trainer(device, cls=kit.Weighted, callbacks=[callback]).train()
     callback.report.save(tmp_path / "report.json")
     assert callback.report.repairs == 6
@@ -42,7 +44,13 @@ def test_a_report_keeps_every_field(tmp_path):
         json.loads(p.read_text()) for p in (STORED / "report-1.json", tmp_path / "new.json")
     )
     assert new["version"] == old["version"]
-    assert [finding | {"edits": []} for finding in old["findings"]] == new["findings"]
+    added = {"edits": [], "subject": None, "outcome": "repaired"}
+    assert [added | finding for finding in old["findings"]] == new["findings"]
+
+
+@pytest.mark.parametrize("name", ["config", "arguments", "collator", "callback"])
+def test_a_new_pickle_names_no_private_module(name, load):
+    assert b"trainer_plugins._" not in pickle.dumps(load(name))
 
 
 @pytest.mark.slow

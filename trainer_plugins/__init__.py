@@ -4,6 +4,8 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from ._base import pickles as _pickles
+
 if TYPE_CHECKING:
     from . import alignment, losses, simulator
     from ._arguments import DevicePlacementArguments
@@ -33,28 +35,16 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `--help` and the pytest plugin do not import torch.
-_MODULES = {
-    "Attachment": "_callback",
-    "DeviceCollator": "_collator",
-    "DeviceMismatchError": "_findings.errors",
-    "DevicePlacementArguments": "_arguments",
-    "DevicePlacementCallback": "_callback",
-    "DevicePlacementConfig": "_base.options",
-    "Finding": "_findings.finding",
-    "Operand": "_findings.finding",  # not public, but stored pickles name it
-    "Report": "_findings.report",
-    "attach": "_callback",
-    "place": "_batch.placement",
-}
-# Stored pickles, such as training_args.bin, look for their classes in these two modules.
-_sys.modules[f"{__name__}._config"] = _sys.modules[f"{__name__}._report"] = _sys.modules[__name__]
+_MODULES = _pickles.HOMES | {"attach": "_callback", "place": "_batch.placement"}
+_sys.modules.update({f"{__name__}.{n}": _sys.modules[__name__] for n in _pickles.FORMER_MODULES})
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__ and name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not _MODULES.get(name, "").startswith(("_base", "_findings")):
-        _import_module("torch")  # first: under a command, that imports our modules, and whole
+        # Under `check`, importing torch imports our modules, which must not be half loaded by then.
+        _import_module("torch")
     module = _import_module(f".{_MODULES.get(name, name)}", __name__)
     globals()[name] = value = getattr(module, name) if name in _MODULES else module
     return value

@@ -4,10 +4,12 @@ import dataclasses
 from typing import Any, Optional
 
 from ._base.options import KEY, DevicePlacementConfig, config_from_value
+from ._base.pickles import pickled_by_public_name
 from ._base.yaml_files import parse_yaml
 from ._callback import DevicePlacementCallback, callback_for
 
 
+@pickled_by_public_name
 @dataclasses.dataclass
 class DevicePlacementArguments:
     """Adds the `device_placement` key to a `TrlParser` or `HfArgumentParser`."""

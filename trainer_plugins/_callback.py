@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ._base.options import KEY, ConfigFile, DevicePlacementConfig, config_from_options
+from ._base.pickles import pickled_by_public_name
 from ._findings.report import Report
 from ._hf import discovery
 from ._hf.plugin import Plugin, plug
@@ -26,6 +27,7 @@ def _combined(
     return config_from_options(dataclasses.asdict(config or DevicePlacementConfig()) | options)
 
 
+@pickled_by_public_name
 class DevicePlacementCallback(TrainerCallback):
     """Places batches and repairs device mismatches in the trainer that it is given to.
 
@@ -36,8 +38,6 @@ class DevicePlacementCallback(TrainerCallback):
         config: The options, or None if a YAML file turned the callback off.
         report: What has been found; see `report.findings`.
     """
-
-    _has_options = False  # for callbacks that were pickled without it
 
     def __init__(self, config: DevicePlacementConfig | None = None, **options: Any) -> None:
         self.config: DevicePlacementConfig | None = _combined(config, options)
@@ -97,6 +97,7 @@ def callback_for(config: DevicePlacementConfig | None) -> DevicePlacementCallbac
     return callback
 
 
+@pickled_by_public_name
 class Attachment:
     """The plugin on one trainer. As a context manager, it detaches on exit."""
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from ._base.options import as_patterns
+from ._base.pickles import pickled_by_public_name
 from ._hf.loaders import deliver
 
 
+@pickled_by_public_name
 class DeviceCollator:
     """Wraps a collator so that its batches arrive on the device, as `place()` would put them.
 

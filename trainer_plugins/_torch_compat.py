@@ -1,7 +1,7 @@
-"""Every private torch name that is used outside the simulator's backend.
+"""Every private torch name that is used outside the simulator.
 
 Each is a plain alias, an `attrgetter` or an attribute's name, so using one adds no Python call.
-tests/test_upstream.py tries them all, and finds any private name that is used elsewhere.
+tests/base/test_upstream.py tries them all, and finds any private name that is used elsewhere.
 """
 
 import importlib
@@ -37,6 +37,14 @@ gradient_metadata_of = attrgetter("_input_metadata")
 sparse_indices, sparse_values = _torch.Tensor._indices, _torch.Tensor._values
 can_take_data_of = _torch._has_compatible_shallow_copy_type
 gradient_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+leaves_of = _torch.utils._pytree.tree_leaves
+running_backward_node = _torch._C._current_autograd_node
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
+
 
 # Modules
 children_of = attrgetter("_modules")

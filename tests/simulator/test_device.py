@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import kit
 from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, counts, simulate
-from trainer_plugins.simulator._backend import private
+from trainer_plugins.simulator import _private as private
 
 
 @pytest.fixture

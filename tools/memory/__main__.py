@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 from trainer_plugins._base.cards import find_card
-from trainer_plugins._check.job import Settings
-from trainer_plugins._check.runs import measure
+from trainer_plugins._check.command.runs import Check
+from trainer_plugins._check.command.screen import Screen
+from trainer_plugins._check.messages import Settings
 from trainer_plugins._launch.command_line import CommandLine
+from trainer_plugins._launch.containment.permissions import Permissions
 from trainer_plugins._launch.keeper import workspace
+from trainer_plugins._launch.processes import Output
 
 HERE = Path(__file__).parent
 JOBS = json.loads((HERE / "jobs.json").read_bytes())["jobs"]
@@ -40,13 +43,15 @@ def record(name):
     return True
 
 
-def estimate(name):
+def measure(command, settings):
     """The full-size run alone: the search for faults would double the time."""
-
-    command = CommandLine.find(str(HERE / "job.py"), [name], None)
-    settings = Settings(ranks=JOBS[name].get("ranks"), card=find_card("a100-80gb"))
     with workspace() as root:
-        verdict = measure(command, settings, root / "run", timeout=600)
+        return Check(command, settings, Permissions(), 600, Screen(Output.PASSED_ON)).measure(root)
+
+
+def estimate(name):
+    command = CommandLine.find(str(HERE / "job.py"), [name], None)
+    verdict = measure(command, Settings(ranks=JOBS[name].get("ranks"), card=find_card("a100-80gb")))
     if verdict.failure:
         raise RuntimeError(f"{name}: {verdict.failure.message}\n{verdict.failure.details}")
     return verdict.memory.peak_bytes

@@ -25,6 +25,7 @@ _RANDOMNESS = re.compile(
 class StepRecord:
     """One rank's part of one optimizer step."""
 
+    step: int = 0
     loss: float = 0.0
     samples: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import random
 from pathlib import Path
@@ -11,17 +12,29 @@ from .._base import ranks, stand_ins
 from .._base.accelerators import hide_other_accelerators
 from .._base.patching import Patches
 from .._base.upstream import GPU_COUNT
-from .._launch.coverage import CoverageLog
+from .._cut.trainers import Progress, ShortRun
 from .._launch.every_trainer import attach_to_every_trainer, on_every_trainer
-from .._launch.processes import Failure, JobError, load, save
+from .._launch.failures import Cause, Failure, JobError
+from .._launch.folder import RunFolder
 from .._launch.script import Script
-from .._launch.short_run import ShortRun
 
 _MAX_GRADIENTS_SHOWN = 3
 _DEEPSPEED = (
     "DeepSpeed steps inside backward() and keeps the gradients to itself. Compare the script "
     "without its DeepSpeed config"
 )
+
+
+class Tensors(dict[str, Any]):
+    """A message: one step's weights or gradients, by name."""
+
+
+class Comparison(list[tuple[str, list[str]]]):
+    """A message: each step's two losses in words, and what differs."""
+
+
+def _refusal(message: str) -> JobError:
+    return JobError(Failure(Cause.DEPARTURE, message))
 
 
 @dataclasses.dataclass
@@ -32,7 +45,7 @@ class ParallelRun:
     steps: int
     ranks: int
     on_cpu: bool
-    shared: Path
+    shared: RunFolder
 
     def __call__(self, directory: Path) -> None:
         with Patches() as patches:
@@ -54,7 +67,7 @@ class ParallelRun:
             seed(0)  # for what a script draws before its trainer seeds
         self._rank, self._step, self._runs = rank, 0, itertools.count()
         recorder = recording.Recorder(self._before_step, self._after_backward)
-        short_run = ShortRun(self.steps, directory, self._adjust_arguments, CoverageLog(directory))
+        short_run = ShortRun(self.steps, directory, self._adjust_arguments, Progress())
         stand_ins.install(patches, short_run.stand_ins())
         recording.without_functional_dropout(patches)
         # Only on request: the script is to be compared as it is.
@@ -66,49 +79,48 @@ class ParallelRun:
         from .recording import comparable_arguments
 
         if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-            raise JobError(Failure(_DEEPSPEED))
+            raise _refusal(_DEEPSPEED)
         comparable_arguments(args)
         args.use_cpu = self.on_cpu
 
     def _follow(self, trainer: Any, recorder: Any, patches: Patches) -> None:
         if not hasattr(trainer, "training_step"):
-            raise JobError(Failure(f"{type(trainer).__name__} is not a transformers Trainer"))
+            raise _refusal(f"{type(trainer).__name__} is not a transformers Trainer")
         if getattr(trainer, "is_deepspeed_enabled", False):  # through an accelerate plugin
-            raise JobError(Failure(_DEEPSPEED))
+            raise _refusal(_DEEPSPEED)
         recorder.install(patches, trainer)
-        self._settle_batches(trainer, self.shared / f"batches.{next(self._runs)}")
+        self._settle_batches(trainer, next(self._runs))
 
-    def _settle_batches(self, trainer: Any, path: Path) -> None:
+    def _settle_batches(self, trainer: Any, run: int) -> None:
         args = trainer.args
         if trainer.accelerator.num_processes != self.ranks:
-            raise JobError(
-                Failure("the trainer did not become distributed, so there is nothing to compare")
-            )
+            raise _refusal("the trainer did not become distributed, so there is nothing to compare")
         if self._rank == 0:
             size = args.per_device_train_batch_size * (
                 1 if trainer.accelerator.split_batches else self.ranks
             )
-            save(path, size)
+            self.shared.post(size, run)
 
     def _before_step(self, model: Any) -> None:
         from .recording import weights_of
 
         weights = weights_of(model, trainable_only=self._step > 0)
         if self._rank == 0:
-            save(self.shared / f"weights.{self._step}", weights)
+            self.shared.post(Tensors(weights), ("weights", self._step))
 
     def _after_backward(self, model: Any, record: Any) -> None:
         from .recording import gradients_of
 
         gradients = gradients_of(model)
-        save(self.shared / f"record.{self._step}.{self._rank}", record)
+        record.step = self._step
+        self.shared.post(record, (self._step, self._rank))
         if self._rank == 0:
-            save(self.shared / f"gradients.{self._step}", gradients)
+            self.shared.post(Tensors(gradients), ("gradients", self._step))
         self._step += 1
 
     def _finish(self) -> None:
         if not self._step:
-            raise JobError(Failure("no Trainer took a step. Is there a whole batch for each rank?"))
+            raise _refusal("no Trainer took a step. Is there a whole batch for each rank?")
 
 
 @dataclasses.dataclass
@@ -119,58 +131,48 @@ class SingleRun(ParallelRun):
     atol: float
 
     def __post_init__(self) -> None:
-        self._verdicts: list[tuple[str, list[str]]] = []
+        self._verdicts = Comparison()
 
-    def _settle_batches(self, trainer: Any, path: Path) -> None:
-        trainer.args.per_device_train_batch_size = load(path)
+    def _settle_batches(self, trainer: Any, run: int) -> None:
+        trainer.args.per_device_train_batch_size = self.shared.get(int, run)
         setattr(trainer.args, GPU_COUNT, min(trainer.args.n_gpu, 1))  # no nn.DataParallel
 
     def _before_step(self, model: Any) -> None:
         """Start from the parallel run's weights, or Adam would magnify rounding errors."""
         from .recording import load_weights
 
-        if (weights := load(self.shared / f"weights.{self._step}")) is None:
-            raise JobError(
-                Failure(f"the parallel run took {self._step} steps, and one process takes more")
-            )
+        if (weights := self.shared.get(Tensors, ("weights", self._step))) is None:
+            raise _refusal(f"the parallel run took {self._step} steps, and one process takes more")
         load_weights(model, weights)
 
     def _after_backward(self, model: Any, record: Any) -> None:
         import torch
 
         from ..alignment._tensors import difference
-        from .recording import add_samples, gradients_of
+        from .recording import StepRecord, add_samples, gradients_of
 
-        parts = [load(self.shared / f"record.{self._step}.{rank}") for rank in range(self.ranks)]
+        parts = [part for part in self.shared.read(StepRecord) if part.step == self._step]
         samples: dict[str, tuple[int, int]] = {}
         for part in parts:
             add_samples(samples, part.samples)
         if samples != record.samples:
-            raise JobError(
-                Failure(
-                    f"the two runs got different samples in step {self._step + 1}: the collator, "
-                    "sampler or dataset is random, or depends on the batch size"
-                )
+            raise _refusal(
+                f"the two runs got different samples in step {self._step + 1}: the collator, "
+                "sampler or dataset is random, or depends on the batch size"
             )
-        loss = sum(part.loss for part in parts) / self.ranks
+        loss = math.fsum(part.loss for part in parts) / self.ranks
         problems = [
             difference("loss", torch.tensor(loss), torch.tensor(record.loss), self.rtol, self.atol)
         ]
-        actual, expected = load(self.shared / f"gradients.{self._step}"), gradients_of(model)
-        gradients = [
-            problem
-            for name in expected | actual
-            if (
-                problem := difference(
-                    f"gradient of {name}",
-                    actual.get(name),
-                    expected.get(name),
-                    self.rtol,
-                    self.atol,
-                    True,
-                )
+        actual = self.shared.get(Tensors, ("gradients", self._step)) or Tensors()
+        expected = gradients_of(model)
+        differences = (
+            difference(
+                f"gradient of {n}", actual.get(n), expected.get(n), self.rtol, self.atol, True
             )
-        ]
+            for n in expected | actual
+        )
+        gradients = list(filter(None, differences))
         problems += gradients[:_MAX_GRADIENTS_SHOWN]
         if len(gradients) > _MAX_GRADIENTS_SHOWN:
             problems.append(f"{len(gradients)} of {len(expected)} gradients differ")
@@ -180,4 +182,4 @@ class SingleRun(ParallelRun):
 
     def _finish(self) -> None:
         super()._finish()
-        save(self.shared / "verdicts", self._verdicts)
+        self.shared.post(self._verdicts)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+Function = Callable[..., object]  # whose arguments and result we only pass on
 Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
 _LAYERS = "_trainer_plugins_layers"  # on the object: the layers of each method, innermost first
 _subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()

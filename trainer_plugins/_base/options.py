@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from .pickles import pickled_by_public_name
 from .yaml_files import ConfigError, read_yaml
 
 KEY = "device_placement"
@@ -16,6 +17,7 @@ _FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
+@pickled_by_public_name
 @dataclasses.dataclass(frozen=True)
 class DevicePlacementConfig:
     """The plugin's options.

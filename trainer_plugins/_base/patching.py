@@ -1,4 +1,4 @@
-"""The one mechanism by which this package changes other code, and changes it back."""
+"""Changes to other code that can be undone: attributes, wrappers, hooks and variables."""
 
 import contextlib
 import functools

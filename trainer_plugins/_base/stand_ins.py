@@ -11,6 +11,13 @@ from .patching import Patches
 # The targets that several stand-ins share.
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 CHECK_ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
+# The packages that the simulator stands in for: the version that each claims, and its submodules.
+STOOD_IN_PACKAGES = {
+    "bitsandbytes": ("0.49.0", {"nn", "nn.modules", "optim", "functional"}),
+    "deepspeed": ("0.18.0", {"zero", "ops", "ops.adam"}),
+    "flash_attn": ("2.8.0", {"flash_attn_interface", "bert_padding"}),
+    "liger_kernel": ("0.8.0", {"transformers", "transformers.monkey_patch"}),
+}
 
 
 class StandIn(NamedTuple):

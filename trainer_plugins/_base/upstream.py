@@ -1,7 +1,7 @@
 """Names in other libraries that we hold as text: private attributes, and functions on the stack.
 
-A rename upstream would raise nothing here, so tests/test_upstream.py looks up each of `PATHS` on
-every supported stack. torch's private objects are in `_torch_compat.py`.
+A rename upstream would raise nothing here, so tests/base/test_upstream.py looks up each of `PATHS`
+on every supported stack. torch's private objects are in `_torch_compat.py`.
 """
 
 from typing import Any
@@ -37,7 +37,8 @@ NEXT_INDICES = _path("torch.utils.data.dataloader:_BaseDataLoaderIter._next_inde
 LOADER_DATASET = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._dataset")
 LOADER_SAMPLER = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._index_sampler")
 MOVE_MODEL = _path("transformers.trainer:Trainer._move_model_to_device")
-HUB_SESSION = _path("huggingface_hub.utils._http:get_session")
+HUB_LOGINS = [_path(f"huggingface_hub._login:{n}_login") for n in ("notebook", "interpreter")]
+TORCH_HUB_CHECKOUT = _path("torch.hub:_get_cache_or_reload")
 OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")
 PRECOMPUTE_LOGPS = _name("trl.trainer.dpo_trainer:DPOTrainer._precompute_ref_logps")
 

@@ -1,17 +1,22 @@
-"""`%load_ext trainer_plugins`: checks each cell as it runs."""
+"""`%load_ext trainer_plugins`: checks each cell as it runs. One process is command and job."""
 
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._base.accelerators import hide_other_accelerators
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
 from .._findings.report import Report
-from .._launch.containment import contain
+from .._launch.containment.effects import Withheld
+from .._launch.containment.start import contain_this_process
+from .._launch.folder import RunFolder
 from .._launch.keeper import workspace
-from .._launch.member import Member
-from .faults.log import stored_findings
-from .job import DEFAULT_DEVICES, CheckedProcess, Settings
-from .verdict import is_ignored
+from .command.gathering import findings_in, is_ignored
+from .job.process import CheckedProcess
+from .messages import Settings
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 _patches = Patches()
 
@@ -24,32 +29,36 @@ def _stop() -> None:
     raise LoopStopped
 
 
-def load(shell: Any) -> None:
-    (directory := _patches.enter(workspace()) / "check").mkdir()
-    process = CheckedProcess(Settings(), Member(directory, False, None, DEFAULT_DEVICES), _stop)
+def load(shell: "InteractiveShell") -> None:
+    folder = RunFolder.create(_patches.enter(workspace()))
+    process = CheckedProcess(Settings(), folder, _stop)
     say_each_note_once(_patches)
-    contain(_patches, directory, allow_writes=False)
+    contain_this_process(_patches, folder, also_writable=Path(shell.profile_dir.location))
     hide_other_accelerators(_patches)
     process.start(_patches)
-    counts: dict[tuple[Any, ...], int] = {}
+    counts: dict[object, int] = {}
+    said: set[object] = set()
 
-    def after_cell(result: Any) -> None:
+    def after_cell(result: "ExecutionResult | None") -> None:
         if result is not None and isinstance(result.error_in_exec, Exception):
             process.log.explain_fatal(result.error_in_exec)
         process.finish()
         process.loops.restart()
         news = Report()
-        for finding in stored_findings(directory):
+        for finding in findings_in(folder):
             if counts.get(finding._key) != finding.count and not is_ignored(finding):
                 counts[finding._key] = news._add(finding).count
         if news.findings:
             print(news, flush=True)
+        for withheld in set(folder.read(Withheld)) - said:
+            said.add(withheld)
+            print(f"trainer-plugins: note: withheld {withheld.what}", flush=True)
 
     shell.events.register("post_run_cell", after_cell)
     _patches.on_undo(shell.events.unregister, "post_run_cell", after_cell)
     print(
-        "trainer-plugins: cells now run on a simulated GPU, for a few steps, and keep no weights. "
-        "Restart the kernel to train for real."
+        "trainer-plugins: cells now run on a simulated GPU, for a few steps, and what they write "
+        "is thrown away. Restart the kernel to train for real."
     )
 
 

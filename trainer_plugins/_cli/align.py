@@ -6,9 +6,9 @@ from typing import Any
 
 from .._align.comparison import compare
 from .._findings.finding import counted
-from .._launch.processes import JobError
+from .._launch.failures import JobError
 from .._launch.script import Script
-from .flags import add_script_arguments, add_short_run_arguments
+from .flags import add_script_arguments, add_short_run_arguments, permissions_of
 
 ALIGNED, DIFFERENT, UNCOMPARED = range(3)
 
@@ -42,11 +42,12 @@ def _align(options: argparse.Namespace) -> int:
             rtol=options.rtol,
             atol=options.atol,
             timeout=options.timeout,
-            allow_writes=options.allow_writes,
+            permissions=permissions_of(options),
             announce=lambda text: print(f"trainer-plugins: {text}", file=sys.stderr, flush=True),
         )
     except JobError as error:
-        error.failure.print_details()
+        if error.failure.details:
+            print(f"\n{error.failure.details.rstrip()}", file=sys.stderr)
         print(f"trainer-plugins: could not compare: {error.failure.message}", file=sys.stderr)
         return UNCOMPARED
 

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import functools
+import logging
 import sys
 import time
 from pathlib import Path
@@ -9,30 +11,17 @@ from typing import Any
 
 from .._base.cards import Card, find_card
 from .._base.yaml_files import ConfigError
-from .._check import fixing
-from .._check.job import Settings
-from .._check.runs import check
-from .._check.verdict import Verdict
-from .._findings.finding import NOT_MISMATCHES, counted
+from .._check.command import fixing, wording
+from .._check.command.runs import Check
+from .._check.command.screen import Screen
+from .._check.command.verdict import Status, Verdict
+from .._check.messages import Settings
 from .._findings.report import Report
 from .._launch.command_line import CommandLine
-from .._launch.processes import Failure, output_to_stderr
+from .._launch.failures import Cause, Failure
+from .._launch.processes import Output
 from . import github
-from .flags import add_script_arguments, add_short_run_arguments, positive
-
-_OURS = (
-    "--gpu",
-    "--shrink",
-    "--keep-width",
-    "--ranks",
-    "--devices",
-    "--steps",
-    "--allow-writes",
-    "--json",
-    "--timeout",
-    "--fix",
-    "--diff",
-)
+from .flags import add_script_arguments, add_short_run_arguments, permissions_of, positive
 
 
 def add_command(commands: Any) -> None:
@@ -75,11 +64,14 @@ def add_command(commands: Any) -> None:
         "--format", choices=["text", "github"], default="text", help="github prints annotations"
     )
     parser.add_argument(
+        "-v", dest="verbose", action="store_true", help="show the job's own output on a terminal"
+    )
+    parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
     )
     what = "a Python file, a notebook, one of TRL's scripts, or any command, such as torchrun"
     add_script_arguments(parser, nargs="?", help=what)
-    parser.set_defaults(command=_check)
+    parser.set_defaults(command=functools.partial(_check, parser))
 
 
 def _card(text: str) -> Card:
@@ -89,11 +81,11 @@ def _card(text: str) -> Card:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _check(options: argparse.Namespace) -> int:
+def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     try:
         command = _command_line(options)
     except ConfigError as error:  # so that an older report does not pass for this run's
-        _save(Verdict(Report(), Failure(str(error))), options.json)
+        _save(Verdict(Report(), Failure(Cause.ENVIRONMENT, str(error))), options.json)
         raise
     settings = Settings(
         # Under --gpu the full-size run has a third step.
@@ -102,32 +94,43 @@ def _check(options: argparse.Namespace) -> int:
         devices=options.devices,
         shrink=options.shrink or options.keep_width,
         keep_width=options.keep_width,
-        allow_writes=options.allow_writes,
         config=command.config,
         card=options.gpu,
     )
-    for flag in {word.partition("=")[0] for word in options.module or options.arguments} & set(
-        _OURS
-    ):
-        hint = (
-            f"{flag} goes to the script. If it is meant for check, put it before the script's name"
-        )
-        print(f"trainer-plugins: note: {hint}", file=sys.stderr)
+    if options.verbose:
+        logging.getLogger("trainer_plugins").setLevel(logging.DEBUG)
+        logging.basicConfig(format="trainer-plugins: %(message)s")
+    screen = Screen(_output(options))
+    for hint in _misplaced_flags(parser, options.module or options.arguments):
+        _warn(f"note: {hint}")
 
     def run() -> Verdict:  # under --fix a notebook is read anew, since it is edited
         current = _command_line(options) if options.fix else command
-        return check(current, settings, timeout=options.timeout)
+        return Check(current, settings, permissions_of(options), options.timeout, screen).run()
 
-    with output_to_stderr() if options.diff else contextlib.nullcontext():
+    with contextlib.redirect_stdout(sys.stderr if options.diff else sys.stdout):
         since, verdict = time.time(), fixing.fix(run, _say) if options.fix else run()
-        if options.format == "github":
-            github.present(verdict, _conclusion(verdict))
-        else:
-            _present(verdict)
+        (github.present if options.format == "github" else _present)(verdict)
     if options.diff:
         sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, _warn).patch())
     _save(verdict, options.json)
     return verdict.status
+
+
+def _output(options: argparse.Namespace) -> Output:
+    is_on_a_terminal = sys.stderr.isatty() and (options.diff or sys.stdout.isatty())
+    if is_on_a_terminal and not options.verbose:
+        return Output.HIDDEN
+    return Output.ON_STDERR if options.diff else Output.PASSED_ON
+
+
+def _misplaced_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> list[str]:
+    ours = {flag for action in parser._actions for flag in action.option_strings if len(flag) > 2}
+    ours -= {"--help", "--config"}  # which many scripts have too
+    return [
+        f"{flag} goes to the script. If it is meant for check, put it before the script's name"
+        for flag in sorted(ours & {word.partition("=")[0] for word in arguments})
+    ]
 
 
 def _say(text: str) -> None:
@@ -149,35 +152,21 @@ def _command_line(options: argparse.Namespace) -> CommandLine:
 def _save(verdict: Verdict, path: Path | None) -> None:
     try:
         if path is not None:
-            verdict.save(path)
+            wording.save(verdict, path)
     except OSError as error:
         raise ConfigError(f"{path}: cannot write the report: {error.strerror}") from None
 
 
-def _conclusion(verdict: Verdict) -> str:
-    findings, failure = verdict.report.findings, verdict.failure
-    found = counted(len(findings), "device mismatch", "es")
-    if any(finding.kind in NOT_MISMATCHES for finding in findings):
-        found = counted(len(findings), "fault")
-    if failure is None:
-        clean = "no device mismatches found, and no other fault"
-        fits = "; it fits" if verdict.memory and verdict.memory.fits else ""
-        return (f"{found} found" if findings else clean) + fits
-    if failure.is_finding:
-        return f"{found} found; {failure.message}"
-    return f"could not check: {failure.message}" + f" ({found} found before that)" * bool(findings)
-
-
 def _present(verdict: Verdict) -> None:
-    failure = verdict.failure
-    if failure:
-        failure.print_details()
-    for note in verdict.late_notes:
-        print(f"trainer-plugins: note: {note}", file=sys.stderr, flush=True)
-    if verdict.memory:
-        print(f"\n{verdict.memory}", end="\n" if verdict.report.findings else "\n\n")
-    if verdict.report.findings:
-        print(f"\n{verdict.report}\n")
-    print(f"trainer-plugins: covered {verdict.describe_coverage()}", flush=True)
-    stream = sys.stderr if failure and not failure.is_finding else sys.stdout
-    print(f"trainer-plugins: {_conclusion(verdict)}", file=stream, flush=True)
+    """The job's last words, the findings, the notes and the verdict, in that order."""
+    if verdict.failure and verdict.last_lines and not verdict.is_interrupted:
+        _warn(f"the job's last lines (-v shows all):\n{verdict.last_lines}")
+    if verdict.failure and verdict.failure.details:
+        print(f"\n{verdict.failure.details.rstrip()}", file=sys.stderr, flush=True)
+    parts = [verdict.memory, verdict.report if verdict.report.findings else None]
+    if text := "\n\n".join(str(part) for part in parts if part):
+        print(f"\n{text}\n", flush=True)
+    for note in wording.notes(verdict):
+        _warn(f"note: {note}")
+    _say(f"covered {wording.coverage(verdict)}")
+    (_warn if verdict.status is Status.UNCHECKED else _say)(wording.conclusion(verdict))

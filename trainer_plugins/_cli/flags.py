@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from .._launch.containment.permissions import Host, Permissions
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -23,7 +25,15 @@ def add_simulate_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int | None) -> None:
     parser.add_argument(
-        "--allow-writes", action="store_true", help="let the script change files and keep weights"
+        "--allow-writes", action="store_true", help="let the job change files and send anything"
+    )
+    parser.add_argument(
+        "--allow-host",
+        type=_host,
+        action="append",
+        default=[],
+        metavar="HOST",
+        help="let requests to that host through; may be repeated",
     )
     for flag, default, meaning in (
         ("--ranks", ranks, "processes to start"),
@@ -37,3 +47,14 @@ def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int | Non
             metavar="N",
             help=f"{meaning} (default: {default or 'as launched'})",
         )
+
+
+def _host(text: str) -> Host:
+    try:
+        return Host.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def permissions_of(options: argparse.Namespace) -> Permissions:
+    return Permissions(options.allow_writes, tuple(options.allow_host))

@@ -4,11 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from .._check.verdict import Status, Verdict
+from .._check.command import wording
+from .._check.command.verdict import Status, Verdict
 from .._launch.notebook import notebook_of
 
 
-def present(verdict: Verdict, conclusion: str) -> None:
+def present(verdict: Verdict) -> None:
     for finding in verdict.report.findings:
         file, line = finding._users_line
         if notebook := notebook_of(file):  # a cell's lines are not the file's
@@ -16,7 +17,8 @@ def present(verdict: Verdict, conclusion: str) -> None:
         title = f"trainer-plugins: {finding.kind}"
         _annotate("error", str(finding), file=_in_repository(file), line=str(line), title=title)
     level = "error" if verdict.status is Status.UNCHECKED else "notice"
-    lines = [conclusion, f"covered {verdict.describe_coverage()}", *verdict.late_notes]
+    lines = [wording.conclusion(verdict), f"covered {wording.coverage(verdict)}"]
+    lines += wording.notes(verdict)
     lines += [str(verdict.memory)] if verdict.memory else []
     details = [verdict.failure.details] if verdict.failure and verdict.failure.details else []
     _annotate(level, "\n".join([*lines, *details]), title="trainer-plugins")

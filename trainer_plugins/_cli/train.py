@@ -42,7 +42,9 @@ def _train(options: argparse.Namespace) -> int:
         return run_with_plugin(dataclasses.replace(script, arguments=arguments), options.simulate)
     from torch.distributed.run import main as torchrun
 
-    ours = ["--simulate"] * options.simulate + ["--config", options.config] * bool(options.config)
+    ours = ["--simulate"] if options.simulate else []
+    if options.config:
+        ours += ["--config", options.config]
     with Patches() as patches:
         apply_environment(patches, options.config, script.config_file.others)
         torchrun([*torchrun_flags(count), "-m", "trainer_plugins", options.name, *ours, *arguments])

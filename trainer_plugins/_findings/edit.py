@@ -2,7 +2,10 @@
 
 import dataclasses
 
+from .._base.pickles import pickled_by_public_name
 
+
+@pickled_by_public_name
 @dataclasses.dataclass(frozen=True)
 class Edit:
     """Put `replacement` in the place of a span. Lines count from 1, and characters from 0.

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Hashable
 from typing import Any, cast
 
+from .._base.pickles import pickled_by_public_name
 
+
+@pickled_by_public_name
 class DeviceMismatchError(RuntimeError):
     """A device mismatch that was not repaired. The message explains it and gives the fix.
 
@@ -24,5 +27,5 @@ def _combined(also: Any) -> type[DeviceMismatchError]:
     def reduce(error: Exception) -> tuple[Any, ...]:
         return mismatch_error, (str(error), also)
 
-    members = {"__module__": __name__, "__reduce__": reduce}
+    members = {"__module__": DeviceMismatchError.__module__, "__reduce__": reduce}
     return type(DeviceMismatchError.__name__, (DeviceMismatchError, also), members)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._base.pickles import pickled_by_public_name
 from .edit import Edit
 
 MAX_OPERANDS = 6  # the rows shown of a list of tensors
@@ -13,8 +14,24 @@ MAX_OPERANDS = 6  # the rows shown of a list of tensors
 RANK_GONE = "wait for a finished rank"  # the operation of such a hang
 
 
+class Outcome(str, enum.Enum):
+    """What becomes of a run at a finding. Each value is how the finding says so."""
+
+    REPAIRED = "repaired"
+    REFUSED = "not repaired"
+    CRASH = "would crash"
+    HANG = "would hang"
+
+
 class Kind(str, enum.Enum):
-    """The kinds of fault. docs/report.md describes them, and a finding holds the value."""
+    """The kinds of fault, each with its outcome if it is not repaired. See docs/report.md."""
+
+    outcome: Outcome
+
+    def __new__(cls, name: str, outcome: Outcome = Outcome.REFUSED) -> "Kind":
+        kind = str.__new__(cls, name)
+        kind._value_, kind.outcome = name, outcome
+        return kind
 
     OPERATION = "operation"
     HOST = "host"
@@ -23,17 +40,20 @@ class Kind(str, enum.Enum):
     BATCH = "batch"
     LOSS = "loss"
     GENERATOR = "generator"
-    DTYPE = "dtype"
-    INDEX = "index"
-    DDP = "ddp"
-    HANG = "hang"
-    SETUP = "setup"
-    MEMORY = "memory"
+    DTYPE = "dtype", Outcome.CRASH
+    INDEX = "index", Outcome.CRASH
+    DDP = "ddp", Outcome.CRASH
+    HANG = "hang", Outcome.HANG
+    SETUP = "setup", Outcome.CRASH
+    MEMORY = "memory", Outcome.CRASH
+
+    @property
+    def is_a_mismatch(self) -> bool:
+        """Only a mismatch of devices is ever repaired, or refused."""
+        return self.outcome is Outcome.REFUSED
 
 
-NOT_MISMATCHES = (Kind.DTYPE, Kind.INDEX, Kind.DDP, Kind.HANG, Kind.SETUP, Kind.MEMORY)
-
-
+@pickled_by_public_name
 @dataclasses.dataclass(frozen=True)
 class Operand:
     """One tensor of a faulty call. `moved_to` is the device that it had to be on."""
@@ -45,9 +65,10 @@ class Operand:
     moved_to: str | None = None
 
 
+@pickled_by_public_name
 @dataclasses.dataclass
 class Finding:
-    """One faulty source line. docs/report.md describes the fields."""
+    """One fault: of a source line, or of its `subject`. docs/report.md describes the fields."""
 
     kind: str
     file: str
@@ -64,11 +85,17 @@ class Finding:
     user_file: str | None = None
     user_line: int | None = None
     ranks: list[int] = dataclasses.field(default_factory=list)
-    edits: Sequence[Edit] = ()  # a default on the class, for findings that were pickled without
+    edits: Sequence[Edit] = ()
+    subject: str | None = None  # such as "parameter lm_head.weight" or "row 17"
 
     @property
-    def _key(self) -> tuple[Any, ...]:
-        return self.kind, self.file, self.line, self.user_file, self.user_line
+    def outcome(self) -> Outcome:
+        return Outcome.REPAIRED if self.repaired else Kind(self.kind).outcome
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        line = self.kind, self.file, self.line, self.user_file, self.user_line
+        return line if self.subject is None else (*line, self.subject)
 
     @property
     def _users_line(self) -> tuple[str, int]:
@@ -80,13 +107,14 @@ class Finding:
         return f"{short_path(file)}:{line}"
 
     def _headline(self) -> str:
-        outcome = f"repaired {counted(self.count, 'time')}" if self.repaired else "not repaired"
+        outcome = f"repaired {counted(self.count, 'time')}" if self.repaired else self.outcome.value
         if self.ranks:
-            outcome += f", on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
+            noun = "ranks" if len(self.ranks) > 1 else "rank"
+            outcome += f", on {noun} {', '.join(map(str, self.ranks))}"
         return f"{short_path(self.file)}:{self.line} in {self.function}: {self.problem} ({outcome})"
 
     def _summary(self) -> str:
-        outcome = counted(self.count, "repair") if self.repaired else "not repaired"
+        outcome = counted(self.count, "repair") if self.repaired else self.outcome.value
         return f"{short_path(self.file)}:{self.line}  {self.operation}  {outcome}"
 
     def __str__(self) -> str:
@@ -118,6 +146,12 @@ def describe(name: str, tensor: Any, target: object = None) -> Operand:
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count} {noun}{'' if count == 1 else plural}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    shown = list(names)
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
 
 
 def short_path(file: str) -> str:

@@ -12,6 +12,7 @@ from .finding import Finding, Kind, Operand
 from .report import Report
 from .site import Site, library_of, source_line
 
+AS_CUDA = {"sim": "cuda"}  # how findings name the simulated devices under their disguise
 _lock = threading.RLock()  # not a ledger's own, since ledgers are copied with their trainers
 
 
@@ -22,6 +23,7 @@ class Explanation(NamedTuple):
     operands: list[Operand]
     fix: str
     edits: Sequence[Edit] = ()
+    subject: str | None = None
 
     def renaming_devices(self, names: Mapping[str, str]) -> "Explanation":
         operands = [
@@ -43,25 +45,25 @@ def rename_devices(text: str, names: Mapping[str, str]) -> str:
 def finding_at(
     site: Site, kind: Kind, operation: str, explanation: Explanation, *, repaired: bool
 ) -> Finding:
-    file = site.code.co_filename
     user_file, user_line = site.user or (None, None)
     return Finding(
         kind=kind.value,
-        file=file,
+        file=site.file,
         line=site.line,
         operation=operation,
         count=1,
         fix=explanation.fix,
         problem=explanation.problem,
         function=site.code.co_name,
-        source=source_line(file, site.line),
+        source=source_line(site.file, site.line),
         operands=explanation.operands,
         repaired=repaired,
-        library=library_of(file),
+        library=library_of(site.file),
         user_file=user_file,
         user_line=user_line,
         ranks=own_ranks(),
         edits=list(explanation.edits),
+        subject=explanation.subject,
     )
 
 

@@ -6,12 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._base.files import replacing
+from .._base.pickles import pickled_by_public_name
 from .edit import Edit
 from .finding import Finding, Operand
 
 FORMAT_VERSION = 1
 
 
+@pickled_by_public_name
 class Report:
     """The findings of one run, in the order in which they first occurred."""
 
@@ -47,7 +50,9 @@ class Report:
         self._save(Path(path))
 
     def _save(self, path: Path, **extras: Any) -> None:
-        findings = list(map(dataclasses.asdict, self.findings))
+        findings = [
+            dataclasses.asdict(f) | {"outcome": f.outcome.name.lower()} for f in self.findings
+        ]
         stored = {"version": FORMAT_VERSION, **extras, "findings": findings}
         text = json.dumps(stored, indent=2) + "\n"
         if path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file()):
@@ -56,12 +61,8 @@ class Report:
             return
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
+        with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     @classmethod
     def _load(cls, path: Path) -> "Report":
@@ -74,5 +75,6 @@ class Report:
         for fields in stored["findings"]:
             fields["operands"] = [Operand(**operand) for operand in fields["operands"]]
             fields["edits"] = [Edit(**edit) for edit in fields.get("edits", ())]
+            fields.pop("outcome", None)  # it follows from the others
             report._add(Finding(**fields))
         return report

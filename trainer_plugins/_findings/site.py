@@ -3,11 +3,12 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from .._base.frames import PLUMBING, frames, layers_of, package_of
+from .finding import short_path
 
 
 class Site(NamedTuple):
@@ -18,16 +19,33 @@ class Site(NamedTuple):
     instruction: int = -1
     user: tuple[str, int] | None = None
 
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def place(self) -> str:
+        """The user's line, as it is shown."""
+        file, line = self.user or (self.file, self.line)
+        return f"{short_path(file)}:{line}"
+
     @classmethod
     def of_caller(cls, start: FrameType | None = None) -> "Site":
-        stack = frames(start or sys._getframe(1))
-        for frame in stack:
-            package = package_of(frame.f_code.co_filename)
-            if package not in PLUMBING:
+        return cls.to_blame(_sites(frames(start or sys._getframe(1))))
+
+    @classmethod
+    def to_blame(cls, stack: Iterable["Site"]) -> "Site":
+        """The first on a stack, read outward, that does more than carry out a call."""
+        stack = iter(stack)
+        for site in stack:
+            if (package := package_of(site.file)) not in PLUMBING:
                 break
-        return cls(
-            frame.f_code, frame.f_lineno, frame.f_lasti, _user_line(stack) if package else None
-        )
+        return site._replace(user=_user_line(stack)) if package else site
+
+    @classmethod
+    def of_text(cls, file: str, line: int, function: str) -> "Site":
+        """For a frame that a message quotes."""
+        return cls(compile("", file, "exec").replace(co_name=function), line)
 
     @classmethod
     def of_definition(cls, function: Any) -> "Site":
@@ -38,7 +56,7 @@ class Site(NamedTuple):
         if not inspect.isfunction(innermost):
             return cls.of_caller()
         code = innermost.__code__
-        user = _user_line(frames()) if package_of(code.co_filename) else None
+        user = _user_line(_sites(frames())) if package_of(code.co_filename) else None
         return cls(code, code.co_firstlineno, user=user)
 
 
@@ -53,8 +71,9 @@ def library_of(file: str) -> str | None:
     return package and f"{package} {version}".strip()
 
 
-def _user_line(stack: Iterable[FrameType]) -> tuple[str, int] | None:
-    for frame in stack:
-        if package_of(frame.f_code.co_filename) is None:
-            return frame.f_code.co_filename, frame.f_lineno
-    return None
+def _sites(stack: Iterable[FrameType]) -> Iterator[Site]:
+    return (Site(frame.f_code, frame.f_lineno, frame.f_lasti) for frame in stack)
+
+
+def _user_line(stack: Iterable[Site]) -> tuple[str, int] | None:
+    return next(((site.file, site.line) for site in stack if package_of(site.file) is None), None)

@@ -145,7 +145,7 @@ class Plugin:
         self._accelerator, patches = weak(accelerator), self._accelerator_patches
         patches.undo()
         wrappers: dict[str, Callable[..., Any]] = {
-            # Not left to the mode, before which accelerate's debug mode raises.
+            # In its debug mode accelerate raises for a host tensor before our mode sees a call.
             "gather": functools.partial(self.runner.collective, "gather"),
             "reduce": functools.partial(self.runner.collective, "reduce"),
             "pad_across_processes": self.runner.enter_without_models,

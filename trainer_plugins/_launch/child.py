@@ -1,16 +1,18 @@
 """Runs a pickled callable as a script: TRL's script, a notebook, or a rank of `align`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from .processes import load, save
+from .folder import RunFolder
 
 
-def command_for(job: Callable[[], None], directory: Path) -> list[str]:
-    save(directory / "job", job)
-    return [sys.executable, "-m", __spec__.name, str(directory / "job")]
+def command_for(job: Callable[[], None], folder: RunFolder) -> list[str]:
+    folder.post(functools.partial(job))
+    return [sys.executable, "-m", __spec__.name, str(folder.path)]
 
 
 if __name__ == "__main__":
-    load(Path(sys.argv[1]))()
+    (task,) = RunFolder(Path(sys.argv[1])).read(functools.partial)
+    task()

@@ -10,9 +10,10 @@ from pathlib import Path
 from .._base.options import DevicePlacementConfig
 from .._base.yaml_files import ConfigError
 from . import child, trl_scripts
-from .containment.shell import path_with_our_programs
+from .folder import RunFolder
 from .notebook import Notebook
 from .processes import on_ranks
+from .programs import path_with_our_programs
 from .script import Script, read_config
 
 
@@ -52,8 +53,8 @@ class CommandLine:
         script = Script.find(name, arguments, config_path)
         return cls(script.run, script.config)
 
-    def words(self, directory: Path, ranks: int | None) -> list[str]:
-        words = child.command_for(self.start, directory) if callable(self.start) else self.start
+    def words(self, folder: RunFolder, ranks: int | None) -> list[str]:
+        words = child.command_for(self.start, folder) if callable(self.start) else self.start
         return on_ranks(ranks or 1, words) if self.is_python else words
 
 

@@ -14,7 +14,7 @@ _JOBS = "TRAINER_PLUGINS_JOBS"
 _SITE = str(Path(__file__).with_name("site"))
 
 
-def bequeath(patches: Patches, job: Callable[[], None]) -> None:
+def pass_on(patches: Patches, job: Callable[[], None]) -> None:
     """Have each process that starts from now on call `job` first. It is pickled to get there."""
     patches.set_environment(_JOBS, f"{os.environ.get(_JOBS, '')} {pickle.dumps(job).hex()}")
     paths = filter(None, [_SITE, os.environ.get("PYTHONPATH")])
@@ -22,7 +22,7 @@ def bequeath(patches: Patches, job: Callable[[], None]) -> None:
     patches.set_environment("TRAINER_PLUGINS_SITE", _SITE)  # for trainer_plugins.pth
 
 
-def disinherit() -> None:
+def stop_passing_on() -> None:
     """Keep the newest job from this process's own children."""
     os.environ[_JOBS] = os.environ[_JOBS].rpartition(" ")[0]
 

@@ -1,6 +1,7 @@
 """A process that outlives the command, even after SIGKILL, to end its job and clean up."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -8,43 +9,38 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
+from .containment.downloads import keep_downloads
+from .folder import RunFolder
 
-from .containment.overlay import remove_leftovers
-
-MARK = "TRAINER_PLUGINS_RUN"  # in the environment of each process of a job: its folder
+_LONGEST_PARENT = 32  # characters: a job's Unix sockets lie below it, and their paths end at 104
 
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
-    """A temporary folder, through which a job's processes talk to the command."""
-    directory = Path(tempfile.mkdtemp(prefix="trainer-plugins-")).resolve()
+    """A temporary folder for the runs of one command. It takes all that they write."""
+    parent = os.environ.get("TMPDIR", "")
+    if not 0 < len(parent) <= _LONGEST_PARENT or not os.access(parent, os.W_OK):
+        # Unlike /tmp, /var/tmp is always on a disk.
+        parent = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
+    directory = Path(tempfile.mkdtemp(prefix="trainer-plugins-", dir=parent)).resolve()
     command = [sys.executable, "-m", __spec__.name, str(directory)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    with subprocess.Popen(command, start_new_session=True, **pipes):  # type: ignore[call-overload]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ):
         yield directory
 
 
-def end_processes(directory: Path) -> None:
-    """Kill what carries the mark, with its children, whatever session it has moved to."""
-    while found := list(_marked(directory)):
-        for process in found:
-            with contextlib.suppress(psutil.Error):  # it has ended already
-                process.kill()
-
-
-def _marked(directory: Path) -> Iterator[psutil.Process]:
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
-            is_marked = Path(process.environ().get(MARK, "")).is_relative_to(directory)
-            if is_marked and process.status() != psutil.STATUS_ZOMBIE:
-                yield from (process, *process.children(recursive=True))
+def _remove(directory: Path) -> None:
+    for parent, folders, _ in os.walk(directory):
+        for path in (os.path.join(parent, name) for name in folders):
+            if not os.path.islink(path):
+                os.chmod(path, 0o700)  # an overlay's work folder has no permissions at all
+    shutil.rmtree(directory)
 
 
 if __name__ == "__main__":
     sys.stdin.read()  # ends when the command closes the pipe, or dies
-    folder = Path(sys.argv[1])
-    end_processes(folder)
-    for run in folder.iterdir():
-        remove_leftovers(run)
-    shutil.rmtree(folder, ignore_errors=True)
+    for folder in map(RunFolder, Path(sys.argv[1]).iterdir()):
+        folder.end_processes()
+        keep_downloads(folder)
+    _remove(Path(sys.argv[1]))

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._base.notes import note
 from .._base.patching import Patches
-from .._base.ranks import PLAYED_RANKS, plays_all_ranks
+from .._base.ranks import PLAYED_RANKS, REAL_RANKS, plays_all_ranks
 from .._base.stand_ins import StandIn, install
 
 MOST_RANKS = 4  # each takes about a gigabyte
@@ -54,6 +54,7 @@ def _launch(
     **kwargs: Any,
 ) -> Any:
     count = ranks or config.nproc_per_node
+    os.environ[REAL_RANKS] = str(ranks or count * config.max_nodes)
     if as_one:
         os.environ[PLAYED_RANKS], count = f"{count} {ranks or count * config.max_nodes}", 1
     if count > max(MOST_RANKS, devices) and ranks is None:

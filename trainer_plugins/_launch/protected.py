@@ -7,11 +7,11 @@ import sys
 from .._base.accelerators import hide_other_accelerators
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
-from .._findings.ledger import Ledger
+from .._findings.ledger import AS_CUDA, Ledger
 from .._findings.report import Report
 from .._findings.reporter import Reporter
 from .every_trainer import attach_to_every_trainer
-from .keeper import MARK
+from .folder import MARK
 
 
 def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate: bool) -> None:
@@ -34,11 +34,7 @@ def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: o
 
     if enclosing_policy().ledger is not None:  # `check` watches the script already
         return
-    policy = Policy()
-    if simulate:
-        from ..simulator._state import AS_CUDA
-
-        policy = Policy(device_names=AS_CUDA)
+    policy = Policy(device_names=AS_CUDA) if simulate else Policy()
     reporter = Reporter(report := Report())
     patches.on_undo(reporter.summarise)
     patches.when_imported("accelerate", lambda _: patches.enter(accelerate_patches))
@@ -48,7 +44,7 @@ def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: o
 
 def simulator_limit(error: BaseException) -> int:
     """If the simulation is the cause of `error`, say so and return the exit status. Else 0."""
-    from ..simulator._stand_ins.unsupported import as_simulator_error
+    from ..simulator._interface import as_simulator_error
 
     if (cause := as_simulator_error(error)) is None:
         return 0

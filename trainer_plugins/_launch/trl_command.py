@@ -9,10 +9,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from .._base.files import replacing
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from . import inherited, trl_scripts
-from .containment.shell import path_with_our_programs
+from .programs import path_with_our_programs
 from .protected import protect, simulator_limit
 from .script import Script
 
@@ -31,7 +32,7 @@ def run_trl(script: Script, simulate: bool) -> int:
         settings, source = script.config_file.others, str(script.config_path)
         arguments = trl_scripts.arguments_for(patches, source, settings, is_launcher=True)
         copies = {Path(path): Path(path).read_bytes() for path in arguments[1:]}
-        inherited.bequeath(patches, _InScript(script.path, script.config, simulate, copies))
+        inherited.pass_on(patches, _InScript(script.path, script.config, simulate, copies))
         # Old versions look for `accelerate` there.
         patches.set_environment("PATH", path_with_our_programs())
         patches.set(sys, "argv", ["trl", script.path.stem, *arguments, *script.arguments])
@@ -53,13 +54,12 @@ class _InScript:
     def __call__(self) -> None:
         if Path(sys.argv[0]).resolve() != self.path.resolve():
             return
-        inherited.disinherit()
+        inherited.stop_passing_on()
         for path, content in self.files.items():
             if not path.exists():
                 path.parent.mkdir(mode=0o700, exist_ok=True)
-                draft = path.with_suffix(f".{os.getpid()}")
-                draft.write_bytes(content)
-                draft.replace(path)
+                with replacing(path) as draft:
+                    draft.write_bytes(content)
         patches = Patches()
         atexit.register(patches.undo)
         protect(patches, self.config, simulate=self.simulate)

@@ -1,1 +1,1 @@
-"""Repairs of operations, collectives and modules. Knows torch only."""
+"""Repairs of operations, collectives and modules. It knows of no trainer."""

@@ -37,11 +37,10 @@ def public_name(name: str) -> str:
 def fix_text(action: str, edits: Sequence[Edit], site: Site, advice: str) -> str:
     """`action` with the edited code, or `advice` if there is no edit."""
     line = site.user[1] if site.user else site.line
-    shown = [
-        " ".join(edit.replacement.split())
-        + f" on line {edit.line}" * (not edit.line <= line <= edit.end_line)
-        for edit in edits[:MAX_OPERANDS]
-    ]
+    shown = []
+    for edit in edits[:MAX_OPERANDS]:
+        code = " ".join(edit.replacement.split())
+        shown.append(code if edit.line <= line <= edit.end_line else f"{code} on line {edit.line}")
     return f"{action}: {', '.join(shown)}" if edits else advice
 
 

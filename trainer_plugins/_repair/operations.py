@@ -82,7 +82,7 @@ def _checked_operands(call: Call, name: str, operands: Operands) -> Operands:
         checked = {s: t for s, t in operands.items() if not may_stray(s, t, from_device)}
         deciding = [operands[written]] if written in checked else checked.values()
         if not deciding or not all(tensor.is_cpu for tensor in deciding):
-            break  # else it runs on the host, which takes less from a device
+            break  # else the call runs on the host, where fewer operands may be on a device
     return checked
 
 

@@ -1,16 +1,15 @@
 """Tells the other ranks why this one has stopped. They would see only a closed connection."""
 
 import contextlib
-import re
 
 import torch.distributed as dist
 
 from .._base.groups import is_distributed
+from .._base.ranks import has_lost_a_peer
 from .._findings.errors import DeviceMismatchError
 from .._torch_compat import default_store
 
 _KEY = "trainer_plugins/refusal"
-_PEER_LOST = re.compile("Connection (closed|reset) by peer")
 
 
 def share_refusal(error: BaseException | None) -> None:
@@ -21,7 +20,7 @@ def share_refusal(error: BaseException | None) -> None:
     with contextlib.suppress(dist.DistError):  # the store may have gone with the rank that held it
         if isinstance(error, DeviceMismatchError):
             default_store().set(_KEY, f"Rank {dist.get_rank()} has stopped: {error}")
-        elif _PEER_LOST.search(f"{error} {error.__context__}") and default_store().check([_KEY]):
+        elif has_lost_a_peer(error) and default_store().check([_KEY]):
             refusal = default_store().get(_KEY).decode()
     if refusal:
         raise DeviceMismatchError(refusal) from error

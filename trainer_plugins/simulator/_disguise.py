@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from .._base.frames import frames, package_of
 from .._base.notes import note
 from .._base.patching import Patches
-from ._backend import private, runtime
+from . import _private as private
+from ._backend import runtime
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
 from ._state import NAME, device_of, doubt, machine

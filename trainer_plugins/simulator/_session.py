@@ -9,13 +9,13 @@ import torch
 
 from .._base import stand_ins
 from .._base.accelerators import hide_other_accelerators
-from .._base.cards import Card
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
-from .._base.ranks import launched_ranks, local_rank, local_world_size
+from .._base.ranks import local_rank, local_world_size
 from .._base.stand_ins import StandIn
-from ._backend import private, runtime
-from ._backend.autocast import cache_casts, register_autocast
+from . import _private as private
+from ._backend import runtime
+from ._backend.autocast import register_autocast
 from ._backend.collectives import register_backends, stand_in_for_nccl
 from ._backend.custom_kernels import register_all
 from ._backend.data_parallel import stand_in_for_peer_copies
@@ -23,15 +23,12 @@ from ._backend.ddp import stand_in_for_the_reducer
 from ._backend.memory import route_around_the_allocator
 from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
 from ._disguise import disguise_as_cuda, disguised
-from ._memory.blanks import AT_FULL_SIZE, WHEN_SHRUNK
-from ._memory.host import make_blanks_on_the_host
-from ._memory.tracking import Tracker
 from ._stand_ins import ALWAYS, UNDER_DISGUISE, prepare_libraries
 from ._state import NAME, SimulatorError, counts, machine
 
 
 @functools.cache
-def _register() -> None:
+def register() -> None:
     """The part that torch cannot undo. It is inert while no device is switched on."""
     private.require_support()
     private.register_backend(runtime)
@@ -54,19 +51,6 @@ def simulate(*, devices: int = 2, as_cuda: bool = False) -> Iterator[torch.devic
         yield disguised(device) if as_cuda else device
 
 
-def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
-    """Before `switch_on`. Large tensors then have a shape and no values."""
-    patches.set(machine, "card", card)
-    patches.set(machine, "tracker", tracker := Tracker(card, launched_ranks()))
-    patches.set(machine, "blank_from", AT_FULL_SIZE if full_size else WHEN_SHRUNK)
-    if full_size:
-        _register()
-        patches.set(machine, "is_full_size", True)
-        make_blanks_on_the_host(patches)
-        cache_casts(patches)
-    return tracker
-
-
 def switch_on(
     patches: Patches, devices: int, as_cuda: bool, library_stand_ins: Iterable[StandIn]
 ) -> torch.device:
@@ -75,8 +59,9 @@ def switch_on(
         raise ValueError(f"devices must be at least 1, got {devices}")
     if machine.devices:
         raise SimulatorError("simulate() is already active in this process, and does not nest.")
-    _register()
+    register()
     hide_other_accelerators(patches)
+    patches.set(machine, "patches", patches)
     patches.set(machine, "devices", max(devices, local_world_size()))
     machine.current = 0
     patches.on_undo(setattr, machine, "is_initialised", False)

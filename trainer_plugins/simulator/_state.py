@@ -2,17 +2,18 @@
 
 import dataclasses
 import threading
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from .._base.cards import ANY_CARD
+from .._base.patching import Patches
 
 if TYPE_CHECKING:
     from ._memory.tracking import Tracker
 
 NAME = "sim"
-AS_CUDA = {NAME: "cuda"}  # how findings name the devices under the disguise
 # Quicker than `tensor.device`, which the disguise turns into a Python call.
 device_of = torch.Tensor.device.__get__
 
@@ -48,12 +49,14 @@ class _Machine:
     devices = 0  # none outside simulate(), so that the process looks as it did before
     is_initialised = forked = False
     offers_data_parallel = False  # whether Trainer may see more than one device
-    hurries = False  # speed matters more than the CPU's exact bits
+    patches = Patches()  # of the running simulation, for changes that a stand-in makes later
+    keeps_the_cpus_bits = True  # else half-precision products run in float32, which is faster
     shards = False  # DDP stands in for DeepSpeed or FSDP, which have fewer rules
     card = ANY_CARD
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0
-    is_full_size = False  # operators hold what CUDA's kernels would, and not the CPU's
+    full_size: "Tracker | None" = None  # the tracker, if stand-ins are to hold what CUDA would
+    fused_kernels: Mapping[str, Callable[..., torch.Tensor]] = {}  # in the place of the CPU's
     _thread = threading.local()
 
     @property

@@ -1,22 +1,24 @@
-"""Keeps a job from changing anything on the Hugging Face Hub."""
+"""Lets a job go on past its uploads to the Hugging Face Hub, which could not be sent anyway."""
 
 import functools
 import inspect
-import re
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ..._base import stand_ins
-from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
-from ..._base.upstream import HUB_SESSION
+from ..folder import RunFolder
+from .effects import withhold
+from .permissions import Host, Permissions
 
-# The writes whose callers go on to read the answer. Skipping them is a courtesy, and no guard.
+if TYPE_CHECKING:
+    from huggingface_hub import CommitInfo
+
+# The writes whose callers go on to read the answer, which is empty when a request is withheld.
 _WRITES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
-_READING_POSTS = re.compile(r"/api/(.+/paths-info(/[^/]+)?|validate-yaml)$")
 _PUSHERS = (
     "transformers.trainer:Trainer",
     "transformers.utils.hub:PushToHubMixin",
@@ -24,80 +26,76 @@ _PUSHERS = (
     "datasets.dataset_dict:DatasetDict",
     "datasets.dataset_dict:IterableDatasetDict",
     "datasets.iterable_dataset:IterableDataset",
+    "huggingface_hub.repocard:RepoCard",
 )
 _SAVERS = (
     "transformers.modeling_utils:PreTrainedModel",
     "transformers.tokenization_utils_base:PreTrainedTokenizerBase",
 )
+Function = Callable[..., object]
 
 
-def prevent_uploads(patches: Patches) -> None:
-    stand_ins.install(
-        patches,
-        [
-            *(StandIn(f"{owner}.push_to_hub", _skip_push, is_optional=True) for owner in _PUSHERS),
-            *(StandIn(f"{owner}.save_pretrained", _save_without_a_push) for owner in _SAVERS),
-            StandIn(HUB_SESSION, _guarded_session, is_optional=True),
-        ],
-    )
-    patches.when_imported("huggingface_hub.hf_api", functools.partial(_skip_writes, patches))
+class HubUploads:
+    """Skips them, unless the Hub is an allowed host."""
 
+    def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
+        self._folder, self._permissions = folder, permissions
 
-def _skip_push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    note("push_to_hub() is skipped")
-    return _commit("user/skipped")
+    def install(self, patches: Patches) -> None:
+        push = functools.partial(self._write, "push_to_hub")
+        pushes = [StandIn(f"{owner}.push_to_hub", push, is_optional=True) for owner in _PUSHERS]
+        saves = [StandIn(f"{owner}.save_pretrained", self._save) for owner in _SAVERS]
+        stand_ins.install(patches, [*pushes, *saves])
+        patches.when_imported("huggingface_hub.hf_api", functools.partial(self._in_api, patches))
+        patches.when_imported("huggingface_hub.constants", functools.partial(_in_python, patches))
 
+    def _is_withheld(self) -> bool:
+        from huggingface_hub import constants
 
-def _save_without_a_push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs.pop("push_to_hub", False):
-        note("push_to_hub() is skipped")
-    return original(*args, **kwargs)
+        if self._permissions.allows(hub := Host.of_url(constants.ENDPOINT)):
+            return False
+        withhold(self._folder, "an upload to the Hub", hub.name)
+        return True
 
+    def _save(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        if kwargs.get("push_to_hub") and self._is_withheld():
+            del kwargs["push_to_hub"]
+        return original(*args, **kwargs)
 
-def _skip_writes(patches: Patches, module: Any) -> None:
-    for name, method in list(vars(module.HfApi).items()):
-        if inspect.isfunction(method) and name in _WRITES:
-            patches.wrap(module.HfApi, name, functools.partial(_skip, name))
+    def _in_api(self, patches: Patches, module: ModuleType) -> None:
+        for name in vars(module.HfApi).keys() & _WRITES:
+            patches.wrap(module.HfApi, name, functools.partial(self._write, name))
             if inspect.ismethod(bound := vars(module).get(name)):  # as `upload_file` is exported
                 patches.set_in_all_modules(name, bound, getattr(bound.__self__, name))
 
-
-def _skip(name: str, original: Callable[..., Any], api: Any, *args: Any, **kwargs: Any) -> Any:
-    """Returns what callers go on to read: the repository's name, or a commit."""
-    note(f"the Hub's {name}() is skipped")
-    if name == "create_repo":
-        repository = str(args[0] if args else kwargs["repo_id"])
-        repository = repository if "/" in repository else f"user/{repository}"
-        return sys.modules[api.__module__].RepoUrl(f"{api.endpoint}/{repository}", api.endpoint)
-    result = _commit("user/skipped")
-    if not kwargs.get("run_as_future"):
-        return result
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future
+    def _write(self, name: str, original: Function, /, *args: object, **kwargs: object) -> object:
+        """Returns what callers go on to read: the repository's name, or a commit."""
+        if not self._is_withheld():
+            return original(*args, **kwargs)
+        if name == "create_repo":
+            return _repository_url(str(args[1] if args[1:] else kwargs["repo_id"]))
+        if not kwargs.get("run_as_future"):
+            return _commit()
+        future: Future[CommitInfo] = Future()
+        future.set_result(_commit())
+        return future
 
 
-def _commit(repository: str) -> Any:
+def _repository_url(name: str) -> object:
+    from huggingface_hub import constants, hf_api
+
+    repository = name if "/" in name else f"user/{name}"
+    return hf_api.RepoUrl(f"{constants.ENDPOINT}/{repository}", constants.ENDPOINT)
+
+
+def _commit() -> "CommitInfo":
     from huggingface_hub import CommitInfo, constants
 
-    oid = "0" * 40
-    url = f"{constants.ENDPOINT}/{repository}/commit/{oid}"
-    return CommitInfo(commit_url=url, commit_message="", commit_description="", oid=oid)
+    url = f"{constants.ENDPOINT}/user/withheld/commit/{'0' * 40}"
+    return CommitInfo(commit_url=url, commit_message="", commit_description="", oid="0" * 40)
 
 
-def _guarded_session(original: Callable[[], Any]) -> Any:
-    """The last line of defence, for code that goes around HfApi."""
-    session = original()
-    if getattr(session.send, "func", None) is not _send:
-        session.send = functools.partial(_send, session.send)
-    return session
-
-
-def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:
-    route = str(request.url).partition("?")[0]
-    is_reading = request.method in ("GET", "HEAD") and "xet-write-token" not in route
-    if not is_reading and not (request.method == "POST" and _READING_POSTS.search(route)):
-        raise PermissionError(
-            f"trainer-plugins uploads nothing, and refused {request.method} {route}"
-        )
-    return send(request, **options)
+def _in_python(patches: Patches, constants: ModuleType) -> None:
+    """The native downloaders make requests that we cannot judge, so they may not connect."""
+    patches.set(constants, "HF_HUB_DISABLE_XET", True)
+    patches.set(constants, "HF_HUB_ENABLE_HF_TRANSFER", False)

@@ -6,4 +6,4 @@ device from a tensor. While all of those are on one device, no branch of it can 
 
 
 class Unconfined(Exception):
-    """The proof fails, so the code stays watched. The message is for whoever debugs that."""
+    """The proof fails, so the code stays watched. The message goes to the debug log."""

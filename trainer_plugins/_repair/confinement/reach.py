@@ -146,7 +146,7 @@ class Reach:
                 if not hasattr(member, "__get__") or name in _IDLE:
                     continue
                 if name.startswith("__"):
-                    raise Unconfined(f"{base.__name__}.{name}")
+                    raise Unconfined(f"defines {base.__name__}.{name}")
                 if any(name in vars(other) for other in stock if other is not nn.Module):
                     self._follow(Slot(members, name))  # the library's code may call it
 

@@ -57,7 +57,7 @@ class Reading(ast.NodeVisitor):
 
     def generic_visit(self, node: ast.AST) -> None:
         if isinstance(node, _UNREAD):
-            raise Unconfined(type(node).__name__)
+            raise Unconfined(f"uses syntax that we do not follow: {type(node).__name__}")
         hints = getattr(node, "annotation", None), getattr(node, "returns", None)
         for child in ast.iter_child_nodes(node):
             if child not in hints:
@@ -106,7 +106,7 @@ class Reading(ast.NodeVisitor):
 
     def _notice_attribute(self, name: str) -> None:
         if name in _LEAVING or name.startswith("__"):
-            raise Unconfined(f".{name}")
+            raise Unconfined(f"uses .{name}")
         self.attributes.add(name)
 
     def _look_up(self, node: ast.AST) -> list[Any]:

@@ -5,6 +5,7 @@ A bypass sits in the slot that `Module.compile()` uses. Unlike a pair of hooks, 
 """
 
 import functools
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from torch import nn
 
 from ..._base.patching import Patches
 from ..._torch_compat import CALL, COMPILED_CALL, COMPILED_CHILD, children_of
+from ..confinement import Unconfined
 from ..confinement.reach import Reach
 from ..home import current_device
 from . import trust
@@ -23,6 +25,8 @@ from .mode import Probe, RepairMode, run_under, swap_mode
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _MOST_CHANGES = 3  # to what the user's code reads, after which proofs cost more than they save
+_UNCLEAN = "its first call needed a repair, or ran code that is not proved"
+_UNSAFE_ARGUMENTS = "its call has tensors on two devices, or an argument that may hold code"
 
 
 class Bypasses:
@@ -58,16 +62,22 @@ class Bypasses:
             self._renew_fingerprints_around(added)
 
     def _renew_fingerprints_around(self, added: set[nn.Module]) -> None:
-        """Adding a bypass is itself a change. Any other fingerprint may have a real one to show."""
+        """A new bypass adds an attribute to its module, which its parents would take for a change.
+
+        Only their fingerprints are renewed: renewing any other could hide a real change.
+        """
         for module in self._patches:
             bypass = vars(module).get(COMPILED_CALL)
             if isinstance(bypass, Bypass) and not added.isdisjoint(module.modules()):
                 bypass.fingerprint = trust.Fingerprint(module)
 
     def _try(self, module: nn.Module, own_parts: list[nn.Module]) -> bool:
-        is_worth_a_proof = own_parts and self.changes.get(module, 0) < _MOST_CHANGES
-        reach = trust.reach_of(module, own_parts) if is_worth_a_proof else None
-        if own_parts and reach is None:
+        try:
+            if own_parts and self.changes.get(module, 0) >= _MOST_CHANGES:
+                raise Unconfined(f"what its code reads has changed {_MOST_CHANGES} times")
+            reach = trust.reach_of(module, own_parts) if own_parts else None
+        except Unconfined as reason:
+            _say_why_it_is_watched(module, reason)
             return False
         patches = self._patches.setdefault(module, Patches())
         patches.set(module, COMPILED_CALL, bypass := Bypass(module, self, reach))
@@ -78,6 +88,11 @@ class Bypasses:
         for module in list(self._patches if modules is None else modules):
             if module in self._patches:
                 self._patches.pop(module).undo()
+
+
+def _say_why_it_is_watched(module: nn.Module, reason: object) -> None:
+    logger = logging.getLogger("trainer_plugins")
+    logger.debug("%s stays watched: %s", type(module).__name__, reason)
 
 
 def _drop_anothers_bypass(module: nn.Module) -> bool:
@@ -191,6 +206,7 @@ class Bypass:
             is_clean = is_possible and before == (mode.repairer.interventions, mode.user_calls)
             self.verdicts[key] = is_clean
             if not is_clean and self.original is None:
+                _say_why_it_is_watched(module, _UNCLEAN if is_possible else _UNSAFE_ARGUMENTS)
                 self.bypasses.install(module.children())
         return result
 

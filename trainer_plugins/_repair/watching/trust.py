@@ -111,14 +111,11 @@ def is_stock_itself(module: nn.Module) -> bool:
     return is_stock_class(type(module)) and not _users_functions(module)
 
 
-def reach_of(module: nn.Module, own_parts: list[nn.Module]) -> Reach | None:
-    """What the user's code in `own_parts` of `module` can reach, or None if it is not confined."""
+def reach_of(module: nn.Module, own_parts: list[nn.Module]) -> Reach:
+    """What the user's code in `own_parts` of `module` can reach. Raises `Unconfined`."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in own_parts):
-        return None
-    try:
-        return Reach(list(module.modules()), chain.from_iterable(map(_users_functions, own_parts)))
-    except Unconfined:
-        return None
+        raise Unconfined("it holds TorchScript")
+    return Reach(list(module.modules()), chain.from_iterable(map(_users_functions, own_parts)))
 
 
 class Fingerprint:

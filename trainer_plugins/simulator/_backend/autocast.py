@@ -1,14 +1,15 @@
 """CUDA's autocast policies, from the operator lists in ATen/autocast_mode.h."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..._base.patching import Patches
-from .._state import NAME, device_of, machine
-from . import private
+from .. import _private as private
+from .._state import NAME, device_of
 
 _KEY = "AutocastPrivateUse1"
 _LOWER_PRECISION = """
@@ -36,7 +37,7 @@ _FLOAT32 = """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
 """
-_casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+_casts: dict[int, tuple[torch.Tensor, torch.Tensor]] | None = None  # see cache_casts
 
 
 def _is_eligible(value: Any) -> bool:
@@ -54,7 +55,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     if not _is_eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
-    if not (machine.is_full_size and is_weight and private.caches_casts_of(value)):
+    if _casts is None or not (is_weight and private.caches_casts_of(value)):
         return value.to(dtype)
     if id(value) not in _casts:
         _casts[id(value)] = value, value.to(dtype)
@@ -65,9 +66,10 @@ def cache_casts(patches: Patches) -> None:
     """CUDA's autocast keeps its casts of trainable weights until its outermost block ends."""
 
     def clear(original: Callable[[], None]) -> None:
-        _casts.clear()
+        casts.clear()
         original()
 
+    patches.set(sys.modules[__name__], "_casts", casts := dict[int, object]())
     patches.wrap(torch, "clear_autocast_cache", clear)
 
 

@@ -11,15 +11,16 @@ import torch.distributed as dist
 from ..._base.patching import Patches
 from ..._base.ranks import launched_ranks, local_rank, plays_all_ranks, rank
 from ..._findings.finding import Kind
+from ..._torch_compat import tensors_in
+from .. import _private as private
 from .._faults import refusal, waiting
 from .._memory import shapes
 from .._memory.blanks import Layout
+from .._private import aten
 from .._state import NAME, machine
-from . import private
 from .meeting import meet
 from .memory import on_host
 from .mirror import Mirror
-from .private import aten
 
 BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
 
@@ -39,7 +40,7 @@ class _Group(_ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(NAME), *[torch.device("cpu")] * self.takes_host_tensors]
+        return [*map(torch.device, (NAME, "cpu") if self.takes_host_tensors else (NAME,))]
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -92,7 +93,7 @@ class _Group(_ProcessGroup):
         with waiting(method):
             if not plays_all_ranks():
                 meet(self._gloo, method, lowered)
-            if not (machine.blank_from and any(map(_is_large, private.tensors_in(lowered)))):
+            if not (machine.blank_from and any(map(_is_large, tensors_in(lowered)))):
                 getattr(self._gloo, method)(*lowered).wait()
 
     def barrier(self, opts: Any = None) -> Any:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import _private as private
 from .. import _rules
-from .._memory import fused
+from .._private import aten
 from .._state import machine
-from . import private
 from .kernels import register_kernels, run_on_host
 from .memory import on_host
-from .private import aten
 
 Tensor = torch.Tensor
 
@@ -85,8 +84,8 @@ def _attention(
     with private.without_modes(), _with_math_attention():
         tensors = [query, key, value, *([] if mask is None else [mask])]
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
-        if machine.is_full_size:
-            return fused.attention(query, key, value, mask, dropout, is_causal, **options)
+        if fused := machine.fused_kernels.get("attention"):
+            return fused(query, key, value, mask, dropout, is_causal, **options)
         real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
         hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
         if (
@@ -110,15 +109,15 @@ def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
     if not train or not 0 < probability < 1 or values.is_nested:
         return private.composite(aten.dropout.default, values, probability, train)
     with private.without_modes():
-        if machine.is_full_size:
-            return fused.dropout(values)
+        if fused := machine.fused_kernels.get("dropout"):
+            return fused(values)
         return values * torch.empty_like(values).bernoulli_(1 - probability).div_(1 - probability)
 
 
 def _rms_norm(*args: Any) -> Tensor:
     with private.without_modes():
-        if machine.is_full_size:
-            return fused.rms_norm(*args)
+        if fused := machine.fused_kernels.get("rms_norm"):
+            return fused(*args)
         return private.composite(aten.rms_norm.default, *args)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.parallel import comm
 
 from ..._base.patching import Patches
+from .. import _private as private
 from .._state import NAME
-from . import private
 
 
 def stand_in_for_peer_copies(patches: Patches) -> None:

@@ -15,9 +15,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.patching import Patches
+from ..._base.ranks import plays_all_ranks
+from ..._torch_compat import tensors_in
+from .. import _private as private
 from .._faults import noticing
 from .._state import NAME, machine
-from . import private
 
 _OPTIONS = "_simulated_options"
 
@@ -52,7 +54,7 @@ def _forward(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) 
     if machine.shards or "static_graph" in options:  # a parameter may get several gradients
         with ddp.no_sync():
             output = original(ddp, *args, **kwargs)
-        if not syncs or machine.is_full_size:
+        if not syncs or plays_all_ranks():
             return output
         return _tied(output, [], functools.partial(_average, ddp))
     output = noticing(original, ddp, *args, **kwargs)
@@ -69,9 +71,7 @@ def _trainable(ddp: Any) -> list[Tensor]:
 
 def _nodes_behind(output: Any) -> set[Any]:
     found: set[Any] = set()
-    pending: list[Any] = [
-        get_gradient_edge(t).node for t in private.tensors_in(output) if t.requires_grad
-    ]
+    pending: list[Any] = [get_gradient_edge(t).node for t in tensors_in(output) if t.requires_grad]
     while pending:
         if (node := pending.pop()) is not None and node not in found:
             found.add(node)

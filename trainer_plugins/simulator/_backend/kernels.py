@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from .. import _private as private
 from .. import _rules
 from .._faults import refusal
 from .._memory import shapes
 from .._memory.meter import Use
+from .._private import Operator, aten
 from .._state import NAME, SimulatorError, counts, machine
-from . import private
 from .memory import HOST, on_device, on_host, rebind, resolve
-from .private import Operator, aten
 from .runtime import require_device_generator
 from .widening import run_widened
 
@@ -86,10 +86,8 @@ class _Kernel:
         result = shapes.without_values(self.op, args, kwargs)
         if result is not NotImplemented:
             return result
-        is_slow = (
-            machine.hurries and self.name in _PRODUCTS and {t.dtype for _, t in operands} in _HALVES
-        )
-        if dtypes is None and not is_slow:
+        is_slow = self.name in _PRODUCTS and {t.dtype for _, t in operands} in _HALVES
+        if dtypes is None and (machine.keeps_the_cpus_bits or not is_slow):
             try:
                 return self.op(*args, **kwargs)
             except RuntimeError as error:  # raised before the kernel has read or drawn anything

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from ..._findings.finding import RANK_GONE, Kind, short_path
+from ..._base.ranks import has_lost_a_peer
+from ..._findings.finding import RANK_GONE, Kind
 from ..._findings.site import Site
+from ..._torch_compat import tensors_in
 from .._faults import refusal
-from . import private
 
 _SIZE = 2048
 _NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall_base": "all_to_all"}
@@ -18,20 +19,18 @@ SAME_COLLECTIVES = (
 )
 
 
-def own_line() -> str:
-    site = Site.of_caller()
-    file, line = site.user or (site.code.co_filename, site.line)
-    return f"{short_path(file)}:{line}"
-
-
 def meet(gloo: Any, method: str, args: list[Any]) -> None:
     name = _NAMES.get(method, method)
-    mine = json.dumps([name, _sizes(method, args), own_line()[-200:]]).encode().ljust(_SIZE)
+    mine = (
+        json.dumps([name, _sizes(method, args), Site.of_caller().place[-200:]])
+        .encode()
+        .ljust(_SIZE)
+    )
     buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
     try:
         gloo.allgather([buffers], [torch.frombuffer(bytearray(mine), dtype=torch.uint8)]).wait()
     except RuntimeError as error:
-        if "by peer" not in str(error) and "Broken pipe" not in str(error):
+        if not has_lost_a_peer(error):
             raise
         message = f"{name}() waits for a rank that has finished, so NCCL would hang"
         raise refusal(message, RANK_GONE, kind=Kind.HANG, fix=SAME_COLLECTIVES) from None
@@ -52,7 +51,7 @@ def _sizes(method: str, args: list[Any]) -> str:
     """What all ranks must agree on. NCCL sees counts of elements, and not shapes."""
     if method.startswith("alltoall") or not args:
         return ""
-    tensors = private.tensors_in(args[1 if method == "gather" else 0])[:16]
+    tensors = tensors_in(args[1 if method == "gather" else 0])[:16]
     sizes = [f"{str(t.dtype)[6:]}[{t.numel()}]" for t in tensors]
     root = [f"root {args[-1].rootRank}"] if hasattr(args[-1], "rootRank") else []
     return ", ".join([*(sizes if len(set(sizes)) > 1 else sizes[:1]), *root])

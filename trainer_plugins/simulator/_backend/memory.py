@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..._base.patching import Patches
+from .. import _private as private
 from .._memory.blanks import blank_storage, is_worth_a_blank
 from .._state import NAME, SimulatorError, device_of, machine
-from . import private
 
 HOST = torch.device("cpu")
 

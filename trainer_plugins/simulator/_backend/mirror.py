@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _private as private
 from .._memory import shapes
+from .._private import aten
 from .._state import SimulatorError
-from . import private
-from .private import aten
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

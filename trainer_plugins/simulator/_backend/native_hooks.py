@@ -9,9 +9,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._findings.finding import Kind
+from .. import _private as private
 from .._faults import noticing, refusal
 from .._state import NAME, machine
-from . import private, runtime
+from . import runtime
 
 
 def stand_in_for_native_hooks(patches: Patches) -> None:

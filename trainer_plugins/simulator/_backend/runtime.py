@@ -9,9 +9,9 @@ import torch
 
 from ..._base.notes import note
 from ..._findings.finding import Kind
+from .. import _private as private
 from .._faults import refusal
 from .._state import NAME, counts, machine
-from . import private
 from .memory import resolve
 from .statistics import *  # noqa: F403
 

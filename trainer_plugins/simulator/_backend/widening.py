@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from . import private
+from ..._torch_compat import tensors_in
+from .. import _private as private
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -13,10 +14,10 @@ def run_widened(
     op: Any, arguments: dict[str, Any], written: frozenset[str], dtypes: list[torch.dtype] | None
 ) -> Any:
     """`dtypes` are those of the results. Without them, floats get the half dtype of the call."""
-    tensors = private.tensors_in(arguments)
+    tensors = tensors_in(arguments)
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     wide = torch.float32 if floats and torch.float64 not in floats else torch.float64
-    values = private.tensors_in([tensors[0], *map(arguments.get, written)])  # and no index
+    values = tensors_in([tensors[0], *map(arguments.get, written)])  # and no index
     originals: dict[int, torch.Tensor] = {}
 
     def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,7 +29,7 @@ def run_widened(
 
     widened = private.map_tensors(widen, arguments)
     result = op(**widened)
-    for copy in private.tensors_in([widened.get(name) for name in written]):
+    for copy in tensors_in([widened.get(name) for name in written]):
         if (original := originals[id(copy)]) is not copy:
             (original if original.shape == copy.shape else original.resize_(copy.shape)).copy_(copy)
     expected, half = iter(dtypes or ()), next((dtype for dtype in _HALVES if dtype in floats), wide)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import private
+from .. import _private as private
 from .._state import machine
 
 # Elements from which a float tensor is a blank: at full size, and in the shrunk run beside it.

@@ -1,11 +1,12 @@
 """Operators that CUDA fuses. They hold what its kernels hold, and compute nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backend.private import aten, composite
+from .._private import aten, composite
 from .._state import machine
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -41,7 +42,7 @@ def _has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     is_flash = is_modern and query.dtype in _HALVES and mask is None and len(widths) == 1
     if is_flash and max(widths) <= 256 and torch.backends.cuda.flash_sdp_enabled():
         return True
-    dtypes = (torch.float32, torch.float16, *[torch.bfloat16] * is_modern)
+    dtypes = (torch.float32, *(_HALVES if is_modern else [torch.float16]))
     is_aligned = all(width * query.element_size() % 16 == 0 for width in widths)
     return query.dtype in dtypes and is_aligned and torch.backends.cuda.mem_efficient_sdp_enabled()
 
@@ -98,3 +99,6 @@ class _Dropout(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (_,) = ctx.saved_tensors
         return gradient.clone()
+
+
+KERNELS: dict[str, Callable[..., Tensor]] = {f.__name__: f for f in (attention, dropout, rms_norm)}

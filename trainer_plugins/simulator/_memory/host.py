@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._base.patching import Patches
-from .._backend import private
+from .. import _private as private
 from . import shapes
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import private
-from .._backend.private import Operator
+from .. import _private as private
+from .._private import Operator
 from .blanks import Layout
 
 _INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}

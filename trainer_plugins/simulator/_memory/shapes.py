@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import private
-from .._backend.private import Operator
+from .. import _private as private
+from .._private import Operator
 from .._state import SimulatorError, doubt, machine
 from .blanks import Layout, blank, is_blank, is_worth_a_blank
 from .bounds import check_indices

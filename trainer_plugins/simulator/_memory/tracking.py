@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._base.cards import MIB, Card
 from ..._base.frames import frames
-from .._backend import private
+from ..._torch_compat import running_backward_node
+from .. import _private as private
 from .._state import doubt
 from .meter import Allocation, Meter, Use
 
@@ -28,7 +29,7 @@ class Tracker(Meter):
     """Its tensors are the host's views of device tensors, unless a method says otherwise."""
 
     def __init__(self, card: Card, ranks: int) -> None:
-        self.context = _CONTEXT + _NCCL * (ranks > 1)
+        self.card, self.context = card, _CONTEXT + _NCCL if ranks > 1 else _CONTEXT
         super().__init__(card.memory - self.context)
         self._workspace_size = 32 * MIB if card.capability >= (9, 0) else 8 * MIB + MIB // 8
         self._workspaces: dict[tuple[int, bool], Allocation] = {}
@@ -112,4 +113,4 @@ def allocation_on_device(tensor: Any) -> Allocation | None:
 
 
 def _is_in_backward() -> bool:
-    return private.running_backward_node() is not None and not torch.is_grad_enabled()
+    return running_backward_node() is not None and not torch.is_grad_enabled()

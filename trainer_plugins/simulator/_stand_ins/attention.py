@@ -19,7 +19,7 @@ def _simulable(implementation: Any) -> Any:
         doubt("flex attention is counted as SDPA, with a whole mask")
         return "sdpa"
     require_flash_attention("attn_implementation")
-    return _without_a_mask() if machine.is_full_size else "sdpa"
+    return _without_a_mask() if machine.full_size else "sdpa"
 
 
 def require_flash_attention(operator: str) -> None:

@@ -22,10 +22,9 @@ def stand_in_for_liger() -> None:
 def _stand_in_for_vllm(args: Any) -> None:
     note("vLLM's part is done by the model's own generate(), with no server", stand_in="vLLM")
     doubt("generate() is counted in vLLM's place, beside the share that vLLM takes when colocated")
-    if machine.is_full_size and getattr(args, "vllm_mode", "") == "colocate":
-        assert machine.tracker is not None
+    if machine.full_size and getattr(args, "vllm_mode", "") == "colocate":
         size = args.vllm_gpu_memory_utilization * machine.card.memory
-        _engines[:] = [machine.tracker.hold(local_rank() or 0, size, Use.OTHER)]
+        _engines[:] = [machine.full_size.hold(local_rank() or 0, size, Use.OTHER)]
 
 
 _engines: list[Allocation] = []

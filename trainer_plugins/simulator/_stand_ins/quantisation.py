@@ -62,7 +62,19 @@ def quantise(model: Any, config: Any) -> None:
     model.config.quantization_config = config
 
 
-def pack_like(model: Any, stored: dict[str, Any]) -> None:
+def place_as_loaded(model: Any, stored: dict[str, Any], device_map: object) -> Any:
+    """For a model that was built from its config. `stored` is that config's quantisation."""
+    from transformers import BitsAndBytesConfig
+
+    if stored.get("quant_method") == _METHOD:
+        quantise(model, BitsAndBytesConfig.from_dict(stored))
+        device_map = device_map or "cuda"
+    elif stored and machine.full_size:
+        _pack_like(model, stored)
+    return place_model(model, device_map)
+
+
+def _pack_like(model: Any, stored: dict[str, Any]) -> None:
     """Give a checkpoint that another quantiser has saved about the size that it has."""
     from transformers import BitsAndBytesConfig
 

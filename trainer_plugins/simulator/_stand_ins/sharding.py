@@ -27,8 +27,8 @@ _counted: weakref.WeakKeyDictionary[Any, ZeroMemory] = weakref.WeakKeyDictionary
 
 def stand_in_for_zero(config: dict[str, Any] | None = None) -> None:
     note("DeepSpeed runs as DDP, with nothing really sharded or offloaded", stand_in="DeepSpeed")
-    machine.shards = True
-    os.environ[_SETTINGS] = json.dumps(config or _zero_config(), default=str)
+    machine.patches.set(machine, "shards", True)
+    machine.patches.set_environment(_SETTINGS, json.dumps(config or _zero_config(), default=str))
 
 
 def _zero_config() -> dict[str, Any]:
@@ -45,12 +45,12 @@ def count_as_zero(model: Any, precision: str) -> ZeroMemory:
     for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         if precision == name or _value(config, f"{name}.enabled") is True:
             torch.nn.Module.to(model, dtype)
-    assert machine.tracker is not None
-    return ZeroMemory(machine.tracker, config.get("zero_optimization", {}), model)
+    assert machine.full_size is not None
+    return ZeroMemory(machine.full_size, config.get("zero_optimization", {}), model)
 
 
 def _is_counting_zero() -> bool:
-    return machine.is_full_size and _SETTINGS in os.environ
+    return bool(machine.full_size) and _SETTINGS in os.environ
 
 
 def _prepare_model(
@@ -78,12 +78,12 @@ def _move_model(original: Callable[..., None], *args: Any) -> None:
 
 
 def _can_run(fsdp_version: Any) -> bool:
-    return bool(own_ranks()) and (str(fsdp_version) == "2" or machine.is_full_size)
+    return bool(own_ranks()) and (str(fsdp_version) == "2" or bool(machine.full_size))
 
 
 def _stand_in_for_fsdp() -> None:
     note("FSDP runs as DDP; version 2 on two ranks or more runs as itself", stand_in="FSDP")
-    machine.shards = True
+    machine.patches.set(machine, "shards", True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)
 
 

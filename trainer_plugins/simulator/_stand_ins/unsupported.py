@@ -1,5 +1,6 @@
 """Libraries that need a real GPU, and so get a message in place of a stack trace."""
 
+import dis
 import linecache
 import re
 import traceback
@@ -10,7 +11,8 @@ from typing import Any
 from ..._base.accelerators import VENDOR_PACKAGES
 from ..._base.frames import package_of
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
-from .._state import SimulatorError
+from .._state import NAME, SimulatorError
+from .packages import NotStoodIn
 
 _WAYS_AROUND = {
     "bitsandbytes": "Check the script without quantisation or an 8-bit optimizer",
@@ -51,7 +53,7 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
         return error
     frames = traceback.extract_tb(error.__traceback__)
     packages = {package_of(frame.filename) for frame in frames}
-    is_lacking = isinstance(error, ImportError) or "the stand-in for" in str(error)
+    is_lacking = isinstance(error, ImportError | NotStoodIn)
     for name in (*_WAYS_AROUND, *_WITHOUT_A_STAND_IN):
         if (is_lacking and re.search(rf"\b{name}\b", str(error), re.I)) or name.lower() in packages:
             others = _also_imported({frame.filename for frame in frames}, name)
@@ -66,6 +68,26 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
                 f"simulated: `{caller.line}` raised {error!r}. Check the script without it."
             )
     return as_simulator_error(error.__cause__) if error.__cause__ else None
+
+
+def is_a_gap(error: BaseException) -> bool:
+    """Whether `error` comes from something that the simulator lacks, and nobody has foreseen."""
+    if re.search(rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'", str(error)):
+        return True
+    if type(getattr(error, "obj", None)).__module__.startswith("trainer_plugins.simulator"):
+        return True  # an attribute that the real class has
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    package = entry and package_of(entry.tb_frame.f_code.co_filename)
+    if entry is None or package != "trainer_plugins":
+        # torch words what it has to tell a user. A bare assertion is about its own state.
+        is_bare = isinstance(error, AssertionError) and not error.args
+        return (is_bare and package == "torch") or "INTERNAL ASSERT" in str(error)
+    # A call that fails in our frame has only passed the script's arguments on to torch's C++.
+    is_a_call = "CALL" in dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]]
+    bugs = AssertionError | AttributeError | KeyError | NameError | TypeError
+    return isinstance(error, bugs) and not is_a_call
 
 
 def _arguments(original: Callable[..., None], args: Any) -> None:

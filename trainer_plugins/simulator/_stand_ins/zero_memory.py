@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._base.ranks import launched_ranks
-from .._backend import private
+from .. import _private as private
 from .._memory.meter import Allocation, Use
 from .._memory.tracking import Tracker
 from .._state import doubt, machine
@@ -57,7 +57,7 @@ class ZeroMemory:
             self._hold("on its way to the host", self._largest * self._width, Use.COMMUNICATION)
         for parameter in trained:
             parameter.register_post_accumulate_grad_hook(self._at_a_gradient)
-        register_optimizer_step_post_hook(self._at_a_step)
+        machine.patches.on_undo(register_optimizer_step_post_hook(self._at_a_step).remove)
 
     def _is_offloaded(self, what: str) -> bool:
         return (self._options.get(f"offload_{what}") or {}).get("device") in ("cpu", "nvme")

@@ -15,16 +15,14 @@ from typing import Any
 
 from ...._base.frames import STOCK, frames, package_of
 from ...._base.patching import Patches
+from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
 
-# The version that each claims, and its submodules.
-_PACKAGES = {
-    "bitsandbytes": ("0.49.0", {"nn", "nn.modules", "optim", "functional"}),
-    "deepspeed": ("0.18.0", {"zero", "ops", "ops.adam"}),
-    "flash_attn": ("2.8.0", {"flash_attn_interface", "bert_padding"}),
-    "liger_kernel": ("0.8.0", {"transformers", "transformers.monkey_patch"}),
-}
 # The libraries that we plug into would take other paths if they found these.
 _HIDDEN = ("deepspeed", "flash_attn", "liger_kernel", "vllm", "triton")
+
+
+class NotStoodIn(AttributeError):
+    """The real package may have the name."""
 
 
 def hide_gpu_packages(patches: Patches) -> None:
@@ -73,4 +71,4 @@ def _look_up(module: str, name: str) -> Any:
     if not name.startswith("_"):
         with contextlib.suppress(AttributeError):
             return getattr(importlib.import_module(f"{__name__}.{package}"), name)
-    raise AttributeError(f"the stand-in for {package} has no {name}")
+    raise NotStoodIn(f"the stand-in for {package} has no {name}")

@@ -45,7 +45,7 @@ class _Quantised(nn.Parameter):
             return
         scale = self.data.abs().max().item() / 127 or 1.0
         self.quant_state = types.SimpleNamespace(scale=scale, dtype=self.dtype, shape=self.shape)
-        if machine.is_full_size:
+        if machine.full_size:
             packed = torch.empty(0, dtype=self._bytes, device=self.device)
             self.data = packed.set_(_blank_on(self.device, self._packed_size()))
         else:
@@ -86,10 +86,9 @@ def _blank_on(device: torch.device, size: int) -> Any:
 
 
 def dequantize_4bit(data: Tensor, quant_state: Any, **options: Any) -> Tensor:
-    if machine.is_full_size:
+    if machine.full_size:
         values = data.new_zeros(quant_state.shape, dtype=quant_state.dtype)
-        assert machine.tracker is not None
-        machine.tracker.label([values], Use.WEIGHTS)
+        machine.full_size.label([values], Use.WEIGHTS)
         return values
     return (data.view(torch.int8) * quant_state.scale).to(quant_state.dtype)
 
@@ -180,7 +179,7 @@ class _Optimizer(torch.optim.AdamW):
             self._state_count = 0
 
     def step(self, closure: Any = None) -> Any:
-        if not machine.is_full_size:
+        if not machine.full_size:
             return super().step(closure)
         for parameter in (p for group in self.param_groups for p in group["params"]):
             if parameter.grad is not None and parameter not in self.state:

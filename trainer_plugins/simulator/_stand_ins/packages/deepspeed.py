@@ -39,7 +39,7 @@ GatheredParameters = Init
 
 
 def FusedAdam(params: Any, lr: float = 1e-3, **options: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(params, lr, fused=machine.is_full_size or None)
+    return torch.optim.AdamW(params, lr, fused=True if machine.full_size else None)
 
 
 DeepSpeedCPUAdam = FusedAdam
@@ -95,7 +95,7 @@ def initialize(
     for key, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         if config.get(key, {}).get("enabled"):
             model.to(dtype)
-    if machine.is_full_size:
+    if machine.full_size:
         count_as_zero(model, "no").train(
             model, accumulates=config.get("gradient_accumulation_steps", 1) != 1
         )

@@ -1,0 +1,105 @@
+"""The private names that we lean on exist on this stack, and stand in one place."""
+
+import ast
+import importlib
+import inspect
+import re
+from importlib.metadata import version
+from operator import attrgetter
+
+import pytest
+import torch
+from packaging.version import Version
+from torch import nn
+
+import kit
+from trainer_plugins import Finding, Report
+from trainer_plugins import _torch_compat as compat
+from trainer_plugins._base import upstream
+from trainer_plugins._cut.trainers import Progress, ShortRun
+from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
+
+# The names that only some stacks have: the first version with each, and the first without.
+SPANS = {
+    "_attn_implementation": ("4.36", "99"),
+    "_check_and_adjust_attn_implementation": ("4.54", "99"),
+    "_prepare_backend": ("0.29", "99"),
+    "_precompute_ref_logps": ("0.29", "99"),
+    "_send_to_device": ("0", "0.20"),
+}
+STAND_INS = [*UNDER_DISGUISE, *FOR_CHECK, *ShortRun(1, kit.ROOT, None, Progress()).stand_ins()]
+
+
+@pytest.mark.parametrize(
+    "path", sorted({*upstream.PATHS, *(s.target for s in STAND_INS if not s.is_optional)})
+)
+def test_a_name_held_as_text_exists(path):
+    module, _, attributes = path.partition(":")
+    *parents, name = attributes.split(".")
+    package = pytest.importorskip(module.partition(".")[0]).__name__
+    first, end = map(Version, SPANS.get(name, ("0", "99")))
+    if not first <= Version(version(package)) < end:
+        pytest.skip(f"this {package} has no {name}")
+    owner = importlib.import_module(module)
+    for parent in parents:
+        owner = getattr(owner, parent)
+    # A nested function and an instance's attribute show only in the source.
+    assert hasattr(owner, name) or re.search(rf"def {name}\(|\.{name} =", inspect.getsource(owner))
+
+
+def test_torchs_private_names_exist():
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+    from torch.distributed.fsdp import _common_utils, _dynamo_utils, _flat_param
+
+    layer = nn.Linear(1, 1)
+    samples = [
+        layer,
+        layer.weight,
+        torch.ops.aten.add,
+        torch.ops.aten.add.Tensor,
+        (layer.weight * 2).grad_fn,
+    ]
+    for name, value in vars(compat).items():
+        if isinstance(value, attrgetter):
+            assert any(hasattr(s, value.__reduce__()[1][-1]) for s in samples), name
+    for owner, name in (
+        *(compat.RUN_BACKWARD, compat.REPLICATE, compat.CONVERT_TENSORS, compat.SWAP_TENSOR),
+        *((layer, compat.CALL), (layer, compat.COMPILED_CALL)),
+        (torch.compile(layer, backend="eager"), compat.COMPILED_CHILD),
+        *((torch.optim.SGD(layer.parameters()), hooks) for hooks in compat.STEP_HOOKS),
+        (torch.distributed.distributed_c10d, "_resolve_process_group"),
+        (torch.distributed.distributed_c10d, "_get_default_store"),
+    ):
+        assert hasattr(owner, name), name
+    sources = "".join(
+        map(inspect.getsource, (checkpoint_wrapper, _common_utils, _flat_param, _dynamo_utils))
+    )
+    assert all(name in sources for name in (*compat.FSDP_MARKS, *compat.WRAPPED_CHILDREN[1:]))
+    assert compat.is_coalescing() is False
+    assert compat.traced_stack() == []
+
+
+def test_private_names_are_used_nowhere_else():
+    package = kit.ROOT / "trainer_plugins"
+    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
+    # A private attribute is ours only if its own file defines it, or if a public class has it.
+    shared = {name for cls in (Finding, Report) for name in vars(cls)}
+    pythons = {"_getframe", "_replace", "_fields", "_make", "_actions", "_exit", "_value_"}
+    strays = [
+        f"{path.relative_to(package)}:{node.lineno} {node.attr}"
+        for path, tree in trees.items()
+        if path.name not in ("_torch_compat.py", "_private.py")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)
+        if ast.unparse(node.value) not in ("self", "aten")
+        if node.attr not in defined_in(tree) | shared | pythons
+    ]
+    assert strays == []
+
+
+def defined_in(tree):
+    nodes = list(ast.walk(tree))
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    names |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    stored = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return names | {node.attr for node in stored if ast.unparse(node.value) == "self"}

@@ -1,0 +1,176 @@
+"""Each kind of fault that hides on a CPU is a finding."""
+
+import json
+import textwrap
+
+import pytest
+
+import kit
+
+slow = pytest.mark.slow
+PROLOGUE = """\
+import contextlib, torch, torch.nn.functional as F
+x, ids = torch.rand(2, 4).cuda(), torch.tensor([1, 7]).cuda()
+half = torch.nn.Linear(4, 1).cuda().half()
+def unscale():
+    scaler, optimizer = torch.amp.GradScaler(), torch.optim.SGD(half.parameters())
+    scaler.scale(half(x.half()).sum()).backward()
+    return scaler, optimizer
+def under(context, function):
+    with context: function()
+"""
+# A faulty line, its kind, and words that its finding holds.
+FAULTS = [
+    ("x.long() @ x.long().T", "dtype", "no kernel"),
+    ("F.layer_norm(x.bfloat16(), (4,), x[0])", "dtype", "BFloat16"),
+    ("half(x)", "dtype", "autocast"),
+    ("under(torch.autocast('cuda'), lambda: F.binary_cross_entropy(x, x))", "dtype", "with_logits"),
+    ("(lambda scaler, optimizer: scaler.step(optimizer))(*unscale())", "dtype", "float32"),
+    ("x.half().masked_fill(x > 0, -1e9)", "dtype", "finfo"),
+    ("x.bfloat16().cpu().numpy()", "dtype", ".float()"),
+    ("F.embedding(ids, x)", "index", "index 7 is outside 0 to 1"),
+    ("F.cross_entropy(x, -ids.clamp(max=1))", "index", "-100"),
+    ("x.gather(1, ids[:, None])", "index", "index 7 is outside 0 to 3"),
+    ("x[ids]", "index", "resize_token_embeddings"),
+    ("x.to('cuda:5')", "setup", "--devices"),
+    (
+        "under(torch.device('cuda'), lambda: list(torch.utils.data.RandomSampler([1])))",
+        "setup",
+        "sampler",
+    ),
+    ("x.clamp(min=torch.tensor(0.5))", "operation", "min"),
+    ("x.device == torch.device('cuda', 0) and x + x.cpu()", "operation", "different devices"),
+    ("torch.LongTensor(ids)", "operation", ".long()"),
+]
+OWN_ERRORS = ["x[5]", "x @ x", "x.cpu() @ x.cpu().T.double()", "x.sum(3)", "x.cpu()[ids.cpu()]"]
+
+
+def test_each_fault_is_a_finding_even_if_swallowed_and_no_other_error_is(check):
+    lines = [*(line for line, _, _ in FAULTS), *OWN_ERRORS]
+    done, findings = check(
+        PROLOGUE + "".join(f"with contextlib.suppress(Exception): {x}\n" for x in lines)
+    )
+    first = PROLOGUE.count("\n") + 1
+    assert done.returncode == 1, done.stderr
+    assert [(f["line"], f["kind"]) for f in findings] == [
+        (n, f[1]) for n, f in enumerate(FAULTS, first)
+    ]
+    for finding, (_, _, words) in zip(findings, FAULTS, strict=True):
+        assert words in f"{finding['problem']} {finding['fix']}"
+
+
+DDP = """
+import torch, torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+dist.init_process_group("nccl")
+torch.cuda.set_device(rank := dist.get_rank())
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    def forward(self, x, replays):
+        return checkpoint(self.used, x, use_reentrant=True) if replays else self.used(x)
+def train(replays=False, **options):
+    model = torch.nn.parallel.DistributedDataParallel(Net().cuda(), **options)
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.full((2,), rank + 1.0).cuda().requires_grad_(), replays).sum().backward()
+    assert model.module.spare.weight.grad is None
+    assert model.module.used.weight.grad.tolist() == [[1.5, 1.5]] * 2
+"""
+
+
+@slow
+def test_ddp_behaves_as_ddp(check):
+    done, findings = check(
+        DDP
+        + "train(find_unused_parameters=True), train(True, static_graph=True)\n"
+        + "try: train()\nexcept RuntimeError: pass\n"
+        + "try: dist.all_reduce(torch.ones(2, 2).cuda()[:, 0])\nexcept ValueError: pass\n"
+        + "train(True, find_unused_parameters=True)",
+        "--ranks=2",
+    )
+    problems = " ".join(f"{finding['problem']} {finding['fix']}" for finding in findings)
+    assert (done.returncode, [f["kind"] for f in findings]) == (1, ["ddp", "collective", "ddp"]), (
+        done.stderr
+    )
+    assert findings[0]["subject"] == "parameter spare.weight, spare.bias"
+    for words in ("spare.weight, spare.bias", "use_reentrant=False", "contiguous"):
+        assert words in problems
+
+
+@slow
+@pytest.mark.parametrize(
+    ("last_line", "words"),
+    [
+        ("dist.all_reduce(x) if rank else dist.broadcast(x, 0)", "rank 1 is in all_reduce"),
+        ("dist.all_reduce(x[: rank + 1])", "float32[2]"),
+        ("rank or dist.barrier()", "has finished"),
+        ("dist.recv(x, 1 - rank)", "rank 1 is in recv() at train.py:4"),
+    ],
+)
+def test_a_hang_is_found_at_once(last_line, words, check):
+    done, (finding,) = check(
+        "import torch, torch.distributed as dist\ndist.init_process_group('nccl')\n"
+        f"x = torch.ones(2, device=(rank := dist.get_rank()))\n{last_line}",
+        *("--ranks=2", "--timeout=60"),
+    )
+    assert (done.returncode, finding["kind"], finding["line"]) == (1, "hang", 4), done.stderr
+    assert words in finding["problem"]
+
+
+@slow
+def test_data_parallel_has_real_replicas(check):
+    done, findings = check(
+        """
+        import kit, torch, transformers
+        def train(cls):
+            model = kit.llama()
+            model.model.norm = kit.Scaled(model.model.norm)
+            model.model.norm.scale = model.model.norm.scale.cuda()
+            args = kit.arguments(None)
+            args._n_gpu = 2
+            cls(model, args, kit.collate, kit.examples()).train()
+        train(transformers.Trainer)
+        train(kit.with_loss(lambda trainer, model, inputs: model.config))
+        """,
+        "--devices=2",
+    )
+    assert [f["kind"] for f in findings] == ["operation", "setup"], done.stderr
+    assert ("register_buffer" in findings[0]["fix"], findings[1]["line"]) == (True, 10)
+
+
+def test_annotations_keep_the_users_text_as_text_and_a_comment_accepts_a_finding(tmp_path):
+    source = """
+        import torch
+        x = torch.ones(2).cuda()
+        x + x.cpu()  # trainer-plugins: ignore
+        x * x.cpu(), "100%0A::error # trainer-plugins: ignore"
+    """
+    (tmp_path / "a,b:c.py").write_text(textwrap.dedent(source))
+    done, findings = kit.check(
+        tmp_path, "--format=github", "a,b:c.py", cwd=tmp_path, GITHUB_WORKSPACE="."
+    )
+    error, summary = done.stdout.splitlines()
+    assert (done.returncode, kit.lines(findings)) == (1, [5])
+    assert error.startswith("::error file=a%2Cb%3Ac.py,line=5,title=trainer-plugins%3A operation::")
+    assert ("100%250A::error" in error, summary.startswith("::notice")) == (True, True)
+    stored = json.loads((tmp_path / "found.json").read_text())
+    assert (stored["status"], stored["notes"]) == ("found", ["1 finding ignored by a comment"])
+
+
+@slow
+def test_a_fault_under_a_framework_that_prints_the_error_and_exits(check, tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "framework.py").write_text(
+        "def run(main):\n    try: main()\n    except Exception: raise SystemExit(1)"
+    )
+    done, findings = check(
+        """
+        import sys, torch
+        sys.path.append("site-packages")
+        import framework
+        framework.run(lambda: torch.ones(2, 2).long().cuda().matrix_power(2))
+        """
+    )
+    assert (done.returncode, kit.lines(findings)) == (1, [4]), done.stderr

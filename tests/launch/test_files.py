@@ -1,0 +1,207 @@
+"""After a check the files are as they were, under each guard."""
+
+import hashlib
+import io
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from launch_kit import MACHINES, ON_THE_DEVICE, VIEWS, check_on, server, tree
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def project(tmp_path):
+    for name in ("train.log", "out/model.bin", "backup.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("precious")
+    return tmp_path
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_python_sees_its_writes_and_leaves_none(machine, project):
+    before = tree(project)
+    source = f"""
+        import multiprocessing, os, pathlib, shutil, subprocess, sys
+        os.rename("out", "old"), os.mkdir("out"), os.chmod("train.log", 0o600)
+        print(" and more", file=open("train.log", "a"), end="", flush=True)
+        subprocess.run([sys.executable, "-c", "open('DONE', 'w').close()"], check=True)
+        pathlib.Path("/dev/shm/{project.name}").write_text("rows")
+        with multiprocessing.Manager() as manager: manager.list()
+        print(sorted(os.listdir()), os.listdir("old"), open("train.log").read())
+    """
+    done = check_on(machine, project, source)
+    names = ["DONE", "backup.tar", "job.py", "old", "out", "train.log"]
+    assert done.stdout.startswith(f"{names} ['model.bin'] precious and more"), done.stderr
+    assert (tree(project), os.path.exists(f"/dev/shm/{project.name}")) == (before, False)
+    assert "discarded the writes to DONE, " in done.stderr
+
+
+@slow
+@pytest.mark.parametrize("machine", VIEWS)
+def test_in_a_view_any_program_sees_its_writes_and_leaves_none(machine, project):
+    before = tree(project)
+    source = """
+        set -e
+        mv train.log train.log.1; echo new > train.log
+        rm -rf out; mkdir out; echo weights > out/a; ln -s a out/b; tar cf backup.tar out
+        sed -i s/precious/kept/ train.log.1
+        echo $(cat train.log train.log.1 out/b; tar tf backup.tar | sort; yes | head -1)
+    """
+    done = check_on(machine, project, source, name="job.sh")
+    assert done.stdout.startswith("new keptweights out/ out/a out/b y\n"), done.stderr
+    assert (tree(project), "Broken pipe" in done.stderr) == (before, False)
+
+
+@slow
+@pytest.mark.parametrize("machine", ["docker", "unsupervised"])
+def test_behind_a_fence_the_shells_own_programs_are_diverted(machine, project):
+    before = tree(project)
+    source = """
+        set -e
+        rm -rf out; mkdir -p out/logs; touch out/DONE; mv train.log out/; cp -r out copy
+        echo text | tee copy/logs/a > /dev/null
+        python -c "import glob; print(*sorted(glob.glob('copy/**', recursive=True)))"
+    """
+    done = check_on(machine, project, source, name="job.sh")
+    assert done.stdout.startswith("copy/ copy/DONE copy/logs copy/logs/a copy/train.log\n")
+    assert (tree(project), done.report["cause"]) == (before, "environment"), done.stderr
+
+
+@slow
+@pytest.mark.parametrize(
+    ("line", "path"),
+    [
+        ("echo new > train.log", "train.log"),
+        ("tar cf backup.tar out", "backup.tar"),
+        ("chmod 600 train.log", "train.log"),
+        ("/bin/rm -r out", "out/model.bin"),
+        ("ln -s out latest", "latest"),
+        ("""python -c "import io; io.FileIO('train.log', 'w')" """, "train.log"),
+    ],
+)
+def test_behind_a_fence_any_other_change_is_denied_and_named(line, path, project):
+    before = tree(project)
+    done = check_on("docker", project, f"{line}\ntrue", name="job.sh")
+    assert (done.returncode, done.report["cause"], tree(project)) == (2, "departure", before)
+    assert done.report["reason"].startswith(f"a change to {path}")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "source", "words"),
+    [
+        ("job.sh", "echo new > train.log", "bash is not run"),
+        ("job.py", "import os; os.system('rm train.log')", "withheld `sh`: try --allow-writes"),
+        ("job.py", "import subprocess; subprocess.run(['/bin/rm', 'train.log'])", "`rm`"),
+        ("job.py", "import io; io.FileIO('train.log', 'w')", "a change to train.log was denied"),
+    ],
+)
+def test_with_no_guard_only_python_runs(name, source, words, project):
+    before = tree(project)
+    done = check_on("unguarded", project, source, name=name)
+    assert (done.returncode, tree(project), words in done.report["reason"]) == (2, before, True)
+
+
+@slow
+def test_allow_writes_lifts_it(project):
+    check_on("this one", project, "echo new > train.log", "--allow-writes", name="job.sh")
+    assert (project / "train.log").read_text() == "new\n"
+
+
+@slow
+@pytest.mark.parametrize("machine", list(MACHINES)[1:])
+def test_a_trainer_with_workers_on_two_ranks_is_clean(machine, project):
+    (project / "rows.jsonl").write_text('{"input_ids": [3, 4, 5]}\n' * 8)
+    before = tree(project)
+    source = """
+        import datasets, kit
+        rows = datasets.load_dataset("json", data_files="rows.jsonl", split="train")
+        rows = rows.map(lambda row: row).with_format("torch")
+        settings = dict(output_dir="out", save_strategy="epoch", dataloader_num_workers=1)
+        trainer = kit.trainer(None, data=rows, push_to_hub=True, **settings)
+        trainer.train(resume_from_checkpoint=True)
+    """
+    done = check_on(machine, project, source, "--ranks=2", HF_HOME=str(project / "cache"))
+    assert (done.returncode, tree(project)) == (0, before), done.stderr
+
+
+COMMIT = "c" * 40
+
+
+def hub(method, path):
+    name = path.partition("?")[0].rpartition("/")[2]
+    etag = hashlib.sha256(name.encode()).hexdigest()
+    if "/api/" in path:
+        return None, {}
+    return name.encode(), {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}
+
+
+@slow
+@pytest.mark.parametrize("machine", ["this one", "docker", "unguarded"])
+def test_only_whole_and_unchanged_downloads_stay(machine, tmp_path):
+    source = """
+        import os, pathlib, huggingface_hub as hub
+        fetch = lambda name, **options: hub.hf_hub_download("me/model", name, **options)
+        print(open(fetch("kept.bin")).read())
+        open(fetch("changed.bin"), "w").write("random weights"), fetch("changed.bin")
+        fetch("local.bin", local_dir="here")
+        pathlib.Path(fetch("kept.bin")).with_name("added.bin").touch()
+        pathlib.Path(os.environ["HF_HOME"], "token").touch()
+    """
+    with server(hub) as (url, _):
+        options = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_ENDPOINT": url}
+        done = check_on(machine, tmp_path, source, **options)
+    assert done.stdout.startswith("kept.bin\n"), done.stderr
+    files = {name: entry[0] for name, entry in tree(tmp_path).items() if entry[0] is not False}
+    repository = "cache/hub/models--me--model"
+    assert files == {
+        f"{repository}/blobs/{hashlib.sha256(b'kept.bin').hexdigest()}": b"kept.bin",
+        f"{repository}/snapshots/{COMMIT}/kept.bin": b"kept.bin",
+        f"{repository}/refs/main": COMMIT.encode(),
+    }
+
+
+@slow
+@pytest.mark.parametrize("machine", ["this one", "docker"])
+def test_torch_hubs_downloads_stay(machine, tmp_path):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as repository:
+        repository.writestr("top/", "")
+        repository.writestr("top/hubconf.py", "def answer(): return 42")
+    source = """
+        import os, torch
+        url, fetch = os.environ["URL"], torch.hub.download_url_to_file
+        os.makedirs(folder := f"{torch.hub.get_dir()}/checkpoints")
+        fetch(url, f"{folder}/a.pt"), fetch(url, "elsewhere.pt"), torch.save(1, f"{folder}/b.pt")
+        torch.hub._git_archive_link = lambda *arguments: url
+        print(torch.hub.load("me/code:main", "answer", trust_repo=True, skip_validation=True))
+    """
+    with server(lambda *request: (archive.getvalue(), {})) as (url, _):
+        done = check_on(machine, tmp_path, source, URL=url, TORCH_HOME=str(tmp_path))
+    files = sorted(name for name, entry in tree(tmp_path).items() if entry[0] is not False)
+    assert files == ["hub/checkpoints/a.pt", "hub/me_code_main/hubconf.py"], done.stderr
+    assert "42\n" in done.stdout
+
+
+@slow
+def test_a_second_check_starts_from_the_same_files(tmp_path):
+    source = f"{ON_THE_DEVICE}import os\nassert not os.path.exists('DONE')\nopen('DONE', 'w')"
+    assert [check_on("this one", tmp_path, source, "--gpu=t4").returncode for _ in "12"] == [0, 0]
+
+
+@slow
+def test_a_folder_with_a_mount_below_it_is_covered_too(project):
+    (project / "my data").mkdir()
+    (project / "job.sh").write_text('echo a >> train.log; touch "my data/b" c; cat train.log')
+    line = 'mount -t tmpfs none "my data" && trainer-plugins check job.sh; ls "my data"'
+    unshare = [shutil.which("unshare") or "false", "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    before = tree(project)
+    done = subprocess.run([*unshare, "sh", "-c", line], cwd=project, capture_output=True, text=True)
+    assert (done.stdout[:10], done.stdout.endswith("b\n")) == ("preciousa\n", False), done.stderr
+    assert (tree(project), "writes to c, my data, train.log (" in done.stderr) == (before, True)

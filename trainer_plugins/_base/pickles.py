@@ -1,0 +1,31 @@
+"""All that keeps stored pickles opening, such as a checkpoint's training_args.bin."""
+
+from typing import TypeVar
+
+PACKAGE = "trainer_plugins"
+# Each class that a pickle may name, and the module that defines it now.
+HOMES = {
+    "Attachment": "_callback",
+    "DeviceCollator": "_collator",
+    "DeviceMismatchError": "_findings.errors",
+    "DevicePlacementArguments": "_arguments",
+    "DevicePlacementCallback": "_callback",
+    "DevicePlacementConfig": "_base.options",
+    "Edit": "_findings.edit",
+    "Finding": "_findings.finding",
+    "Operand": "_findings.finding",
+    "Report": "_findings.report",
+}
+# Older pickles name the module that defined a class. The package answers for those that are gone.
+FORMER_MODULES = ("_config", "_report")
+# What older pickles lack, beside a dataclass's fields that have defaults.
+_LATER_ATTRIBUTES = {"DevicePlacementCallback": {"_has_options": False}}
+Class = TypeVar("Class", bound=type)
+
+
+def pickled_by_public_name(cls: Class) -> Class:
+    """New pickles then name the package itself, so the class can move freely."""
+    cls.__module__ = PACKAGE
+    for name, value in _LATER_ATTRIBUTES.get(cls.__name__, {}).items():
+        setattr(cls, name, value)
+    return cls

@@ -1,0 +1,68 @@
+"""Reads what the processes of one run have reported."""
+
+import dataclasses
+import re
+import time
+
+from ..._base.notes import Note
+from ..._findings.finding import Finding
+from ..._findings.site import source_line
+from ..._launch.containment.effects import Effects
+from ..._launch.failures import Failure
+from ..._launch.folder import RunFolder
+from ..._launch.member import notes_in
+from ..measurement import Measurement
+from ..messages import Coverage, Found, Waiting
+
+_IGNORE = re.compile(r"""#\s*trainer-plugins:\s*ignore\b[^"']*$""")
+_PATIENCE_SECONDS = 8  # for ranks that all wait
+
+
+@dataclasses.dataclass(frozen=True)
+class Reported:
+    """`ignored` holds the findings that a comment accepts, and `findings` the others."""
+
+    failure: Failure | None = None
+    findings: tuple[Finding, ...] = ()
+    ignored: tuple[Finding, ...] = ()
+    coverage: Coverage = dataclasses.field(default_factory=Coverage)
+    notes: tuple[Note, ...] = ()
+    effects: Effects = dataclasses.field(default_factory=Effects)
+    memory: Measurement | None = None
+    last_lines: str = ""  # of the job's output, if it was not shown
+
+
+def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) -> Reported:
+    memory = Measurement.of_all(folder.read(Measurement))
+    findings = [*findings_in(folder), *deadlock]
+    if memory and memory.finding:
+        findings.append(memory.finding)
+    return Reported(
+        failure,
+        tuple(finding for finding in findings if not is_ignored(finding)),
+        tuple(filter(is_ignored, findings)),
+        Coverage.of_all(folder.read(Coverage)),
+        tuple(notes_in(folder)),
+        Effects.of(folder),
+        memory,
+        folder.last_lines(),
+    )
+
+
+def findings_in(folder: RunFolder) -> list[Finding]:
+    return [found.finding for found in sorted(folder.read(Found), key=lambda found: found.order)]
+
+
+def is_ignored(finding: Finding) -> bool:
+    return any(map(_IGNORE.search, (finding.source, source_line(*finding._users_line))))
+
+
+def deadlock_in(folder: RunFolder) -> list[Finding]:
+    """A finding for each rank, if all have waited for a while, as they do in different groups."""
+    waits = [wait for wait in folder.read(Waiting) if time.time() - wait.since > _PATIENCE_SECONDS]
+    stuck = {wait.finding.ranks[0]: wait.finding for wait in waits}
+    if not stuck or len(stuck) < waits[0].ranks:
+        return []
+    places = (f"rank {n} is in {f.operation}() at {f._place}" for n, f in sorted(stuck.items()))
+    problem = f"the ranks wait for each other, so NCCL would hang: {', '.join(places)}"
+    return [dataclasses.replace(finding, problem=problem) for finding in stuck.values()]

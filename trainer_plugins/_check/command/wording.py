@@ -1,0 +1,74 @@
+"""Puts a verdict into words, and into its stored form."""
+
+import dataclasses
+from pathlib import Path
+
+from ..._findings.finding import Kind, counted
+from .verdict import Status, Verdict
+
+
+def conclusion(verdict: Verdict) -> str:
+    findings, failure = verdict.report.findings, verdict.failure
+    found = counted(len(findings), "fault")
+    if all(Kind(finding.kind).is_a_mismatch for finding in findings):
+        found = counted(len(findings), "device mismatch", "es")
+    if failure is None:
+        words = f"{found} found" if findings else "no device mismatches found, and no other fault"
+        return f"{words}; it fits" if verdict.memory and verdict.memory.fits else words
+    if verdict.status is Status.FOUND:
+        return f"{found} found; {failure.message}"
+    earlier = f" ({found} found before that)" if findings else ""
+    return f"could not check: {failure.message}{earlier}"
+
+
+def coverage(verdict: Verdict) -> str:
+    ran = verdict.coverage
+    steps = counted(ran.steps, "step")
+    if ran.planned_steps >= ran.steps > 0:
+        steps = f"{ran.steps:,} of {ran.planned_steps:,} steps"
+    facts = (
+        steps,
+        counted(ran.ranks, "rank"),
+        ran.shrunk and "shrunk",
+        "evaluated" if ran.evaluated else "not evaluated",
+        "resumed" if ran.resumed else "not resumed",
+    )
+    parts = (
+        _joined(", ", facts),
+        ran.stopped and "nothing after the endless loop",
+        "memory at full size" if verdict.memory else "memory not checked",
+        bool(verdict.stand_ins) and f"{', '.join(verdict.stand_ins)} stood in",
+    )
+    flags = (
+        (ran.cut or ran.stopped) and "--steps N",
+        ran.ranks == 1 and "--ranks 2",
+        ran.shrunk and not verdict.memory and "no --shrink",
+    )
+    return _joined(". For more: ", (_joined("; ", parts), _joined(", ", flags)))
+
+
+def _joined(separator: str, parts: tuple[str | bool, ...]) -> str:
+    return separator.join(part for part in parts if isinstance(part, str) and part)
+
+
+def notes(verdict: Verdict) -> list[str]:
+    return [*verdict.notes, *filter(None, [verdict.effects.describe()])]
+
+
+def save(verdict: Verdict, path: Path) -> None:
+    covered = dataclasses.asdict(verdict.coverage) | {
+        "stand_ins": verdict.stand_ins,
+        "diverted": verdict.effects.discarded,
+        "guard": verdict.effects.guard and verdict.effects.guard.name.lower(),
+        "withheld": [withheld.what for withheld in verdict.effects.withheld],
+        "summary": coverage(verdict),
+    }
+    verdict.report._save(
+        path,
+        status=verdict.status.name.lower(),
+        reason=verdict.failure and verdict.failure.message,
+        cause=verdict.failure and verdict.failure.cause.name.lower(),
+        coverage=covered,
+        notes=notes(verdict),
+        **{"memory": verdict.memory.as_json()} if verdict.memory else {},
+    )

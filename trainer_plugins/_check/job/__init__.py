@@ -1,0 +1,1 @@
+"""The side of `check` that runs inside each Python process of the job."""

@@ -1,0 +1,93 @@
+"""Records how much of the job has run, in the real job's terms."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sized
+from typing import TYPE_CHECKING
+
+from ..._base.patching import Patches
+from ..._base.ranks import launched_ranks, real_ranks
+from ..._cut.trainers import Progress
+from ..._launch.folder import RunFolder
+from ..messages import Coverage
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+_AS_WRITTEN = "_trainer_plugins_as_written"  # on a trainer's arguments: the values that we replaced
+_has_capped: set[str] = set()
+
+
+def cap(args: "TrainingArguments", name: str, value: int) -> None:
+    """Change a trainer's argument, and remember the real run's."""
+    vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **vars(args).get(_AS_WRITTEN, {})}
+    _has_capped.add(name)
+    setattr(args, name, value)
+
+
+class CoverageLog(Progress):
+    """Posts this process's coverage at each change, since the process may be killed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self.now = folder, Coverage()
+        self._planned: list[int] = []  # for each trainer's run, or 0
+
+    def update(self, **changes: int) -> None:
+        if (new := dataclasses.replace(self.now, **changes)) != self.now:  # type: ignore[arg-type]
+            self.now = new
+            self._folder.post(new, os.getpid())
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(sys.modules["torch.distributed"], "init_process_group", self._form_group)
+        self.update(ranks=launched_ranks())
+
+    def _form_group(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        from ..._base.groups import world_size
+
+        original(*args, **kwargs)
+        self.update(ranks=world_size())
+
+    def finish(self) -> None:
+        from ...simulator import counts
+
+        if counts.kernels:
+            self.update(used_device=True)
+
+    def on_train(self, args: "TrainingArguments", rows: object, steps: int, taken: int) -> None:
+        self._planned.append(_real_steps(args, rows, steps))
+        total = sum(self._planned) if all(self._planned) else 0
+        self.update(planned_steps=total, cut=self.now.cut or taken < max(steps, self._planned[-1]))
+
+    def on_step(self) -> None:
+        self.update(steps=self.now.steps + 1)
+
+    def on_evaluate(self) -> None:
+        self.update(evaluated=True)
+
+    def on_resume(self) -> None:
+        self.update(resumed=True)
+
+
+def _real_steps(args: "TrainingArguments", rows: object, steps: int) -> int:
+    """The steps of the job as written, where ours has `steps`. 0 if we cannot be sure."""
+    written = vars(args).get(_AS_WRITTEN, {})
+    if args.max_steps > 0 or not (_has_capped or real_ranks() > args.world_size):
+        return steps
+    # Packing makes other rows at another length, and TRL's RewardTrainer drops the longer ones.
+    shapes_rows = getattr(args, "packing", False) or hasattr(args, "center_rewards_coefficient")
+    is_reshaped = shapes_rows and written.keys() & {"max_length", "max_seq_length"}
+    is_a_copy = _has_capped and not written  # of arguments that we have capped
+    if is_reshaped or is_a_copy or not isinstance(rows, Sized):
+        return 0
+
+    def count(values: Mapping[str, int], ranks: int) -> int:
+        size = values["per_device_train_batch_size"] * ranks * max(args.n_gpu, 1)
+        batches = (math.floor if args.dataloader_drop_last else math.ceil)(len(rows) / size)
+        updates = math.ceil(batches / values["gradient_accumulation_steps"])
+        return math.ceil(args.num_train_epochs * max(updates, 1))
+
+    if count(vars(args), args.world_size) != steps or hasattr(args, "num_generations"):
+        return 0  # this trainer counts in its own way
+    return count(vars(args) | written, max(real_ranks(), args.world_size))

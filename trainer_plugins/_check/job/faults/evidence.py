@@ -1,0 +1,68 @@
+"""What is known of an error: its text, its frames, and the tensors of the call that raised it."""
+
+import dataclasses
+import dis
+import re
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ...._base.frames import package_of
+from ...._findings.finding import MAX_OPERANDS, describe
+from ...._findings.ledger import Explanation
+from ...._findings.site import Site
+
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)', re.MULTILINE)
+
+
+@dataclasses.dataclass
+class Evidence:
+    """`tensors` is None if the error was seen only when it ended the script."""
+
+    error: BaseException
+    text: str  # with the devices named as the user knows them
+    tensors: list[Any] | None
+    callers: list[FrameType] = dataclasses.field(default_factory=list)  # above the traceback
+
+    @property
+    def summary(self) -> str:
+        """One line. A worker's or a replica's error quotes a traceback, and has it last."""
+        lines = self.text.strip().splitlines() or [""]
+        line = lines[-1] if "Traceback" in self.text else lines[0]
+        return re.sub(r"^([\w.]+(Error|Exception): )+", "", line)[:300]
+
+    def frames(self) -> list[tuple[FrameType, int]]:
+        """Outermost first."""
+        above = [(frame, frame.f_lineno) for frame in reversed(self.callers)]
+        return [*above, *traceback.walk_tb(self.error.__traceback__)]
+
+    def is_on_the_device(self) -> bool:
+        return any(not tensor.is_cpu for tensor in self.tensors or ())
+
+    def is_raised_by_user(self) -> bool:
+        entry = self.error.__traceback__
+        while entry and entry.tb_next:
+            entry = entry.tb_next
+        if entry is None or package_of(entry.tb_frame.f_code.co_filename) is not None:
+            return False
+        return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+
+    def explained(self, fix: str, problem: str | None = None) -> Explanation:
+        tensors = enumerate((self.tensors or [])[:MAX_OPERANDS])
+        return Explanation(
+            problem or self.summary, [describe(f"args[{i}]", t) for i, t in tensors], fix
+        )
+
+    def first_match(self, causes: Iterable[tuple[str, str]]) -> Explanation | None:
+        """`causes` pairs a pattern of the error's text with the fix."""
+        fix = next((fix for pattern, fix in causes if re.search(pattern, self.text)), None)
+        return self.explained(fix) if fix else None
+
+    def site(self) -> Site:
+        """The line where the error arose."""
+        stack = [Site(frame.f_code, line) for frame, line in self.frames()]
+        # TorchScript's frames and a worker's are only text.
+        quoted = _QUOTED_FRAME.findall(str(self.error))
+        stack += [Site.of_text(file, int(line), function) for file, line, function in quoted]
+        return Site.to_blame(reversed(stack))

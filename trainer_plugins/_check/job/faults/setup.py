@@ -1,0 +1,65 @@
+"""A model or a process that is set up in a way that cannot train on GPUs."""
+
+import re
+
+from ...._findings.ledger import Explanation
+from .evidence import Evidence
+
+_THROUGH_A_WRAPPER = re.compile(r"'(Distributed)?DataParallel' object has no attribute '(\w+)'")
+_CAUSES = (
+    (
+        r"loaded with `device_map|device_ids and output_device arguments only work"
+        r"|on multiple devices in"
+        r"|on a different device than the one you're training",
+        "the cause is the device_map of from_pretrained(). Each rank needs the whole model on "
+        "its own "
+        'GPU: remove it, or pass device_map={"": accelerator.local_process_index}',
+    ),
+    (
+        r"expected device meta|modules offloaded to cpu or disk|CPU or disk offload",
+        "the cause is a device_map that offloads layers to the host or the disk, and those "
+        "cannot be trained. Put every layer on a GPU: quantise the model, or shard it with FSDP "
+        "or ZeRO",
+    ),
+    (
+        "Your setup doesn't support bf16|tf32 requires Ampere|does not support bfloat16"
+        "|bf16 mixed precision requires",
+        "this GPU has neither bfloat16 nor TF32: use fp16, or take an Ampere card or a later one",
+    ),
+    (
+        "invalid device ordinal",
+        "choose devices from torch.cuda.device_count() or LOCAL_RANK. If the real machine has "
+        "more, check with --devices N",
+    ),
+    (
+        "module must have its parameters and buffers on device"
+        "|must be on the same type of devices|only works? with .* modules",
+        "move the whole model to the wrapper's first device before wrapping it",
+    ),
+    (
+        "Caught StopIteration in replica",
+        "a replica of nn.DataParallel has no parameters(): take the device and dtype from the "
+        "input, or launch with torchrun",
+    ),
+    (
+        "purely quantized models|cannot cast a bitsandbytes|is not supported for (quantized"
+        "|`?[48]-bit)",
+        "quantised weights are frozen and cannot be cast: train adapters on them, and choose "
+        "the dtype in from_pretrained()",
+    ),
+    (
+        "only Tensors of floating point.* can require grad",
+        "quantised weights are frozen: set requires_grad on floating-point parameters only",
+    ),
+)
+
+
+def explain(evidence: Evidence) -> Explanation | None:
+    match = _THROUGH_A_WRAPPER.search(evidence.text)
+    inner = getattr(getattr(evidence.error, "obj", None), "module", None)
+    if match and (inner is None or hasattr(inner, match[2])):
+        return evidence.explained(
+            f"on more than one GPU the model is wrapped: read `{match[2]}` from self.model in a "
+            "Trainer, or from accelerator.unwrap_model(model)"
+        )
+    return evidence.first_match(_CAUSES)

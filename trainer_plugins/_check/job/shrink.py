@@ -1,0 +1,107 @@
+"""Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ..._base.notes import note
+from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from .coverage import cap
+from .from_config import from_config_alone
+
+BATCH_SIZE, LENGTH, NEW_TOKENS = 2, 128, 8
+_WIDTH, _HEADS = 64, 2
+_WIDTHS = (
+    "hidden_size",
+    "n_embd",
+    "d_model",
+    "dim",
+    "embed_dim",
+    "out_hidden_size",
+    "word_embed_proj_dim",
+)
+_HEAD_COUNTS = (
+    *("num_attention_heads", "num_heads", "n_head", "n_heads"),
+    *("encoder_attention_heads", "decoder_attention_heads"),
+)
+# Sizes that no script sees from outside the model, and the most that each keeps.
+_INNER_SIZES = {
+    **dict.fromkeys(("intermediate_size", "n_inner", "d_ff", "ffn_dim", "hidden_dim"), 128),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size_mlp"), 128),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "experts_per_token"), 2),
+    **dict.fromkeys(("n_group", "topk_group"), 1),
+}
+# A trainer's arguments, and the most that each keeps.
+_CAPS = {
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), BATCH_SIZE),
+    **dict.fromkeys(("num_generations", "num_generations_eval"), BATCH_SIZE),
+    "gradient_accumulation_steps": BATCH_SIZE,
+    **dict.fromkeys(("max_completion_length", "response_length"), NEW_TOKENS),
+    **dict.fromkeys(("max_length", "max_seq_length"), LENGTH),
+    "max_prompt_length": 64,
+}
+
+
+def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        on_shrink()
+        return from_config_alone(
+            functools.partial(shrink_config, keep_width=keep_width), *args, **kwargs
+        )
+
+    generate = "transformers.generation.utils:GenerationMixin.generate"
+    return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
+
+
+def cap_arguments(args: Any) -> None:
+    """The vocabulary stays, so at a real batch size the logits alone would fill a laptop."""
+    capped = {name: most for name, most in _CAPS.items() if (getattr(args, name, None) or 0) > most}
+    for name, most in capped.items():
+        note(f"--shrink caps {name} at {most}")
+        cap(args, name, most)
+    if hasattr(args, "num_generations"):  # these must divide by it, and are derived again if unset
+        args.generation_batch_size = args.steps_per_generation = None
+        args.per_device_train_batch_size = args.per_device_eval_batch_size = BATCH_SIZE
+
+
+def shrink_config(config: Any, *, keep_width: bool) -> None:
+    sizes = {name: value for name, value in vars(config).items() if type(value) is int}
+    for value in vars(config).values():
+        if hasattr(value, "model_type"):  # the text, vision or audio part
+            shrink_config(value, keep_width=keep_width)
+    for name in sizes.keys() & _INNER_SIZES.keys():
+        setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
+    if keep_width:
+        return
+    heads = next((sizes[name] for name in _HEAD_COUNTS if name in sizes), None)
+    width = _WIDTH
+    rope = str([getattr(config, name, None) for name in ("rope_parameters", "rope_scaling")])
+    if heads and "head_dim" not in sizes and ("mrope_section" in rope or "long_factor" in rope):
+        width = config.hidden_size // heads * _HEADS  # those tables fit one size of head only
+    for name in sizes.keys() & _WIDTHS:
+        setattr(config, name, min(sizes[name], width))
+    for name in sizes.keys() & _HEAD_COUNTS:
+        setattr(config, name, min(sizes[name], _HEADS))
+    if heads and "num_key_value_heads" in sizes:
+        config.num_key_value_heads = (
+            min(heads, _HEADS) if sizes["num_key_value_heads"] == heads else 1
+        )
+
+
+def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A random model never stops by itself."""
+    import torch
+    from transformers import StoppingCriteriaList
+
+    calls = itertools.count(1)
+
+    def is_long_enough(ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+        if is_over := next(calls) >= NEW_TOKENS:
+            note(f"--shrink ends each generate() after {NEW_TOKENS} tokens")
+        return torch.full(ids.shape[:1], is_over, device=ids.device)
+
+    criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), is_long_enough])
+    return original(model, *args, **kwargs | {"stopping_criteria": criteria})

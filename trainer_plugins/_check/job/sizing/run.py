@@ -1,0 +1,69 @@
+"""One process's part of the full-size run."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ...._base.cards import GIB
+from ...._base.frames import frames, owner_of
+from ...._base.notes import note
+from ...._base.patching import Patches
+from ...._base.stand_ins import FROM_PRETRAINED, StandIn
+from ...._launch.folder import RunFolder
+from ....simulator._interface import Tracker
+from ..from_config import from_config_alone
+from .batches import LongestRows
+from .conclusion import conclude
+from .generation import Generation
+from .observer import OUTSIDE_LOOPS, Observer, Stage
+from .trainers import Trainers
+
+_AFFORDABLE = 2 * GIB  # a peak at which a job can run with values on a laptop
+
+
+class FullSizeRun:
+    """Builds each `from_pretrained` model as blanks, and stores what the job then holds."""
+
+    def __init__(self, patches: Patches, tracker: Tracker, folder: RunFolder) -> None:
+        self._tracker, self._folder, self._process = tracker, folder, os.getpid()
+        self._observer = Observer(tracker)
+        self._trainers, self._rows = Trainers(tracker, self._observer), LongestRows(self._on_batch)
+        self._parameters, self._is_loading = {True: 0, False: 0}, False  # by who has built them
+        self._observer.install(patches)
+        patches.on_undo(register_module_parameter_registration_hook(self._count).remove)
+
+    def stand_ins(self) -> list[StandIn]:
+        parts = self._trainers, self._rows, Generation(self._tracker)
+        own = [StandIn(FROM_PRETRAINED, self._load)]
+        return [*own, *(stand_in for part in parts for stand_in in part.stand_ins())]
+
+    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches:
+            patches.set(self, "_is_loading", True)
+            return from_config_alone(None, *args, **kwargs)
+
+    def _count(self, module: Any, name: str, parameter: Any) -> None:
+        callers = itertools.islice(frames(), 8)  # not FSDP, which registers them again
+        if any(f.f_code.co_name == "__init__" and owner_of(f) is module for f in callers):
+            self._parameters[self._is_loading] += parameter.numel()
+
+    def _on_batch(self, size: int) -> None:
+        stage = self._observer.stage
+        if not self._trainers.is_running and (
+            stage.name == OUTSIDE_LOOPS or size > stage.batch_size
+        ):
+            self._observer.begin(Stage("a loop", batch_size=size))
+
+    def finish(self) -> None:
+        if os.getpid() != self._process:  # a loader's worker has inherited the run
+            return
+        if measurement := conclude(self._tracker, self._observer, self._rows.summary):
+            if self._trainers.finds_its_batch_size and measurement.largest_batch_size:
+                note(f"auto_find_batch_size must go down to {measurement.largest_batch_size}")
+                measurement.finding = None
+            is_own = self._parameters[False] >= self._parameters[True]
+            measurement.can_be_shrunk = not is_own or measurement.peak_bytes <= _AFFORDABLE
+            self._folder.post(measurement, os.getpid())

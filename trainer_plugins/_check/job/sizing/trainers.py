@@ -1,0 +1,126 @@
+"""Runs a trainer's loops for as few batches as show their peak."""
+
+import functools
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+
+from ...._base.stand_ins import StandIn
+from ...._cut.evaluation import FirstBatches, is_too_large, on_repeated_rows
+from ...._torch_compat import tensors_in
+from ....simulator._interface import Allocation, Tracker, Use, doubt
+from ..coverage import cap
+from .observer import Observer, Stage
+
+Method = Callable[..., Any]
+_BATCHES = 2  # from the second on, each batch runs beside what the one before has left in memory
+
+
+class Trainers:
+    """Evaluation's skipped batches are counted as memory that no tensor holds."""
+
+    def __init__(self, tracker: Tracker, observer: Observer) -> None:
+        self._tracker, self._observer = tracker, observer
+        self._skipped = 0  # batches whose results would be on the GPU beside those that run
+        self._rows = 0
+        self._held: dict[int, Allocation] = {}  # for them, by the id of their container
+        self.is_running = self.finds_its_batch_size = False
+
+    def stand_ins(self) -> list[StandIn]:
+        trainer, container = (
+            "transformers.trainer:Trainer",
+            "transformers.trainer_pt_utils:EvalLoopContainer",
+        )
+        return [
+            StandIn(f"{trainer}.train", self._train),
+            StandIn(f"{trainer}.evaluation_loop", self._evaluate),
+            StandIn(f"{container}.add", self._gather, is_optional=True),
+            StandIn(f"{container}.to_cpu_and_numpy", self._unload, is_optional=True),
+        ]
+
+    def _in_stage(self, name: str, option: str, trainer: Any, call: Callable[[], Any]) -> Any:
+        outer, was_running = self._observer.stage, self.is_running
+        self._observer.begin(Stage(name, option, getattr(trainer.args, option)))
+        self.is_running = True
+        try:
+            return call()
+        finally:
+            self._observer.begin(outer)
+            self.is_running = was_running
+
+    def _train(self, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.finds_its_batch_size |= trainer.args.auto_find_batch_size
+        # Later micro-batches of a step hold no more than the second.
+        if trainer.args.gradient_accumulation_steps > _BATCHES:
+            cap(trainer.args, "gradient_accumulation_steps", _BATCHES)
+        call = functools.partial(original, trainer, *args, **kwargs)
+        return self._in_stage("training", "per_device_train_batch_size", trainer, call)
+
+    def _evaluate(
+        self, original: Method, trainer: Any, loader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        dataset, settings = getattr(loader, "dataset", None), trainer.args
+        rows = self._rows = len(dataset) if isinstance(dataset, Sized) else 0
+        if not rows:
+            doubt("the evaluation set has no length, and may gather more logits")
+        batches = len(loader) if rows else _BATCHES
+        gathered = min(batches, settings.eval_accumulation_steps or batches)
+        is_by_batch = getattr(settings, "batch_eval_metrics", False)
+        self._skipped = 0 if is_by_batch else max(gathered - _BATCHES, 0)
+        stock = trainer.compute_metrics
+        if stock is not None and not is_by_batch:
+            trainer.compute_metrics = functools.partial(_metrics, stock, rows, settings)
+        try:
+            call = functools.partial(
+                original, trainer, FirstBatches(loader, _BATCHES), *args, **kwargs
+            )
+            output = self._in_stage("evaluation", "per_device_eval_batch_size", trainer, call)
+        finally:
+            trainer.compute_metrics = stock
+            self._held.clear()
+        predictions, labels, *rest = output  # a script uses every row of what predict() returns
+        return type(output)(_with_rows(predictions, rows), _with_rows(labels, rows), *rest)
+
+    def _gather(self, original: Method, container: Any, results: Any) -> None:
+        tensors = [tensor for tensor in tensors_in(results) if not tensor.is_cpu]
+        self._tracker.label(tensors, Use.PREDICTIONS)
+        size = self._skipped * sum(tensor.nbytes for tensor in tensors)
+        allocate = functools.partial(
+            self._tracker.hold, torch.cuda.current_device(), size, Use.PREDICTIONS
+        )
+        held = self._held.get(id(container))
+        if held is None or container.do_nested_concat:  # joining copies all that it has gathered
+            self._held[id(container)] = allocate()
+        original(container, results)
+
+    def _unload(self, original: Method, container: Any) -> None:
+        self._held.pop(id(container), None)
+        if container.arrays is not None and is_too_large(container.arrays, self._rows):
+            container.tensors = None  # NumPy would really join them
+        original(container)
+
+
+def _metrics(compute: Method, rows: int, settings: Any, prediction: Any) -> Any:
+    if any(is_too_large(part, rows) for part in prediction):
+        parts = {n: _with_rows(v, 1) for n, v in vars(prediction).items() if n != "elements"}
+        prediction = type(prediction)(**{n: v for n, v in parts.items() if v is not None})
+    metrics = on_repeated_rows(compute, rows, prediction) if rows else compute(prediction)
+    best = (settings.metric_for_best_model or "loss").removeprefix("eval_")
+    return metrics or ({} if best == "loss" else {best: 0.0})
+
+
+def _with_rows(arrays: Any, rows: int) -> Any:
+    """The first row over and over, which takes no memory."""
+    import numpy
+
+    if isinstance(arrays, tuple | list):
+        return type(arrays)(_with_rows(array, rows) for array in arrays)
+    if not (rows and getattr(arrays, "ndim", 0) and len(arrays)):
+        return arrays
+    shape = (rows, *arrays.shape[1:])
+    return (
+        numpy.broadcast_to(arrays[:1], shape)
+        if is_too_large(arrays, rows)
+        else numpy.resize(arrays, shape)
+    )

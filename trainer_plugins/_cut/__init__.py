@@ -1,0 +1,1 @@
+"""Cuts a trainer to a few steps, for `check` and `align`."""

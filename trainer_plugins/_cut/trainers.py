@@ -1,0 +1,190 @@
+"""Stops each `Trainer` after a few steps, once it has evaluated and saved."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._base.notes import note
+from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from .evaluation import evaluate_briefly
+
+Method = Callable[..., Any]
+
+
+class Progress:
+    """Hears what a short run does."""
+
+    def on_train(self, args: Any, rows: object, steps: int, taken: int) -> None:
+        """Of the `steps` that a trainer plans over its data set, `taken` will run."""
+
+    def on_step(self) -> None: ...
+
+    def on_evaluate(self) -> None: ...
+
+    def on_resume(self) -> None: ...
+
+
+class ShortRun:
+    """Stand-ins that stop each `train()` after `steps`. Without `resumes`, each starts afresh."""
+
+    def __init__(
+        self,
+        steps: int,
+        directory: Path,
+        adjust_arguments: Callable[[Any], None] | None,
+        progress: Progress,
+        *,
+        resumes: bool = False,
+    ) -> None:
+        self._steps, self._directory, self._adjust_arguments = steps, directory, adjust_arguments
+        self._progress, self._resumes = progress, resumes
+        self._steps_to_take, self._last_step = steps, steps
+        self._must_save = False
+        self._saved: set[str] = set()  # the checkpoints that this run has written
+
+    def stand_ins(self) -> list[StandIn]:
+        trainer = "transformers.trainer:Trainer"
+        handler = "transformers.trainer_callback:CallbackHandler"
+        return [
+            StandIn(CHECK_ARGUMENTS, self._arguments),
+            StandIn(f"{trainer}.__init__", _construct),
+            StandIn(f"{trainer}.train", self._train),
+            StandIn(f"{trainer}.evaluation_loop", self._evaluation_loop),
+            StandIn(f"{handler}.add_callback", _add_callback),
+            StandIn(f"{handler}.on_train_begin", self._begin),
+            StandIn(f"{handler}.on_step_end", self._end_step),
+            StandIn(f"{handler}.on_save", self._notice_checkpoint),
+            StandIn(
+                "transformers.trainer_callback:ProgressCallback.on_train_begin", self._show_progress
+            ),
+            StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
+        ]
+
+    def _arguments(self, original: Method, args: Any) -> None:
+        _contain(args)
+        if self._adjust_arguments is not None:
+            self._adjust_arguments(args)
+        original(args)
+
+    def _train(
+        self,
+        original: Method,
+        trainer: Any,
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._steps_to_take = self._steps
+        checkpoint = resume_from_checkpoint
+        if checkpoint and not self._resumes:
+            note("training starts from step 0, not from the checkpoint")
+            checkpoint = None
+        elif checkpoint and (checkpoint is True or os.path.realpath(checkpoint) not in self._saved):
+            checkpoint = self._make_checkpoint(
+                lambda: original(trainer, None, *args, **kwargs), trainer
+            )
+        if checkpoint:
+            self._progress.on_resume()
+        return original(trainer, checkpoint, *args, **kwargs)
+
+    def _make_checkpoint(self, train: Callable[[], Any], trainer: Any) -> str:
+        """The script's own may be on another machine, or of a model that we have shrunk."""
+        note(
+            "training saves after one step and resumes from that, not from the script's checkpoint"
+        )
+        args, folder = trainer.args, self._directory / f"resume.{len(self._saved)}"
+        settings = args.output_dir, args.load_best_model_at_end
+        args.output_dir, args.load_best_model_at_end = str(folder), False
+        self._steps_to_take, self._must_save = 1, True
+        try:
+            train()
+        finally:
+            args.output_dir, args.load_best_model_at_end = settings
+            self._steps_to_take, self._must_save = max(self._steps - 1, 1), False
+        trainer.accelerator.wait_for_everyone()
+        return str(folder / "checkpoint-1")
+
+    def _notice_checkpoint(
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
+        return original(handler, args, state, *rest, **kwargs)
+
+    def _begin(
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        _contain(args)
+        if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
+            args.num_total_batches = min(args.num_total_batches, self._steps)
+        self._last_step = min(state.global_step + self._steps_to_take, state.max_steps)
+        if not self._must_save:  # else this run only makes a checkpoint for the next
+            rows = getattr(handler.train_dataloader, "dataset", None)
+            self._progress.on_train(args, rows, state.max_steps, self._last_step)
+        return original(handler, args, state, *rest, **kwargs)
+
+    def _show_progress(
+        self, original: Method, callback: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        shown = copy.copy(state)
+        shown.max_steps = self._last_step
+        return original(callback, args, shown, *rest, **kwargs)
+
+    def _end_step(
+        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        control = original(handler, args, state, *rest, **kwargs)
+        self._progress.on_step()
+        if state.global_step >= self._last_step:
+            evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
+            control.should_training_stop = control.should_log = True
+            # The "epoch" strategies fire by themselves, since stopping ends the epoch.
+            control.should_evaluate |= evaluation == "steps"
+            control.should_save |= args.save_strategy == "steps" or self._must_save
+        return control
+
+    def _evaluation_loop(
+        self,
+        original: Method,
+        trainer: Any,
+        loader: Any,
+        description: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._progress.on_evaluate()
+        if description == "Prediction":  # a script uses every row of what predict() returns
+            return original(trainer, loader, description, *args, **kwargs)
+        return evaluate_briefly(
+            trainer,
+            loader,
+            self._steps,
+            lambda short: original(trainer, short, description, *args, **kwargs),
+        )
+
+
+def _contain(args: Any) -> None:
+    args.report_to, args.eval_delay = [], 0
+
+
+def _construct(original: Method, *args: Any, **kwargs: Any) -> None:
+    arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
+    if arguments is not None:  # the script may have changed them since it made them
+        _contain(arguments)
+    original(*args, **kwargs)
+
+
+def _add_callback(original: Method, handler: Any, callback: Any) -> None:
+    cls = callback if isinstance(callback, type) else type(callback)
+    if cls.__module__.startswith("transformers.integrations"):
+        note(f"{cls.__name__} is left out")
+    else:
+        original(handler, callback)
+
+
+def _construct_accelerator(original: Method, *args: Any, **kwargs: Any) -> None:
+    if kwargs.pop("log_with", None):
+        note("accelerate's trackers are off")
+    original(*args, **kwargs)

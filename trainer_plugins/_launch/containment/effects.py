@@ -1,0 +1,117 @@
+"""What a contained job tried to do, and how the user is told."""
+
+import dataclasses
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..._findings.finding import listed
+from ..failures import Cause, Failure
+from ..folder import RunFolder
+from .permissions import Guard
+
+_BYPRODUCTS = re.compile(r"/(__pycache__|\.locks|(models|datasets|spaces|kernels)--[^/]+)/|\.lock$")
+
+
+class Withheld(NamedTuple):
+    """A message: a request or a program that acts elsewhere. The job went on without it."""
+
+    what: str
+    host: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return f"--allow-host {self.host}" if self.host else "--allow-writes"
+
+
+class Denied(NamedTuple):
+    """A message: a change to a file, which could be neither discarded nor allowed."""
+
+    path: str
+
+
+def withhold(folder: RunFolder, what: str, host: str | None = None) -> None:
+    folder.post_once(Withheld(what, host), what)
+
+
+@dataclasses.dataclass(frozen=True)
+class Effects:
+    """`discarded` holds the files that the job believes it has written or deleted."""
+
+    discarded: tuple[str, ...] = ()
+    withheld: tuple[Withheld, ...] = ()
+    denied: tuple[Denied, ...] = ()
+    guard: Guard | None = None
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Effects":
+        deleted = (os.fsdecode(mark.read_bytes()) for mark in folder.deleted.glob("*"))
+        changed = {path for path in (*_written(folder), *deleted) if not _BYPRODUCTS.search(path)}
+        return cls(
+            tuple(sorted(changed)),
+            tuple(sorted(folder.read(Withheld), key=lambda withheld: withheld.what)),
+            tuple(sorted(folder.read(Denied))),
+            folder.get(Guard),
+        )
+
+    def joined(self, other: "Effects") -> "Effects":
+        discarded = tuple(sorted({*self.discarded, *other.discarded}))
+        withheld = tuple(dict.fromkeys((*self.withheld, *other.withheld)))
+        return dataclasses.replace(self, discarded=discarded, withheld=withheld)
+
+    def describe(self) -> str | None:
+        """The one note."""
+        parts = []
+        if self.discarded:
+            parts.append(f"discarded the writes to {listed(_folders(self.discarded))}")
+        if self.withheld:
+            parts.append(f"withheld {listed(withheld.what for withheld in self.withheld)}")
+        return f"{'; '.join(parts)} (see --allow-writes and --allow-host)" if parts else None
+
+    def explain(self, failure: Failure | None) -> Failure | None:
+        """`failure`, with our part in it. After a denial, a job has not run as it would."""
+        if failure and failure.cause in (Cause.FAULT, Cause.INTERRUPT, Cause.SIMULATOR):
+            return failure
+        if self.denied:
+            paths = listed(_short(denied.path) for denied in self.denied)
+            message = (
+                f"a change to {paths} was denied, since it cannot be thrown away on this machine. "
+                "Check the job without that step, or let it write with --allow-writes"
+            )
+            return Failure(Cause.DEPARTURE, message, failure.details if failure else "")
+        if failure and self.withheld:
+            what = listed(withheld.what for withheld in self.withheld)
+            flags = " ".join(dict.fromkeys(withheld.flag for withheld in self.withheld))
+            return failure.reworded(f"{{}}, perhaps because we withheld {what}: try {flags}")
+        is_about_files = failure and failure.cause in (Cause.ENVIRONMENT, Cause.EXIT)
+        if failure and is_about_files and self.discarded and self.guard is not Guard.VIEW:
+            return failure.reworded(
+                "{}, perhaps because only Python sees the job's writes on this machine: "
+                "try --allow-writes"
+            )
+        return failure
+
+
+def _written(folder: RunFolder) -> Iterator[str]:
+    for parent, _, names in os.walk(folder.files):
+        for copy in (os.path.join(parent, name) for name in names):
+            path, ours = copy.removeprefix(str(folder.files)), os.lstat(copy)
+            is_unchanged = os.path.lexists(path) and os.lstat(path).st_mtime_ns == ours.st_mtime_ns
+            if not (is_unchanged or stat.S_ISSOCK(ours.st_mode)):
+                yield path
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(f"{os.getcwd()}/")
+
+
+def _folders(paths: Iterable[str]) -> list[str]:
+    """The entries of the working folder that hold these files, then the other outermost folders."""
+    near = {_short(path).partition("/")[0] for path in paths if _short(path) != path}
+    far: list[str] = []
+    for parent in sorted({f"{os.path.dirname(p)}/" for p in paths if _short(p) == p}):
+        if not (far and parent.startswith(far[-1])):
+            far.append(parent)
+    return [*sorted(near), *far]

@@ -1,0 +1,89 @@
+"""The part of containment that each Python process of a job sets up for itself."""
+
+import dataclasses
+import errno
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable
+
+from ..._base import stand_ins
+from ..._base.patching import Patches
+from ..._base.stand_ins import StandIn
+from ..._base.upstream import HUB_LOGINS
+from ..folder import RunFolder
+from .diversion.files import divert_python
+from .diversion.native import divert_native_code
+from .diversion.overlay import Overlay
+from .diversion.unguarded import deny_what_is_not_diverted
+from .downloads import notice_downloads
+from .effects import Denied
+from .hub import HubUploads
+from .network import NetworkGuard
+from .permissions import Guard, Permissions
+
+# What a view says of a file that it cannot copy, a mount that it cannot cover, or a mount point.
+_LIMITS_OF_A_VIEW = (errno.EOVERFLOW, errno.EROFS, errno.EBUSY)
+
+
+@dataclasses.dataclass(frozen=True)
+class Containment:
+    """`guard` is None under --allow-writes."""
+
+    folder: RunFolder
+    permissions: Permissions
+    guard: Guard | None
+
+    def __call__(self) -> None:
+        self.install(Patches())
+
+    def install(self, patches: Patches) -> None:
+        patches.set_environment("WANDB_MODE", "disabled")
+        patches.set_environment("HF_HUB_DISABLE_TELEMETRY", "1")
+        logins = [StandIn(target, lambda *args, **kwargs: None) for target in HUB_LOGINS]
+        stand_ins.install(patches, logins)  # nobody is there to type a token
+        if self.guard is None:
+            return
+        NetworkGuard(self.folder, self.permissions).install(patches)
+        HubUploads(self.folder, self.permissions).install(patches)
+        notice_downloads(patches, self.folder)
+        if self.guard is Guard.VIEW:
+            for name in ("rename", "replace"):
+                patches.wrap(os, name, _rename)
+            patches.wrap(sys, "excepthook", functools.partial(_notice_a_limit, self.folder))
+            return
+        overlay = Overlay(self.folder)
+        patches.set(sys, "dont_write_bytecode", True)
+        divert_python(patches, overlay)
+        divert_native_code(patches, overlay)
+        if self.guard is Guard.NONE:
+            deny_what_is_not_diverted(patches, self.folder, overlay)
+
+
+def _rename(original: Callable[..., None], src: str, dst: str, **folders: int | None) -> None:
+    """A view renames no folder that existed, and nothing from one of its mounts to another."""
+    try:
+        original(src, dst, **folders)
+    except OSError as error:
+        if error.errno != errno.EXDEV or any(folders.values()):
+            raise
+        if os.path.isdir(src) and not os.path.islink(src):
+            if os.path.lexists(dst):
+                os.rmdir(dst)  # which raises what rename() would
+            shutil.copytree(src, dst, symlinks=True)
+            shutil.rmtree(src)
+        else:
+            if os.path.lexists(dst):
+                os.unlink(dst)
+            shutil.copy2(src, dst, follow_symlinks=False)
+            os.unlink(src)
+
+
+def _notice_a_limit(
+    folder: RunFolder, original: Callable[..., None], kind: type, error: object, traceback: object
+) -> None:
+    if isinstance(error, OSError) and error.errno in _LIMITS_OF_A_VIEW and error.filename:
+        path = os.path.abspath(os.fsdecode(error.filename))
+        folder.post(Denied(path), path)
+    original(kind, error, traceback)

@@ -1,0 +1,1 @@
+"""What the kernel enforces, for programs in any language."""

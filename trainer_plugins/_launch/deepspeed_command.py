@@ -1,0 +1,28 @@
+"""Stands in for the `deepspeed` command, with torchrun."""
+
+import argparse
+import os
+import shlex
+import sys
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="deepspeed")
+    parser.add_argument("--num_gpus", "--num_accelerators", default="gpu")
+    parser.add_argument("--include", "-i")
+    parser.add_argument("--exclude", "-e")
+    for flag in ("hostfile", "num_nodes", "master_port", "master_addr"):
+        parser.add_argument(f"--{flag}")
+    for flag in ("module", "no_local_rank"):
+        parser.add_argument(f"--{flag}", action="store_true")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args(arguments)
+    python = shlex.join([sys.executable, "-m"] if options.module else [sys.executable])
+    rank = "" if options.no_local_rank else "--local_rank=$LOCAL_RANK"
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.num_gpus}"]
+    each = ["sh", "-c", f'exec {python} "$0" {rank} "$@"', *options.command]
+    os.execv(sys.executable, [sys.executable, *launcher, "--no-python", *each])
+
+
+if __name__ == "__main__":
+    main(sys.argv[3:])

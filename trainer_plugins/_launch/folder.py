@@ -1,0 +1,144 @@
+"""The temporary folder of one run, through which its processes and the command talk."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import pickle
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from .._base.files import replacing
+
+MARK = "TRAINER_PLUGINS_RUN"  # in the environment of each process of a run: its folder
+Message = TypeVar("Message")
+_LAST_LINES = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """A message is any object that pickles. Its type and its key name its file."""
+
+    path: Path
+
+    @classmethod
+    def create(cls, workspace: Path) -> "RunFolder":
+        folder = cls(workspace / str(len(os.listdir(workspace))))  # short: sockets go below it
+        for part in (folder._messages, folder.files, folder.programs):
+            part.mkdir(parents=True)
+        return folder
+
+    @property
+    def _messages(self) -> Path:
+        return self.path / "messages"
+
+    @property
+    def files(self) -> Path:
+        """What the job has written, each file under its absolute path."""
+        return self.path / "files"
+
+    @property
+    def view(self) -> Path:
+        """The root of the files as a job sees them, if overlay mounts take its writes."""
+        return self.path / "root"
+
+    @property
+    def deleted(self) -> Path:
+        """One mark for each real file that a diverted job has deleted."""
+        return self.path / "deleted"
+
+    @property
+    def programs(self) -> Path:
+        """First on the job's PATH."""
+        return self.path / "bin"
+
+    @property
+    def output(self) -> Path:
+        """What the job has printed, if that is not shown."""
+        return self.path / "output"
+
+    def last_lines(self) -> str:
+        if not self.output.exists():
+            return ""
+        with self.output.open("rb") as file:
+            file.seek(max(self.output.stat().st_size - 2**16, 0))
+            lines = file.read().decode(errors="replace").split("\n")
+        shown = (line.rstrip().rpartition("\r")[2] for line in lines)  # a progress bar's last state
+        return "\n".join([line for line in shown if line][-_LAST_LINES:])
+
+    def stack(self, pid: int) -> Path:
+        """Where faulthandler writes that process's stack."""
+        return self.path / f"stack.{pid}"
+
+    def _file(self, kind: type, key: object) -> Path:
+        return self._messages / f"{kind.__name__}.{hashlib.sha256(ascii(key).encode()).hexdigest()}"
+
+    def post(self, message: object, key: object = None) -> None:
+        """It replaces an earlier message of its type and key."""
+        with replacing(self._file(type(message), key)) as draft:
+            draft.write_bytes(pickle.dumps(message))
+
+    def post_once(self, message: object, key: object) -> None:
+        """An earlier message of its type and key stays."""
+        if not self._file(type(message), key).exists():
+            self.post(message, key)
+
+    def withdraw(self, kind: type, key: object) -> None:
+        self._file(kind, key).unlink(missing_ok=True)
+
+    def get(self, kind: type[Message], key: object = None) -> Message | None:
+        return _load(self._file(kind, key), kind)
+
+    def read(self, kind: type[Message]) -> list[Message]:
+        """All messages of a type, in no order."""
+        found = (_load(path, kind) for path in self._messages.glob(f"{kind.__name__}.*"))
+        return [message for message in found if message is not None]
+
+    def processes(self) -> Iterator[psutil.Process]:
+        """Those that carry the mark, and their children, whatever session they have moved to."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
+                is_marked = process.environ().get(MARK) == str(self.path)
+                if is_marked and process.status() != psutil.STATUS_ZOMBIE:
+                    yield from (process, *process.children(recursive=True))
+
+    def end_processes(self) -> None:
+        while found := list(self.processes()):
+            for process in found:
+                with contextlib.suppress(psutil.Error):  # it has ended already
+                    process.kill()
+
+    def listens_at(self, address: str | tuple[str, int]) -> bool:
+        """Whether one of the run's processes serves that Unix socket, or that host and port."""
+        if not isinstance(address, str) and not is_this_machine(address[0]):
+            return False
+        for process in set(self.processes()):
+            with contextlib.suppress(psutil.Error):  # it has ended
+                for end in process.net_connections("unix" if isinstance(address, str) else "inet"):
+                    if isinstance(address, str) and end.laddr == address.replace("\0", "@"):
+                        return True
+                    if not end.raddr and end.laddr and end.laddr[1] == address[1]:
+                        return True
+        return False
+
+
+def is_this_machine(ip: str) -> bool:
+    ip = ip.removeprefix("::ffff:")
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+            probe.bind((ip, 0))
+    except OSError:
+        return False
+    return True
+
+
+def _load(path: Path, kind: type[Message]) -> Message | None:
+    try:
+        message: Message = pickle.loads(path.read_bytes())
+    except FileNotFoundError:  # it was never posted, or has just been withdrawn
+        return None
+    return message

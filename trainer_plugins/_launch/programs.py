@@ -1,0 +1,24 @@
+"""Puts programs of ours on a job's PATH."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from .folder import RunFolder
+
+
+def path_with_our_programs() -> str:
+    """PATH, with this environment's programs last, in case it is not activated."""
+    return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+
+
+def add_programs(folder: RunFolder, names: Iterable[str], module: str) -> None:
+    """Each of `names` then runs `python -m module FOLDER NAME ARGUMENTS`."""
+    script = folder.programs / f".{module}"
+    command = shlex.join([sys.executable, "-m", module, str(folder.path)])
+    script.write_text(f'#!/bin/sh\nexec {command} "${{0##*/}}" "$@"\n')
+    script.chmod(0o755)
+    for name in set(names) - set(os.listdir(folder.programs)):
+        (folder.programs / name).symlink_to(script.name)

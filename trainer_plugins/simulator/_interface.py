@@ -1,0 +1,66 @@
+"""All that `check` may use of the simulator. An import contract keeps it from the rest."""
+
+from collections.abc import Iterable
+
+import torch
+
+from .._base.cards import Card
+from .._base.patching import Patches
+from .._base.ranks import launched_ranks
+from .._base.stand_ins import StandIn, install
+from ._backend.autocast import cache_casts
+from ._faults import Fault as Fault
+from ._faults import Listener, listen
+from ._memory import fused
+from ._memory.allocator import Allocator as Allocator
+from ._memory.allocator import Block as Block
+from ._memory.blanks import AT_FULL_SIZE, WHEN_SHRUNK
+from ._memory.host import make_blanks_on_the_host
+from ._memory.meter import Allocation as Allocation
+from ._memory.meter import Use as Use
+from ._memory.tracking import Tracker
+from ._memory.tracking import allocation_on_device as allocation_on_device
+from ._session import register, switch_on
+from ._stand_ins import FOR_CHECK, blank_files
+from ._stand_ins.packages import stand_in_for_packages
+from ._stand_ins.quantisation import place_as_loaded as place_as_loaded
+from ._stand_ins.unsupported import as_simulator_error as as_simulator_error
+from ._stand_ins.unsupported import is_a_gap as is_a_gap
+from ._state import doubt as doubt
+from ._state import machine
+
+
+def rehearse(
+    patches: Patches,
+    devices: int,
+    is_data_parallel: bool,
+    listener: Listener,
+    stand_ins: Iterable[StandIn],
+) -> torch.device:
+    """Simulate CUDA with every stand-in: ours, then `stand_ins`. Returns this process's device."""
+    device = switch_on(patches, devices, True, [*FOR_CHECK, *stand_ins])
+    patches.set(machine, "offers_data_parallel", is_data_parallel)
+    patches.set(machine, "keeps_the_cpus_bits", False)
+    stand_in_for_packages(patches)
+    listen(patches, listener)
+    return device
+
+
+def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
+    """Before `rehearse`. Large tensors then have a shape and no values."""
+    patches.set(machine, "card", card)
+    patches.set(machine, "tracker", tracker := Tracker(card, launched_ranks()))
+    patches.set(machine, "blank_from", AT_FULL_SIZE if full_size else WHEN_SHRUNK)
+    if full_size:
+        register()
+        patches.set(machine, "full_size", tracker)
+        patches.set(machine, "fused_kernels", fused.KERNELS)
+        make_blanks_on_the_host(patches)
+        cache_casts(patches)
+        install(patches, blank_files.STAND_INS)
+    return tracker
+
+
+def drop_the_values_of_large_tensors() -> None:
+    """From now on, as at full size."""
+    machine.blank_from = AT_FULL_SIZE
