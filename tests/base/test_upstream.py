@@ -91,7 +91,7 @@ def test_private_names_are_used_nowhere_else():
         if path.name not in ("_torch_compat.py", "_private.py")
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)
-        if ast.unparse(node.value) not in ("self", "aten")
+        if ast.unparse(node.value) not in ("self", "cls", "aten")
         if node.attr not in defined_in(tree) | shared | pythons
     ]
     assert strays == []

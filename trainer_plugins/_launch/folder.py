@@ -1,14 +1,13 @@
 """The temporary folder of one run, through which its processes and the command talk."""
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import pickle
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -19,11 +18,16 @@ Message = TypeVar("Message")
 _LAST_LINES = 20
 
 
-@dataclasses.dataclass(frozen=True)
 class RunFolder:
     """A message is any object that pickles. Its type and its key name its file."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self._messages = path, path / "messages"
+        self.files = path / "files"  # what the job has written, each under its absolute path
+        self.view = path / "root"  # where overlay mounts show those among the real files
+        self.deleted = path / "deleted"  # with no view: a mark for each file that the job deleted
+        self.programs = path / "bin"  # first on the job's PATH
+        self.output = path / "output"  # what the job has printed, if that is not shown
 
     @classmethod
     def create(cls, workspace: Path) -> "RunFolder":
@@ -31,35 +35,6 @@ class RunFolder:
         for part in (folder._messages, folder.files, folder.programs):
             part.mkdir(parents=True)
         return folder
-
-    @property
-    def _messages(self) -> Path:
-        return self.path / "messages"
-
-    @property
-    def files(self) -> Path:
-        """What the job has written, each file under its absolute path."""
-        return self.path / "files"
-
-    @property
-    def view(self) -> Path:
-        """The root of the files as a job sees them, if overlay mounts take its writes."""
-        return self.path / "root"
-
-    @property
-    def deleted(self) -> Path:
-        """One mark for each real file that a diverted job has deleted."""
-        return self.path / "deleted"
-
-    @property
-    def programs(self) -> Path:
-        """First on the job's PATH."""
-        return self.path / "bin"
-
-    @property
-    def output(self) -> Path:
-        """What the job has printed, if that is not shown."""
-        return self.path / "output"
 
     def last_lines(self) -> str:
         if not self.output.exists():
@@ -91,12 +66,11 @@ class RunFolder:
         self._file(kind, key).unlink(missing_ok=True)
 
     def get(self, kind: type[Message], key: object = None) -> Message | None:
-        return _load(self._file(kind, key), kind)
+        return next(_loaded([self._file(kind, key)]), None)
 
     def read(self, kind: type[Message]) -> list[Message]:
         """All messages of a type, in no order."""
-        found = (_load(path, kind) for path in self._messages.glob(f"{kind.__name__}.*"))
-        return [message for message in found if message is not None]
+        return list(_loaded(self._messages.glob(f"{kind.__name__}.*")))
 
     def processes(self) -> Iterator[psutil.Process]:
         """Those that carry the mark, and their children, whatever session they have moved to."""
@@ -121,7 +95,7 @@ class RunFolder:
                 for end in process.net_connections("unix" if isinstance(address, str) else "inet"):
                     if isinstance(address, str) and end.laddr == address.replace("\0", "@"):
                         return True
-                    if not end.raddr and end.laddr and end.laddr[1] == address[1]:
+                    if not isinstance(address, str) and end.laddr and end.laddr[1] == address[1]:
                         return True
         return False
 
@@ -136,9 +110,7 @@ def is_this_machine(ip: str) -> bool:
     return True
 
 
-def _load(path: Path, kind: type[Message]) -> Message | None:
-    try:
-        message: Message = pickle.loads(path.read_bytes())
-    except FileNotFoundError:  # it was never posted, or has just been withdrawn
-        return None
-    return message
+def _loaded(paths: Iterable[Path]) -> Iterator[Any]:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # it was never posted, or has been withdrawn
+            yield pickle.loads(path.read_bytes())

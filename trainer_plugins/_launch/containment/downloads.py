@@ -62,27 +62,15 @@ def _torch_hub_checkout(
     folder: RunFolder, original: Callable[..., str], /, *args: object, **kwargs: object
 ) -> str:
     checkout = original(*args, **kwargs)
-    if not os.path.exists(f"{folder.files}{os.path.realpath(checkout)}/hubconf.py"):
-        return checkout  # it was there before
     _notice(folder, (str(p) for p in Path(checkout).resolve().rglob("*") if not p.is_dir()))
     return checkout
 
 
 def _notice(folder: RunFolder, paths: Iterable[str], repository: str | None = None) -> None:
+    """The first stamps stay, so a file that the job has changed cannot pass as a later download."""
     copies = {path: f"{folder.files}{path}" for path in paths}
     stamps = {path: _stamp(copy) for path, copy in copies.items() if os.path.lexists(copy)}
-    for path, stamp in stamps.items():
-        first = folder.get(_FirstStamp, path) or _FirstStamp(stamp)
-        folder.post_once(first, path)
-        stamps[path] = first.stamp
-    if stamps:
-        folder.post_once(Download(stamps, repository), [*stamps])
-
-
-class _FirstStamp(NamedTuple):
-    """A message, so that a file which the job has changed cannot pass as a later download."""
-
-    stamp: tuple[int, int]
+    folder.post_once(Download(stamps, repository if stamps else None), [*copies])
 
 
 def _stamp(path: str) -> tuple[int, int]:
@@ -92,7 +80,9 @@ def _stamp(path: str) -> tuple[int, int]:
 
 def keep_downloads(folder: RunFolder) -> None:
     """Move them to their real places. A file that is there already is never replaced."""
-    downloads = [download for download in folder.read(Download) if _is_intact(folder, download)]
+    noticed = folder.read(Download)
+    changed = {p for d in noticed for p, stamp in d.stamps.items() if not _is_as(folder, p, stamp)}
+    downloads = [download for download in noticed if changed.isdisjoint(download.stamps)]
     paths = [path for download in downloads for path in download.stamps]
     for repository in {download.repository for download in downloads if download.repository}:
         records = (Path(f"{folder.files}{repository}", name).rglob("*") for name in _HUB_RECORDS)
@@ -109,6 +99,5 @@ def keep_downloads(folder: RunFolder) -> None:
             return
 
 
-def _is_intact(folder: RunFolder, download: Download) -> bool:
-    copies = {f"{folder.files}{path}": stamp for path, stamp in download.stamps.items()}
-    return all(os.path.lexists(copy) and _stamp(copy) == stamp for copy, stamp in copies.items())
+def _is_as(folder: RunFolder, path: str, stamp: tuple[int, int]) -> bool:
+    return os.path.lexists(copy := f"{folder.files}{path}") and _stamp(copy) == stamp

@@ -30,7 +30,7 @@ def enter(folder: RunFolder) -> None:
         raise OSError("only Linux has overlay mounts")
     here = Path.cwd()
     view = _View(folder, _enter_namespaces(here))
-    view.build([here, Path.home(), *_paths_in_sight()])
+    view.build([here, *_paths_in_sight()])
     if os.access(here, os.W_OK) and not os.access(view.at(here), os.W_OK):
         raise OSError(f"no overlay can cover {here}")
     os.chroot(view.at(Path("/")))
