@@ -93,13 +93,14 @@ def test_a_notebook_that_is_not_one_is_refused(tmp_path):
 def test_the_extension_checks_each_cell(tmp_path):
     pytest.importorskip("IPython")
     cells = ["%load_ext trainer_plugins", BUG, "print('next')", "torch.save(1, 'w.pt')"]
+    cells += ["open('log', 'w').write('text')", "print(open('log').read())", "!echo > shell"]
     source = (
         f"import IPython\nfor cell in {cells}: IPython.InteractiveShell.instance().run_cell(cell)"
     )
     done = kit.python("-c", source, cwd=tmp_path, IPYTHONDIR=str(tmp_path / "ipython"))
     before, _, after = done.stdout.partition("next")
     assert ("Fix: move" in before, "Fix:" in after) == (True, False), done.stderr
-    assert not (tmp_path / "w.pt").exists()
+    assert ("text\n" in after, os.listdir(tmp_path)) == (True, ["ipython"])
 
 
 def test_an_accelerate_config_is_refused_and_the_report_says_so(tmp_path, capsys):

@@ -173,7 +173,7 @@ def test_an_edit_that_does_not_end_its_finding_is_undone(check, tmp_path):
 
 @pytest.mark.slow
 def test_a_file_that_changes_meanwhile_is_left_alone(check, tmp_path):
-    done, _ = check(f"{BUG}\nimport os; os.system('echo >> train.py')", "--fix")
+    done, _ = check(f"{BUG}\nimport os; os.system('echo >> train.py')", "--fix", "--allow-writes")
     assert (done.returncode, "has changed" in done.stdout) == (1, True)
     assert "device=" not in (tmp_path / "train.py").read_text()
 

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._repair.call import Call
+from trainer_plugins.simulator import _private as private
 from trainer_plugins.simulator import _rules, simulate
-from trainer_plugins.simulator._backend import kernels, private
+from trainer_plugins.simulator._backend import kernels
 from trainer_plugins.simulator._backend.memory import on_host
 
 from .placements import PLACES, error_of, placed, spellings, with_scalars

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -179,6 +179,12 @@ def _wrap_function(original: Any, around: Around) -> Any:
     return wrapper
 
 
+def _first_spec(
+    finders: Iterable["MetaPathFinderProtocol"], name: str, path: Sequence[str] | None
+) -> ModuleSpec | None:
+    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
 class _TorchFirst:
     def __init__(self, names: set[str]) -> None:
         self._names = names
@@ -187,7 +193,7 @@ class _TorchFirst:
         if name not in self._names or "torch" in sys.modules:
             return None
         importlib.import_module("torch")
-        return importlib.util.find_spec(name)  # again, for the hooks that have just been added
+        return _first_spec(sys.meta_path, name, path)  # again, with the finders that torch brought
 
 
 class _ImportHook:
@@ -197,9 +203,7 @@ class _ImportHook:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        finders: list[Any] = sys.meta_path
-        later = finders[finders.index(self) + 1 :]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in later)), None)
+        spec = _first_spec(sys.meta_path[sys.meta_path.index(self) + 1 :], name, path)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 

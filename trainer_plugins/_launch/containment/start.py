@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from ..._base.patching import Patches
@@ -103,7 +102,7 @@ def _prepare(patches: Patches, containment: Containment, *, is_supervised: bool)
     if guard is not Guard.VIEW:
         add_programs(folder, shell.PROGRAMS, shell.__name__)
         # Python sees the real folder through this one, and other programs may write here.
-        scratch = f"{folder.files}{Path(tempfile.gettempdir()).resolve()}"
+        scratch = f"{folder.files}{os.path.realpath(os.environ.get('TMPDIR') or '/tmp')}"
         scratch = scratch if len(scratch) <= _LONGEST_TMPDIR else f"{folder.files}/tmp"
         os.makedirs(scratch, exist_ok=True)
         patches.set_environment("TMPDIR", scratch)

@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import errno
 import functools
-import inspect
 import os
 import pkgutil
 import shutil
@@ -13,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from ...._base.patching import Patches
@@ -257,7 +257,7 @@ def divert_python(patches: Patches, overlay: Overlay) -> None:
         for name, value in list(vars(owner).items()):
             if id(value.__func__ if type(value) is staticmethod else value) in new:
                 patches.set(owner, name, new[id(getattr(owner, name))])
-            elif inspect.isfunction(value) and new.keys() & map(id, value.__defaults__ or ()):
+            elif type(value) is FunctionType and new.keys() & map(id, value.__defaults__ or ()):
                 defaults = tuple(new.get(id(v), v) for v in value.__defaults__ or ())
                 patches.set(value, "__defaults__", defaults)  # as tempfile holds os.unlink
     for name in ("supports_follow_symlinks", "supports_fd", "supports_dir_fd"):
@@ -267,10 +267,10 @@ def divert_python(patches: Patches, overlay: Overlay) -> None:
     patches.set(tempfile, "tempdir", None)  # so that it reads TMPDIR again
 
 
-def _holders() -> Iterator[Any]:
-    """The standard library's modules, and its classes, that may have taken a function already."""
+def _holders() -> Iterator[object]:
+    """The modules, and a few classes, that may have taken a function already."""
     for name, module in list(sys.modules.items()):
-        if name in sys.stdlib_module_names and name not in ("posix", "_io"):
+        if isinstance(module, ModuleType) and name not in ("posix", "_io"):
             yield module
-            if name in ("pathlib", "glob", "tempfile"):
-                yield from (value for value in vars(module).values() if isinstance(value, type))
+        if name in ("pathlib", "glob", "tempfile"):
+            yield from (value for value in vars(module).values() if isinstance(value, type))
