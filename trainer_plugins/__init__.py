@@ -2,11 +2,13 @@
 
 import sys as _sys
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ._base import pickles as _pickles
 
 if TYPE_CHECKING:
+    from IPython import InteractiveShell
+
     from . import alignment, losses, simulator
     from ._arguments import DevicePlacementArguments
     from ._base.options import DevicePlacementConfig
@@ -39,7 +41,7 @@ _MODULES = _pickles.HOMES | {"attach": "_callback", "place": "_batch.placement"}
 _sys.modules.update({f"{__name__}.{n}": _sys.modules[__name__] for n in _pickles.FORMER_MODULES})
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__ and name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not _MODULES.get(name, "").startswith(("_base", "_findings")):
@@ -50,12 +52,12 @@ def __getattr__(name: str) -> Any:
     return value
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     """`%load_ext trainer_plugins` checks each cell as it runs."""
     _import_module("._check.jupyter", __name__).load(shell)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
     _import_module("._check.jupyter", __name__).unload()
 
 

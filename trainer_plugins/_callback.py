@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ._base.foreign import Trainer, TrainerControl, TrainerState, TrainingArguments
 from ._base.options import KEY, ConfigFile, DevicePlacementConfig, config_from_options
 from ._base.pickles import pickled_by_public_name
 from ._findings.report import Report
@@ -39,7 +40,7 @@ class DevicePlacementCallback(TrainerCallback):
         report: What has been found; see `report.findings`.
     """
 
-    def __init__(self, config: DevicePlacementConfig | None = None, **options: Any) -> None:
+    def __init__(self, config: DevicePlacementConfig | None = None, **options: object) -> None:
         self.config: DevicePlacementConfig | None = _combined(config, options)
         self.report = Report()
         self._has_options = config is not None or bool(options)
@@ -64,7 +65,7 @@ class DevicePlacementCallback(TrainerCallback):
         self._join(discovery.trainer_adding_a_callback)
         return type(self)
 
-    def _join(self, find: Callable[[], tuple[Any, Any] | None]) -> Plugin | None:
+    def _join(self, find: Callable[[], tuple[object, object] | None]) -> Plugin | None:
         config = vars(self).get("config")
         if config is None or (found := find()) is None:
             return None
@@ -75,10 +76,22 @@ class DevicePlacementCallback(TrainerCallback):
         self.report = plugin.report
         return plugin
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         self._join(discovery.trainer_firing_an_event)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         if self._join(discovery.trainer_firing_an_event) is None and self.config is not None:
             warnings.warn(
                 "DevicePlacementCallback cannot find its trainer, so nothing is protected. "
@@ -86,7 +99,13 @@ class DevicePlacementCallback(TrainerCallback):
                 stacklevel=2,
             )
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
         if plugin := self._join(discovery.trainer_firing_an_event):
             plugin.runner.summarise()
 
@@ -101,7 +120,7 @@ def callback_for(config: DevicePlacementConfig | None) -> DevicePlacementCallbac
 class Attachment:
     """The plugin on one trainer. As a context manager, it detaches on exit."""
 
-    def __init__(self, trainer: Any, config: DevicePlacementConfig | None) -> None:
+    def __init__(self, trainer: Trainer, config: DevicePlacementConfig | None) -> None:
         self._plugin = plug(trainer, self, config, Report())
         self.report = self._plugin.report
 
@@ -116,7 +135,9 @@ class Attachment:
         self.detach()
 
 
-def attach(trainer: Any, config: DevicePlacementConfig | None = None, **options: Any) -> Attachment:
+def attach(
+    trainer: Trainer, config: DevicePlacementConfig | None = None, **options: object
+) -> Attachment:
     """Turn the plugin on for a trainer, with or without callbacks. Takes the callback's options."""
     if not any(hasattr(getattr(trainer, name, None), "device") for name in ("accelerator", "args")):
         raise TypeError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ._base.foreign import Function
 from ._base.options import as_patterns
 from ._base.pickles import pickled_by_public_name
 from ._hf.loaders import deliver
@@ -30,7 +31,7 @@ class DeviceCollator:
 
     def __init__(
         self,
-        collator: Callable[..., Any],
+        collator: Function,
         device: torch.device | str | int | None = None,
         keep_on_host: Iterable[str] = (),
     ) -> None:
@@ -49,7 +50,7 @@ class DeviceCollator:
             _kept_patterns=patterns,
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         batch = self.__wrapped__(*args, **kwargs)
         return deliver(batch, self._target_device, self._kept_patterns)
 
@@ -58,21 +59,21 @@ class DeviceCollator:
         collator = self.__wrapped__
         return type(self) if inspect.isroutine(collator) else collator.__class__
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return object.__new__, (type(self),), vars(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
 
     def __repr__(self) -> str:

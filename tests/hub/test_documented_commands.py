@@ -32,7 +32,11 @@ def project(tmp_path):
     """The repository's examples, and a job under each name that the manual uses."""
     for folder in ("examples", "configs"):
         shutil.copytree(kit.ROOT / folder, tmp_path / folder)
-    job = (kit.TESTS / "hub/job.py").read_text()
+    job = (
+        (tmp_path / "examples/per_rank_mean.py")
+        .read_text()
+        .replace('"--stock" in sys.argv', "True")
+    )
     files = {
         "train.py": job,
         "package/train.py": job,

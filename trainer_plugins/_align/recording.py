@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.foreign import Function, Method, Trainer, TrainingArguments
 from .._base.notes import note
 from .._base.patching import Patches
 from .._base.upstream import TRAIN_SAMPLER
@@ -41,7 +42,7 @@ class Recorder:
         self._before_step, self._after_backward = before_step, after_backward
         self._record: StepRecord | None = None
 
-    def install(self, patches: Patches, trainer: Any) -> None:
+    def install(self, patches: Patches, trainer: Trainer) -> None:
         patches.wrap(trainer, "training_step", functools.partial(self._training_step, trainer))
         patches.wrap(trainer.accelerator, "clip_grad_norm_", functools.partial(self._clip, trainer))
         if getattr(type(trainer), TRAIN_SAMPLER).__module__ == "transformers.trainer":
@@ -49,13 +50,13 @@ class Recorder:
 
     def _training_step(
         self,
-        trainer: Any,
-        original: Callable[..., Any],
-        model: Any,
-        inputs: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        trainer: Trainer,
+        original: Method,
+        model: nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if self._record is None:
             self._record = StepRecord()
             for value in vars(trainer).values():
@@ -67,7 +68,9 @@ class Recorder:
         self._record.loss += loss.item()
         return loss
 
-    def _clip(self, trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _clip(
+        self, trainer: Trainer, original: Function, *args: object, **kwargs: object
+    ) -> object:
         """Gradients are read before clipping, which would hide a wrong scale."""
         if self._record is not None:
             self._after_backward(unwrapped(trainer.model), self._record)
@@ -75,7 +78,7 @@ class Recorder:
         return original(*args, **kwargs)
 
 
-def comparable_arguments(args: Any) -> None:
+def comparable_arguments(args: TrainingArguments) -> None:
     """Take out of the arguments whatever makes two correct runs differ, or is not compared."""
     if args.bf16 or args.bf16 is None or args.fp16 or args.tf32:
         note("mixed precision is off, since its rounding is above the tolerance")
@@ -91,11 +94,11 @@ def comparable_arguments(args: Any) -> None:
 
 def without_functional_dropout(patches: Patches) -> None:
     def identity(
-        original: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+        original: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object
     ) -> Tensor:
         return input
 
-    def attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def attention(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         if len(args) > 4:
             return original(*args[:4], 0.0, *args[5:], **kwargs)
         return original(*args, **kwargs | {"dropout_p": 0.0})
@@ -115,8 +118,8 @@ def _turn_dropout_off(model: nn.Module) -> None:
 
 
 def _fixed_order(
-    trainer: Any, original: Callable[..., Any], dataset: Any = None, **kwargs: Any
-) -> Any:
+    trainer: Trainer, original: Function, dataset: Any = None, **kwargs: object
+) -> object:
     """One shuffle for both runs. Trainer's own may depend on the batch size."""
     dataset = kwargs.get("train_dataset", dataset) or trainer.train_dataset
     if not hasattr(dataset, "__len__"):
@@ -124,7 +127,7 @@ def _fixed_order(
     return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def _fingerprint(inputs: Any) -> dict[str, tuple[int, int]]:
+def _fingerprint(inputs: object) -> dict[str, tuple[int, int]]:
     """The count and a sum of hashes of the real tokens: the same however they are batched."""
     if not isinstance(inputs, Mapping):
         return {}
@@ -153,7 +156,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     return whole(tensor).cpu()
 
 
-def weights_of(model: nn.Module, *, trainable_only: bool) -> dict[str, Any]:
+def weights_of(model: nn.Module, *, trainable_only: bool) -> dict[str, object]:
     tensors = named_tensors_of(model)
     return {plain_name(n): _on_host(t) for n, t in tensors if t.requires_grad or not trainable_only}
 

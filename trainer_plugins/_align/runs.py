@@ -6,10 +6,11 @@ import math
 import os
 import random
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._base import ranks, stand_ins
 from .._base.accelerators import hide_other_accelerators
+from .._base.foreign import PreTrainedModel, Trainer, TrainingArguments
 from .._base.patching import Patches
 from .._base.upstream import GPU_COUNT
 from .._cut.trainers import Progress, ShortRun
@@ -17,6 +18,9 @@ from .._launch.every_trainer import attach_to_every_trainer, on_every_trainer
 from .._launch.failures import Cause, Failure, JobError
 from .._launch.folder import RunFolder
 from .._launch.script import Script
+
+if TYPE_CHECKING:
+    from .recording import StepRecord
 
 _MAX_GRADIENTS_SHOWN = 3
 _DEEPSPEED = (
@@ -75,7 +79,7 @@ class ParallelRun:
             attach_to_every_trainer(patches, self.script.config)
         on_every_trainer(patches, lambda trainer, _: self._follow(trainer, recorder, patches))
 
-    def _adjust_arguments(self, args: Any) -> None:
+    def _adjust_arguments(self, args: TrainingArguments) -> None:
         from .recording import comparable_arguments
 
         if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
@@ -83,7 +87,7 @@ class ParallelRun:
         comparable_arguments(args)
         args.use_cpu = self.on_cpu
 
-    def _follow(self, trainer: Any, recorder: Any, patches: Patches) -> None:
+    def _follow(self, trainer: Trainer, recorder: Any, patches: Patches) -> None:
         if not hasattr(trainer, "training_step"):
             raise _refusal(f"{type(trainer).__name__} is not a transformers Trainer")
         if getattr(trainer, "is_deepspeed_enabled", False):  # through an accelerate plugin
@@ -91,7 +95,7 @@ class ParallelRun:
         recorder.install(patches, trainer)
         self._settle_batches(trainer, next(self._runs))
 
-    def _settle_batches(self, trainer: Any, run: int) -> None:
+    def _settle_batches(self, trainer: Trainer, run: int) -> None:
         args = trainer.args
         if trainer.accelerator.num_processes != self.ranks:
             raise _refusal("the trainer did not become distributed, so there is nothing to compare")
@@ -101,14 +105,14 @@ class ParallelRun:
             )
             self.shared.post(size, run)
 
-    def _before_step(self, model: Any) -> None:
+    def _before_step(self, model: PreTrainedModel) -> None:
         from .recording import weights_of
 
         weights = weights_of(model, trainable_only=self._step > 0)
         if self._rank == 0:
             self.shared.post(Tensors(weights), ("weights", self._step))
 
-    def _after_backward(self, model: Any, record: Any) -> None:
+    def _after_backward(self, model: PreTrainedModel, record: "StepRecord") -> None:
         from .recording import gradients_of
 
         gradients = gradients_of(model)
@@ -133,11 +137,11 @@ class SingleRun(ParallelRun):
     def __post_init__(self) -> None:
         self._verdicts = Comparison()
 
-    def _settle_batches(self, trainer: Any, run: int) -> None:
+    def _settle_batches(self, trainer: Trainer, run: int) -> None:
         trainer.args.per_device_train_batch_size = self.shared.get(int, run)
         setattr(trainer.args, GPU_COUNT, min(trainer.args.n_gpu, 1))  # no nn.DataParallel
 
-    def _before_step(self, model: Any) -> None:
+    def _before_step(self, model: PreTrainedModel) -> None:
         """Start from the parallel run's weights, or Adam would magnify rounding errors."""
         from .recording import load_weights
 
@@ -145,7 +149,7 @@ class SingleRun(ParallelRun):
             raise _refusal(f"the parallel run took {self._step} steps, and one process takes more")
         load_weights(model, weights)
 
-    def _after_backward(self, model: Any, record: Any) -> None:
+    def _after_backward(self, model: PreTrainedModel, record: "StepRecord") -> None:
         import torch
 
         from ..alignment._tensors import difference

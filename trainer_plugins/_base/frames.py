@@ -89,7 +89,7 @@ def is_stock_class(cls: type) -> bool:
     return True
 
 
-def layers_of(function: Any) -> Iterator[Any]:
+def layers_of(function: object) -> Iterator[object]:
     """A callable, and each one that it wraps."""
     while function is not None:
         yield function
@@ -102,7 +102,7 @@ def layers_of(function: Any) -> Iterator[Any]:
             function = getattr(function, "__wrapped__", None)
 
 
-def is_stock(function: Any) -> bool:
+def is_stock(function: object) -> bool:
     """Whether calling `function` runs library code only, as far as can be told without a call."""
     return all(
         package_of(layer.__code__.co_filename) in STOCK

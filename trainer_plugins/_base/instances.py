@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-Function = Callable[..., object]  # whose arguments and result we only pass on
+from .foreign import Function
+
 Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
 _LAYERS = "_trainer_plugins_layers"  # on the object: the layers of each method, innermost first
 _subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
@@ -21,13 +22,13 @@ class Layer:
     def __init__(self, around: Around) -> None:
         self.around: Around | None = around
 
-    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, original: Function, /, *args: object, **kwargs: object) -> object:
         if self.around is None:
             return original(*args, **kwargs)
         return self.around(original, *args, **kwargs)
 
 
-def add_layer(owner: Any, name: str, layer: Layer) -> None:
+def add_layer(owner: object, name: str, layer: Layer) -> None:
     attributes = vars(owner)
     if name in attributes:  # the object's own function, which no class can override
         attributes[name] = functools.partial(layer, attributes[name])
@@ -62,10 +63,10 @@ def _is_retired(method: Any) -> bool:
 
 
 class _Method:
-    def __init__(self, subclass: Any, name: str) -> None:
+    def __init__(self, subclass: object, name: str) -> None:
         self._subclass, self._name = subclass, name
 
-    def __get__(self, owner: Any, cls: Any = None) -> Any:
+    def __get__(self, owner: object, cls: object = None) -> object:
         name = self._name
         method = getattr(super(self._subclass, cls if owner is None else owner), name)
         for layer in () if owner is None else vars(owner).get(_LAYERS, {}).get(name, ()):
@@ -89,13 +90,13 @@ def _subclass_of(cls: Any) -> type:
     return subclass
 
 
-def _reduce(owner: Any, protocol: int) -> tuple[Any, ...]:
+def _reduce(owner: Any, protocol: int) -> tuple[object, ...]:
     """A copy or an unpickled object gets the subclass too, which has no name to be found by."""
     _, _, *state = owner.__class__.__reduce_ex__(owner, max(protocol, 2))
     return _blank, (owner.__class__, list(vars(owner).get(_LAYERS, ()))), *state
 
 
-def _blank(cls: Any, names: list[str]) -> Any:
+def _blank(cls: object, names: list[str]) -> object:
     subclass: Any = _subclass_of(cls)
     for name in set(names) - vars(subclass).keys():
         setattr(subclass, name, _Method(subclass, name))

@@ -50,13 +50,13 @@ def nearest(word: object, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
 
 
-def unknown_names(noun: str, given: Iterable[Any], known: Collection[str]) -> str:
+def unknown_names(noun: str, given: Iterable[object], known: Collection[str]) -> str:
     """Names each one that is not known, or is empty."""
     unknown = [name for name in given if name not in known]
     return " ".join(f"unknown {noun} {n!r}; did you mean {nearest(n, known)!r}?" for n in unknown)
 
 
-def as_patterns(value: Any) -> tuple[str, ...]:
+def as_patterns(value: object) -> tuple[str, ...]:
     if value is None or isinstance(value, str):
         # A comma inside brackets belongs to the glob.
         return tuple(filter(None, map(str.strip, re.split(r",(?![^\[]*\])", value or ""))))
@@ -67,7 +67,7 @@ def as_patterns(value: Any) -> tuple[str, ...]:
     raise ConfigError(f"keep_on_host must be a glob or a list of globs, got {value!r}")
 
 
-def _as_boolean(name: str, value: Any, expected: str) -> bool:
+def _as_boolean(name: str, value: object, expected: str) -> bool:
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
@@ -75,7 +75,7 @@ def _as_boolean(name: str, value: Any, expected: str) -> bool:
     raise ConfigError(f"{name} must be {expected}, got {value!r}")
 
 
-def _as_size(value: Any) -> float:
+def _as_size(value: object) -> float:
     problem = ConfigError(f"max_copy_mib must be a number of MiB, 0 or more, got {value!r}")
     try:
         size = float(value) if isinstance(value, str) else value  # YAML reads 1e3 as text
@@ -93,7 +93,7 @@ def config_from_options(options: Mapping[Any, Any]) -> DevicePlacementConfig:
     return DevicePlacementConfig(**options)
 
 
-def config_from_value(value: Any) -> DevicePlacementConfig | None:
+def config_from_value(value: object) -> DevicePlacementConfig | None:
     """The options that the YAML key's value stands for, or None if it turns the plugin off."""
     if not isinstance(value, Mapping):
         is_on = _as_boolean(KEY, value, "true, false or a mapping of options")
@@ -129,7 +129,7 @@ class ConfigFile:
             raise ConfigError(f"{path}: {error}") from None
 
 
-def _refuse_misplaced_keys(path: object, keys: Iterable[Any]) -> None:
+def _refuse_misplaced_keys(path: object, keys: Iterable[object]) -> None:
     options = {field.name for field in dataclasses.fields(DevicePlacementConfig)}
     problems = []
     for key in keys:

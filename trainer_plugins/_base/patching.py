@@ -31,7 +31,7 @@ class Patches:
     def __enter__(self) -> "Patches":
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._exception = exception
         try:
             self.undo()
@@ -45,7 +45,7 @@ class Patches:
             for step in steps:
                 stack.callback(step)
 
-    def on_undo(self, step: Callable[..., object], *args: Any) -> None:
+    def on_undo(self, step: Callable[..., object], *args: object) -> None:
         self._undo_steps.append(functools.partial(step, *args))
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -58,7 +58,7 @@ class Patches:
         setattr(owner, name, value)
         self.on_undo(undo)
 
-    def set_in_all_modules(self, name: str, old: Any, new: Any) -> None:
+    def set_in_all_modules(self, name: str, old: object, new: object) -> None:
         """Replace an object that modules import by name, also in those that import it later."""
         _rebind(name, old, new)
         self.on_undo(_rebind, name, new, old)
@@ -69,7 +69,7 @@ class Patches:
         self.on_undo(self._leave, context)
         return entered
 
-    def _leave(self, context: contextlib.AbstractContextManager[Any]) -> None:
+    def _leave(self, context: contextlib.AbstractContextManager[object]) -> None:
         context.__exit__(*self._exception)
 
     def set_environment(self, name: str, value: str) -> None:
@@ -79,7 +79,7 @@ class Patches:
             self.on_undo(os.environ.pop, name, None)
         os.environ[name] = value
 
-    def wrap(self, owner: Any, name: str, around: Around) -> None:
+    def wrap(self, owner: object, name: str, around: Around) -> None:
         """Route calls of `owner.name` through `around(original, *args, **kwargs)`."""
         if isinstance(owner, type | ModuleType):
             self.set(owner, name, _wrap_function(inspect.getattr_static(owner, name), around))
@@ -103,14 +103,14 @@ class Patches:
             self.add_finder(_ImportHook(name, action))
 
     def when_torch_is_imported(
-        self, action: Callable[[Any], object], before: Iterable[str] = ()
+        self, action: Callable[[object], object], before: Iterable[str] = ()
     ) -> None:
         """The same for torch, which we import ahead of the libraries that `action` patches."""
         self.when_imported("torch", action)
         self.add_finder(_TorchFirst({"accelerate", "transformers", *before}))
 
     def enter_in_new_threads(
-        self, context: Callable[[], contextlib.AbstractContextManager[Any]]
+        self, context: Callable[[], contextlib.AbstractContextManager[object]]
     ) -> None:
         """Run each thread that starts from now on inside `context()`."""
 
@@ -145,12 +145,14 @@ class SharedPatches:
                 self._patches.undo()
 
 
-def _own(owner: Any, name: str) -> tuple[Any, ...]:
+def _own(owner: object, name: str) -> tuple[object, ...]:
     """The attribute that `owner` holds itself, as a tuple of one or none."""
     return (vars(owner)[name],) if name in vars(owner) else ()
 
 
-def _restore(reference: Callable[[], Any], name: str, ours: Any, previous: tuple[Any, ...]) -> None:
+def _restore(
+    reference: Callable[[], object], name: str, ours: object, previous: tuple[object, ...]
+) -> None:
     owner = reference()
     if owner is None or vars(owner).get(name) is not ours:
         return  # it is gone, or someone has patched over ours since, and theirs stays
@@ -160,7 +162,7 @@ def _restore(reference: Callable[[], Any], name: str, ours: Any, previous: tuple
         delattr(owner, name)
 
 
-def _rebind(name: str, old: Any, new: Any) -> None:
+def _rebind(name: str, old: object, new: object) -> None:
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get(name) is old:
             vars(module)[name] = new
@@ -173,7 +175,7 @@ def _wrap_function(original: Any, around: Around) -> Any:
         return type(original)(_wrap_function(original.__func__, around))
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         return around(original, *args, **kwargs)
 
     return wrapper
@@ -189,7 +191,9 @@ class _TorchFirst:
     def __init__(self, names: set[str]) -> None:
         self._names = names
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
         if name not in self._names or "torch" in sys.modules:
             return None
         importlib.import_module("torch")
@@ -197,10 +201,12 @@ class _TorchFirst:
 
 
 class _ImportHook:
-    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
+    def __init__(self, name: str, action: Callable[[object], object]) -> None:
         self._name, self._action = name, action
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
         if name != self._name:
             return None
         spec = _first_spec(sys.meta_path[sys.meta_path.index(self) + 1 :], name, path)
@@ -211,5 +217,5 @@ class _ImportHook:
                 execute(module)
                 self._action(module)
 
-            spec.loader.exec_module = execute_and_act
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

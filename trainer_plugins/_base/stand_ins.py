@@ -38,7 +38,7 @@ def install(patches: Patches, stand_ins: Iterable[StandIn]) -> None:
         patches.when_imported(module, functools.partial(_wrap, patches, path, chain))
 
 
-def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: Any) -> None:
+def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: object) -> None:
     *parents, name = path.split(".")
     for parent in parents:
         owner = getattr(owner, parent, None)
@@ -46,7 +46,7 @@ def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: Any) -> None
         patches.wrap(owner, name, functools.partial(_call, chain))
 
 
-def _call(chain: list[StandIn], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(chain: list[StandIn], function: Any, /, *args: object, **kwargs: object) -> object:
     for stand_in in reversed(chain):
         inner, function = function, functools.partial(stand_in.around, function)
         function.__wrapped__ = inner  # so that inspect.signature sees the library's

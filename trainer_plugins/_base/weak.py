@@ -7,14 +7,14 @@ from typing import Any
 
 
 class _Weak(weakref.ref[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return weak, (self(),)
 
 
-def weak(value: Any) -> Callable[[], Any]:
+def weak(value: object) -> Callable[[], Any]:
     """Call the result to get `value`, or None once that is gone."""
     return _Weak(value) if type(value).__weakrefoffset__ else functools.partial(_itself, value)
 
 
-def _itself(value: Any) -> Any:
+def _itself(value: object) -> object:
     return value

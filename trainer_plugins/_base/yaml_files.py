@@ -1,7 +1,6 @@
 """Reads YAML safely, and says in one line what is wrong with it."""
 
 import os
-from typing import Any
 
 import yaml
 
@@ -13,7 +12,7 @@ class ConfigError(ValueError):
     """A bad option or configuration file."""
 
 
-def read_yaml(path: str | os.PathLike[str]) -> dict[Any, Any]:
+def read_yaml(path: str | os.PathLike[str]) -> dict[object, object]:
     try:
         with open(path, "rb") as file:  # as bytes, so that the parser honours a BOM
             content = file.read(_MAX_BYTES + 1)
@@ -28,7 +27,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[Any, Any]:
     return document
 
 
-def parse_yaml(content: str | bytes, source: str) -> Any:
+def parse_yaml(content: str | bytes, source: str) -> object:
     try:
         loader = yaml.SafeLoader(content)
         root = loader.get_single_node()

@@ -40,13 +40,15 @@ class KeptTensor(torch.Tensor):
         dtype = kwargs.get("dtype")  # Trainer casts floats for DeepSpeed in the same call
         return self if dtype is None else kept(super().to(dtype))
 
-    def pin_memory(self, device: Any = None) -> torch.Tensor:
+    def pin_memory(self, device: torch.types.Device = None) -> torch.Tensor:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:  # what is saved must load without this package
+    def __reduce_ex__(
+        self, protocol: object
+    ) -> Any:  # what is saved must load without this package
         return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
         return kept(self.as_subclass(torch.Tensor).__deepcopy__(memo))
 
     def __repr__(self) -> str:  # type: ignore[override]

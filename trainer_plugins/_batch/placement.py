@@ -37,7 +37,7 @@ def place(
 
 
 @functools.lru_cache(maxsize=64)
-def _matcher(patterns: tuple[str, ...]) -> Callable[[str], Any]:
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
     kept = "|".join(fnmatch.translate(p) for p in patterns if not p.startswith("!")) or "(?!)"
     exceptions = "".join(f"(?!{fnmatch.translate(p[1:])})" for p in patterns if p.startswith("!"))
     return re.compile(f"{exceptions}(?:{kept})").match
@@ -99,7 +99,7 @@ class Placer:
             self.left_behind.append(tensor)
         return moved
 
-    def _visit(self, value: Any, zone: int, depth: int) -> Any:
+    def _visit(self, value: Any, zone: int, depth: int) -> object:
         kind = type(value)
         if kind in _ATOMS:
             return value
@@ -122,11 +122,13 @@ class Placer:
         self._copies[key] = value, result  # holds `value`, so that its id is not used again
         return result
 
-    def _each(self, items: Iterable[Any], zone: int, depth: int) -> list[Any]:
+    def _each(self, items: Iterable[object], zone: int, depth: int) -> list[Any]:
         visit, depth = self._visit, depth + 1
         return [item if type(item) in _ATOMS else visit(item, zone, depth) for item in items]
 
-    def _named(self, items: Iterable[tuple[Any, Any]], zone: int, depth: int) -> dict[Any, Any]:
+    def _named(
+        self, items: Iterable[tuple[object, object]], zone: int, depth: int
+    ) -> dict[Any, Any]:
         placed, copies, matches = {}, self._copies, self._matches
         is_plain = zone == ORDINARY and zone in self._zones and not self._non_blocking
         for name, item in items:
@@ -139,7 +141,7 @@ class Placer:
                 placed[name] = self._visit(item, zone, depth + 1)
         return placed
 
-    def _is_kept(self, name: Any) -> bool:
+    def _is_kept(self, name: object) -> bool:
         return bool(self._matches and isinstance(name, str) and self._matches(name))
 
     def _rebuilt(self, value: Any, zone: int, depth: int) -> Any:
@@ -205,7 +207,7 @@ def with_items(container: Any, items: Any) -> Any:
     return type(container)(items)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     slots = {
         field.name: getattr(value, field.name) for field in fields if hasattr(value, field.name)

@@ -1,7 +1,6 @@
 """What the full-size run has measured, and how it reads."""
 
 import dataclasses
-from typing import Any
 
 from .._base.cards import Card, in_gib
 from .._findings.finding import Finding, short_path
@@ -86,7 +85,7 @@ class Measurement:
             lines.append(f"Lengths seen: {span} tokens. {self.lengths_are}")
         return "\n".join([*lines, *(f"Uncertain: {reason}." for reason in self.uncertain)])
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "gpu": self.card.name,
             "total_bytes": self.card.memory,

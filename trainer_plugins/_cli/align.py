@@ -2,18 +2,17 @@
 
 import argparse
 import sys
-from typing import Any
 
 from .._align.comparison import compare
 from .._findings.finding import counted
 from .._launch.failures import JobError
 from .._launch.script import Script
-from .flags import add_script_arguments, add_short_run_arguments, permissions_of
+from .flags import Commands, add_script_arguments, add_short_run_arguments, permissions_of
 
 ALIGNED, DIFFERENT, UNCOMPARED = range(3)
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> None:
     summary = "compare a script's loss and gradients on several processes with those on one"
     parser = commands.add_parser(
         "align",

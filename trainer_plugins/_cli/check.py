@@ -7,7 +7,6 @@ import logging
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from .._base.cards import Card, find_card
 from .._base.yaml_files import ConfigError
@@ -21,10 +20,10 @@ from .._launch.command_line import CommandLine
 from .._launch.failures import Cause, Failure
 from .._launch.processes import Output
 from . import github
-from .flags import add_script_arguments, add_short_run_arguments, permissions_of, positive
+from .flags import Commands, add_script_arguments, add_short_run_arguments, permissions_of, positive
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> None:
     summary = "find what would crash a job on a GPU, with no GPU"
     parser = commands.add_parser(
         "check",

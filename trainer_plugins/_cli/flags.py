@@ -1,9 +1,15 @@
 """Flags that several commands share."""
 
 import argparse
-from typing import Any
+from typing import Any, Protocol
 
 from .._launch.containment.permissions import Host, Permissions
+
+
+class Commands(Protocol):
+    """What `add_subparsers` returns."""
+
+    def add_parser(self, name: str, **options: Any) -> argparse.ArgumentParser: ...
 
 
 def positive(text: str) -> int:

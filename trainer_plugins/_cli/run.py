@@ -1,15 +1,14 @@
 """`trainer-plugins run`: an unedited script, with the plugin on."""
 
 import argparse
-from typing import Any
 
 from .._base.patching import Patches
 from .._launch.protected import protect, simulator_limit
 from .._launch.script import Script
-from .flags import add_script_arguments, add_simulate_argument
+from .flags import Commands, add_script_arguments, add_simulate_argument
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> None:
     summary = "run an unedited script with the plugin on"
     parser = commands.add_parser("run", help=summary, description=summary)
     add_simulate_argument(parser)

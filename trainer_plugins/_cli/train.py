@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import os
-from typing import Any
 
 from .._base.patching import Patches
 from .._base.ranks import local_rank
@@ -12,11 +11,11 @@ from .._launch.processes import torchrun_flags
 from .._launch.script import Script
 from .._launch.trl_command import run_trl, takes_flag
 from .._launch.trl_scripts import PROCESS_COUNT_KEYS, apply_environment
-from .flags import add_simulate_argument, positive
+from .flags import Commands, add_simulate_argument, positive
 from .run import run_with_plugin
 
 
-def add_command(commands: Any, name: str) -> None:
+def add_command(commands: Commands, name: str) -> None:
     summary = f"run TRL's {name} script with the plugin"
     parser = commands.add_parser(
         name,

@@ -1,9 +1,10 @@
 """Cuts a trainer's evaluation, without breaking a `compute_metrics` that knows the whole set."""
 
 import functools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
+from .._base.foreign import EvalPrediction, Function, Trainer
 from .._base.notes import note
 from .._base.patching import Patches
 
@@ -11,9 +12,7 @@ WHOLE_UP_TO = 64  # batches
 _MAX_REPEATED_BYTES = 2**30
 
 
-def evaluate_briefly(
-    trainer: Any, loader: Any, batches: int, evaluate: Callable[[Any], Any]
-) -> Any:
+def evaluate_briefly(trainer: Trainer, loader: Any, batches: int, evaluate: Function) -> object:
     if trainer.compute_metrics is None or getattr(trainer.args, "batch_eval_metrics", False):
         return evaluate(FirstBatches(loader, batches))
     dataset = getattr(loader, "dataset", None)
@@ -25,14 +24,14 @@ def evaluate_briefly(
         return evaluate(FirstBatches(loader, batches))
 
 
-def on_repeated_rows(compute_metrics: Callable[[Any], Any], rows: int, prediction: Any) -> Any:
+def on_repeated_rows(compute_metrics: Function, rows: int, prediction: EvalPrediction) -> object:
     import numpy
     from accelerate.utils import recursively_apply
 
-    def repeat(array: Any) -> Any:
+    def repeat(array: numpy.ndarray) -> numpy.ndarray:
         return numpy.resize(array, (rows, *array.shape[1:]))
 
-    def is_array(value: Any) -> bool:
+    def is_array(value: object) -> bool:
         return isinstance(value, numpy.ndarray) and value.ndim > 0 and len(value) > 0
 
     if any(is_too_large(part, rows) for part in prediction):
@@ -50,7 +49,7 @@ def on_repeated_rows(compute_metrics: Callable[[Any], Any], rows: int, predictio
     return compute_metrics(prediction)
 
 
-def _on_the_first_rows(compute_metrics: Callable[[Any], Any], prediction: Any) -> Any:
+def _on_the_first_rows(compute_metrics: Function, prediction: EvalPrediction) -> object:
     try:
         return compute_metrics(prediction)
     except (ValueError, IndexError, AssertionError) as error:
@@ -71,13 +70,13 @@ class FirstBatches:
     def __init__(self, loader: Any, count: int) -> None:
         self._loader, self._count = loader, count
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
         return min(len(self._loader), self._count)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         for number, batch in enumerate(self._loader, start=1):
             is_cut = number == self._count and not getattr(self._loader, "end_of_dataloader", False)
             if is_cut:  # batch_eval_metrics finishes on the last batch

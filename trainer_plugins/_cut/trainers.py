@@ -7,17 +7,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._base.foreign import (
+    CallbackHandler,
+    Function,
+    Method,
+    Trainer,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from .._base.notes import note
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from .._base.upstream import CALL_EVENT
 from .evaluation import evaluate_briefly
-
-Method = Callable[..., Any]
 
 
 class Progress:
     """Hears what a short run does."""
 
-    def on_train(self, args: Any, rows: object, steps: int, taken: int) -> None:
+    def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
         """Of the `steps` that a trainer plans over its data set, `taken` will run."""
 
     def on_step(self) -> None: ...
@@ -34,7 +42,7 @@ class ShortRun:
         self,
         steps: int,
         directory: Path,
-        adjust_arguments: Callable[[Any], None] | None,
+        adjust_arguments: Callable[[TrainingArguments], None] | None,
         progress: Progress,
         *,
         resumes: bool = False,
@@ -46,24 +54,20 @@ class ShortRun:
         self._saved: set[str] = set()  # the checkpoints that this run has written
 
     def stand_ins(self) -> list[StandIn]:
-        trainer = "transformers.trainer:Trainer"
-        handler = "transformers.trainer_callback:CallbackHandler"
-        return [
-            StandIn(CHECK_ARGUMENTS, self._arguments),
-            StandIn(f"{trainer}.__init__", _construct),
-            StandIn(f"{trainer}.train", self._train),
-            StandIn(f"{trainer}.evaluation_loop", self._evaluation_loop),
-            StandIn(f"{handler}.add_callback", _add_callback),
-            StandIn(f"{handler}.on_train_begin", self._begin),
-            StandIn(f"{handler}.on_step_end", self._end_step),
-            StandIn(f"{handler}.on_save", self._notice_checkpoint),
-            StandIn(
-                "transformers.trainer_callback:ProgressCallback.on_train_begin", self._show_progress
-            ),
-            StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
-        ]
+        trainer, callbacks = "transformers.trainer:Trainer", "transformers.trainer_callback:"
+        table: dict[str, Function] = {
+            CHECK_ARGUMENTS: self._arguments,
+            f"{trainer}.__init__": _construct,
+            f"{trainer}.train": self._train,
+            f"{trainer}.evaluation_loop": self._evaluation_loop,
+            f"{callbacks}CallbackHandler.add_callback": _add_callback,
+            f"{callbacks}CallbackHandler.{CALL_EVENT}": self._at_an_event,
+            f"{callbacks}ProgressCallback.on_train_begin": self._show_progress,
+            "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
+        }
+        return [StandIn(*row) for row in table.items()]
 
-    def _arguments(self, original: Method, args: Any) -> None:
+    def _arguments(self, original: Method, args: TrainingArguments) -> None:
         _contain(args)
         if self._adjust_arguments is not None:
             self._adjust_arguments(args)
@@ -72,11 +76,11 @@ class ShortRun:
     def _train(
         self,
         original: Method,
-        trainer: Any,
-        resume_from_checkpoint: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        trainer: Trainer,
+        resume_from_checkpoint: str | bool | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         self._steps_to_take = self._steps
         checkpoint = resume_from_checkpoint
         if checkpoint and not self._resumes:
@@ -90,7 +94,7 @@ class ShortRun:
             self._progress.on_resume()
         return original(trainer, checkpoint, *args, **kwargs)
 
-    def _make_checkpoint(self, train: Callable[[], Any], trainer: Any) -> str:
+    def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
         """The script's own may be on another machine, or of a model that we have shrunk."""
         note(
             "training saves after one step and resumes from that, not from the script's checkpoint"
@@ -107,15 +111,20 @@ class ShortRun:
         trainer.accelerator.wait_for_everyone()
         return str(folder / "checkpoint-1")
 
-    def _notice_checkpoint(
-        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
-    ) -> Any:
-        self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
-        return original(handler, args, state, *rest, **kwargs)
+    def _at_an_event(self, original: Method, *call: Any, **kwargs: object) -> TrainerControl:
+        handler, event, args, state, _ = call
+        if event == "on_train_begin":
+            self._begin(handler, args, state)
+        elif event == "on_save":
+            self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
+        control = original(*call, **kwargs)
+        if event == "on_step_end":
+            self._end_step(args, state, control)
+        return control
 
     def _begin(
-        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
-    ) -> Any:
+        self, handler: CallbackHandler, args: TrainingArguments, state: TrainerState
+    ) -> None:
         _contain(args)
         if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
             args.num_total_batches = min(args.num_total_batches, self._steps)
@@ -123,19 +132,15 @@ class ShortRun:
         if not self._must_save:  # else this run only makes a checkpoint for the next
             rows = getattr(handler.train_dataloader, "dataset", None)
             self._progress.on_train(args, rows, state.max_steps, self._last_step)
-        return original(handler, args, state, *rest, **kwargs)
 
-    def _show_progress(
-        self, original: Method, callback: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
-    ) -> Any:
-        shown = copy.copy(state)
-        shown.max_steps = self._last_step
+    def _show_progress(self, original: Function, *call: Any, **kwargs: object) -> object:
+        callback, args, state, *rest = call
+        (shown := copy.copy(state)).max_steps = self._last_step
         return original(callback, args, shown, *rest, **kwargs)
 
     def _end_step(
-        self, original: Method, handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
-    ) -> Any:
-        control = original(handler, args, state, *rest, **kwargs)
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> None:
         self._progress.on_step()
         if state.global_step >= self._last_step:
             evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
@@ -143,40 +148,31 @@ class ShortRun:
             # The "epoch" strategies fire by themselves, since stopping ends the epoch.
             control.should_evaluate |= evaluation == "steps"
             control.should_save |= args.save_strategy == "steps" or self._must_save
-        return control
 
     def _evaluation_loop(
-        self,
-        original: Method,
-        trainer: Any,
-        loader: Any,
-        description: str,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        self, original: Function, trainer: Trainer, loader: object, *args: object, **kwargs: object
+    ) -> object:
+        def evaluate(batches: object) -> object:
+            return original(trainer, batches, *args, **kwargs)
+
         self._progress.on_evaluate()
-        if description == "Prediction":  # a script uses every row of what predict() returns
-            return original(trainer, loader, description, *args, **kwargs)
-        return evaluate_briefly(
-            trainer,
-            loader,
-            self._steps,
-            lambda short: original(trainer, short, description, *args, **kwargs),
-        )
+        if kwargs.get("description", args[:1] and args[0]) == "Prediction":
+            return evaluate(loader)  # a script uses every row of what predict() returns
+        return evaluate_briefly(trainer, loader, self._steps, evaluate)
 
 
-def _contain(args: Any) -> None:
+def _contain(args: TrainingArguments) -> None:
     args.report_to, args.eval_delay = [], 0
 
 
-def _construct(original: Method, *args: Any, **kwargs: Any) -> None:
+def _construct(original: Method, *args: object, **kwargs: object) -> None:
     arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
     if arguments is not None:  # the script may have changed them since it made them
         _contain(arguments)
     original(*args, **kwargs)
 
 
-def _add_callback(original: Method, handler: Any, callback: Any) -> None:
+def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
     cls = callback if isinstance(callback, type) else type(callback)
     if cls.__module__.startswith("transformers.integrations"):
         note(f"{cls.__name__} is left out")
@@ -184,7 +180,7 @@ def _add_callback(original: Method, handler: Any, callback: Any) -> None:
         original(handler, callback)
 
 
-def _construct_accelerator(original: Method, *args: Any, **kwargs: Any) -> None:
+def _construct_accelerator(original: Method, *args: object, **kwargs: object) -> None:
     if kwargs.pop("log_with", None):
         note("accelerate's trackers are off")
     original(*args, **kwargs)

@@ -24,7 +24,7 @@ def _combined(also: Any) -> type[DeviceMismatchError]:
     if issubclass(DeviceMismatchError, also):
         return DeviceMismatchError
 
-    def reduce(error: Exception) -> tuple[Any, ...]:
+    def reduce(error: Exception) -> tuple[object, ...]:
         return mismatch_error, (str(error), also)
 
     members = {"__module__": DeviceMismatchError.__module__, "__reduce__": reduce}

@@ -53,7 +53,7 @@ class Expression(NamedTuple):
         end = self._span(self.node)[2:]
         return Edit(self.file, *end, *end, suffix, package_of(self.file) is None)
 
-    def ending_in(self, receiver: Any, suffix: str) -> Edit:
+    def ending_in(self, receiver: object, suffix: str) -> Edit:
         """Replace the method call that follows `receiver`."""
         head = self._between(*self._span(self.node)[:2], *self._span(receiver)[2:])
         closing = re.match(r"[\s)]*", tail := self.text()[len(head) :])[0]  # type: ignore[index]
@@ -61,7 +61,7 @@ class Expression(NamedTuple):
             return self.followed_by(suffix)
         return self.replaced_by(head + closing + suffix)
 
-    def with_last_argument(self, last: Any, argument: str) -> Edit | None:
+    def with_last_argument(self, last: object, argument: str) -> Edit | None:
         head = self._between(*self._span(self.node)[:2], *self._span(last)[2:])
         tail = self.text()[len(head) :]
         is_bracketed = re.sub("#.*", "", tail).count(")") > 1 or isinstance(last, ast.GeneratorExp)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base.ranks import own_ranks
 from .edit import Edit
@@ -74,7 +74,7 @@ class Ledger:
         self.report, self._announce = report, announce
         self._known: dict[Hashable, Finding] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_known": {}}  # its keys hold code objects
 
     def enter(self, key: Hashable, make_finding: Callable[[], Finding]) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from .._base.files import replacing
 from .._base.pickles import pickled_by_public_name
@@ -19,7 +18,7 @@ class Report:
     """The findings of one run, in the order in which they first occurred."""
 
     def __init__(self) -> None:
-        self._findings: dict[tuple[Any, ...], Finding] = {}
+        self._findings: dict[tuple[object, ...], Finding] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -49,7 +48,7 @@ class Report:
         """Write the report as JSON. A reader sees the old file or the new one, never a part."""
         self._save(Path(path))
 
-    def _save(self, path: Path, **extras: Any) -> None:
+    def _save(self, path: Path, **extras: object) -> None:
         findings = [
             dataclasses.asdict(f) | {"outcome": f.outcome.name.lower()} for f in self.findings
         ]

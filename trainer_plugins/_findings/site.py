@@ -5,8 +5,9 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .._base.foreign import Function
 from .._base.frames import PLUMBING, frames, layers_of, package_of
 from .finding import short_path
 
@@ -48,7 +49,7 @@ class Site(NamedTuple):
         return cls(compile("", file, "exec").replace(co_name=function), line)
 
     @classmethod
-    def of_definition(cls, function: Any) -> "Site":
+    def of_definition(cls, function: Function) -> "Site":
         """The first line of a function, or of an object's `__call__`."""
         *_, innermost = layers_of(function)
         if not inspect.isfunction(innermost):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._base.foreign import Function
 from .._base.groups import is_distributed
 from .._base.upstream import accelerate_state
 from .._findings.finding import MAX_OPERANDS, Kind, describe
@@ -22,8 +23,8 @@ _CALLERS = ("gather", "reduce", "pad_across")  # how their names start
 
 
 def run_collective(
-    name: str, original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
-) -> Any:
+    name: str, original: Function, tensor: torch.Tensor, *args: object, **kwargs: object
+) -> object:
     """Run `gather` or `reduce` on this rank's device, with results where the inputs were.
 
     The mode alone would leave them on the device, where `gather` makes its output.
@@ -46,7 +47,9 @@ def _needs_the_device() -> bool:
     )
 
 
-def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], data: Any) -> Any:
+def _on_device(
+    repairer: Repairer, name: str, collective: Callable[[object], object], data: object
+) -> object:
     from accelerate.utils import recursively_apply
 
     own_device = torch.empty(0, device=accelerate_state()["device"]).device
@@ -72,7 +75,7 @@ def _on_device(repairer: Repairer, name: str, collective: Callable[[Any], Any], 
     return recursively_apply(lambda tensor: tensor.to(next(origins).device), result)
 
 
-def step_optimizer(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def step_optimizer(original: Function, wrapper: Any, *args: object, **kwargs: object) -> object:
     if not wrapper.gradient_state.sync_gradients:
         return original(wrapper, *args, **kwargs)
     return run_step(wrapper.optimizer, functools.partial(original, wrapper), *args, **kwargs)

@@ -3,11 +3,11 @@
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .._base.foreign import Method, Trainer
 from .._base.frames import is_stock
 from .._base.patching import Patches
 from .._base.upstream import ATTENTION, PREPARE_INPUT, PREPARE_INPUTS
@@ -24,7 +24,7 @@ from .._repair.watching.mode import run_under
 from .loaders import DeferredBatch, deliver
 
 
-def _collate(collate: Callable[..., Any], patterns: tuple[str, ...], examples: Any) -> Any:
+def _collate(collate: Method, patterns: tuple[str, ...], examples: Any) -> Any:
     batch = collate(examples)
     if not isinstance(batch, DeferredBatch):
         return deliver(batch, None, patterns)
@@ -40,7 +40,7 @@ def _are_stock(*methods: Any) -> bool:
 class Batches:
     """Places one trainer's batches. Each public method wraps one of the trainer's or loader's."""
 
-    def __init__(self, trainer: Any, repairer: Repairer) -> None:
+    def __init__(self, trainer: Trainer, repairer: Repairer) -> None:
         self._trainer, self._repairer = weak(trainer), repairer
 
     @property
@@ -75,7 +75,7 @@ class Batches:
             )
 
     def from_loader(
-        self, original: Callable[..., Any], batch: Any, device: Any, options: dict[str, Any]
+        self, original: Method, batch: Any, device: Any, options: dict[str, Any]
     ) -> Any:
         """Stands in for the loader's `send_to_device`, which moves kept keys and misses others."""
         # A dispatcher broadcasts on the device, so there kept keys are copied back later.
@@ -91,7 +91,7 @@ class Batches:
         zones = (ORDINARY, HIDDEN) if _are_stock(*methods) else (ORDINARY,)
         return self._place(batch, device, zones, non_blocking)
 
-    def generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, original: Method, /, *args: object, **kwargs: object) -> Any:
         """Legacy PPO moves a list of queries itself, and a single query not."""
         own_device = self._repairer.device
         query = args[0] if args else kwargs.get("query_tensor")
@@ -113,9 +113,7 @@ class Batches:
         kwargs.pop("query_tensor", None)
         return original(query.to(own_device), *args[1:], **kwargs)
 
-    def prepare_inputs(
-        self, original: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def prepare_inputs(self, original: Method, inputs: Any, *args: object, **kwargs: object) -> Any:
         device = self._repairer.device
         if kept_patterns(device, self._patterns):
             inputs = self._place(inputs, device, ())
@@ -143,7 +141,7 @@ class Batches:
             )
         return batch if only_if_needed and not placer.left_behind else placed
 
-    def prepare_input(self, original: Callable[..., Any], data: Any) -> Any:
+    def prepare_input(self, original: Method, data: Any) -> Any:
         """Trainer rebuilds containers in a way that raises TypeError for these."""
         is_namedtuple = isinstance(data, tuple) and hasattr(data, "_fields")
         if not (is_namedtuple or isinstance(data, defaultdict)) or not is_stock(original):

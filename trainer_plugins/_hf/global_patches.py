@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+from .._base.foreign import Function, Method
 from .._base.patching import Patches, SharedPatches
 from .._base.upstream import GATHER
 from .._repair.watching.mode import run_under
@@ -16,7 +17,7 @@ from .batches import Batches
 _local = threading.local()
 
 
-def _send_to_device(original: Callable[..., Any], batch: Any, device: Any, **options: Any) -> Any:
+def _send_to_device(original: Function, batch: Any, device: Any, **options: Any) -> object:
     batches: Batches | None = getattr(_local, "batches", None)
     if batches is None:
         return original(batch, device, **options)
@@ -24,7 +25,7 @@ def _send_to_device(original: Callable[..., Any], batch: Any, device: Any, **opt
 
 
 # Module, class or None, attribute, replacement, and what is lost if the attribute has gone.
-_HOOK_POINTS: tuple[tuple[str, str | None, str, Callable[..., Any], str], ...] = (
+_HOOK_POINTS: tuple[tuple[str, str | None, str, Method, str], ...] = (
     ("data_loader", None, "send_to_device", _send_to_device, "keep_on_host in data loaders"),
     (
         *("utils.operations", None, GATHER, functools.partial(run_collective, "gather")),
@@ -38,7 +39,7 @@ _HOOK_POINTS: tuple[tuple[str, str | None, str, Callable[..., Any], str], ...] =
 )
 
 
-def _owner(module: str, cls: str | None) -> Any:
+def _owner(module: str, cls: str | None) -> object:
     found = import_module(f"accelerate.{module}")
     return getattr(found, cls, None) if cls else found
 

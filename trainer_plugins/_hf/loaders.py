@@ -23,7 +23,7 @@ class Route(enum.Enum):
     WRAPPED = enum.auto()  # the user's own collator goes on with it, and a DataLoader after that
 
 
-def deliver(batch: Any, device: str | None, patterns: tuple[str, ...]) -> Any:
+def deliver(batch: object, device: str | None, patterns: tuple[str, ...]) -> object:
     """What a collator returns so that `batch` reaches its consumer placed."""
     route = _route()
     if route is Route.DIRECT:
@@ -93,7 +93,7 @@ class DeferredBatch:
     patterns: tuple[str, ...]
     waits_for_accelerate: bool
 
-    def pass_on(self, route: Route = Route.LOADER) -> Any:
+    def pass_on(self, route: Route = Route.LOADER) -> object:
         """The placed batch if nothing more stands in its way, else what can travel further."""
         if self.waits_for_accelerate or get_worker_info() is not None or _will_be_pinned():
             if route is Route.WRAPPED:  # the user's code expects a batch
@@ -101,7 +101,7 @@ class DeferredBatch:
             return self
         return self.to()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _arrive, (self.batch, self.device, self.patterns, self.waits_for_accelerate)
 
     def pin_memory(self) -> Any:
@@ -115,6 +115,6 @@ class DeferredBatch:
         )
 
 
-def _arrive(*fields: Any) -> Any:
+def _arrive(*fields: Any) -> object:
     """Runs in the main process, when it takes a worker's batch from the queue."""
     return DeferredBatch(*fields).pass_on()

@@ -4,11 +4,10 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
+from .._base.foreign import CallbackHandler, Function, Method, Trainer
 from .._base.frames import is_stock
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
@@ -41,7 +40,7 @@ _EXPECTED = {
 
 
 def plug(
-    trainer: Any, holder: Any, config: DevicePlacementConfig | None, report: Report
+    trainer: Trainer, holder: object, config: DevicePlacementConfig | None, report: Report
 ) -> "Plugin":
     """The trainer's one plugin. A holder is a callback, or what `attach` returns.
 
@@ -56,9 +55,9 @@ def plug(
 class Plugin:
     """The wrappers on one trainer. The newest holder that was given options sets them."""
 
-    def __init__(self, trainer: Any, config: DevicePlacementConfig, report: Report) -> None:
+    def __init__(self, trainer: Trainer, config: DevicePlacementConfig, report: Report) -> None:
         self._trainer, self.report = weak(trainer), report
-        self._holders: dict[Any, DevicePlacementConfig | None] = {}
+        self._holders: dict[object, DevicePlacementConfig | None] = {}
         self.runner = Runner(trainer, config, report, self._sync_with_trainer)
         self._patches, self._accelerator_patches = Patches(), Patches()
         self._accelerator = self._handler = weak(None)
@@ -71,7 +70,7 @@ class Plugin:
         # For a trainer that is driven step by step, and so has no end of its own.
         weakref.finalize(self, self.runner.reporter.summarise)
 
-    def hold(self, holder: Any, config: DevicePlacementConfig | None) -> None:
+    def hold(self, holder: object, config: DevicePlacementConfig | None) -> None:
         if holder in self._holders:
             return
         old = self.runner.repairer.config
@@ -83,7 +82,7 @@ class Plugin:
             self._install(config)
         self._holders[holder] = config
 
-    def release(self, holder: Any) -> None:
+    def release(self, holder: object) -> None:
         if holder not in self._holders:
             return
         del self._holders[holder]
@@ -96,7 +95,7 @@ class Plugin:
         if config != self.runner.repairer.config:
             self._install(config)
 
-    def follow_handler(self, handler: Any) -> None:
+    def follow_handler(self, handler: CallbackHandler) -> None:
         if handler is not None and handler is not self._handler():
             self._handler = weak(handler)
             self._patches.wrap(handler, "on_init_end", self.runner.enter_without_models)
@@ -112,7 +111,7 @@ class Plugin:
         if reduction:
             reduction.install(patches)
         patches.set(trainer, _ATTRIBUTE, self)
-        wrappers: dict[str, Callable[..., Any]] = {
+        wrappers: dict[str, Method] = {
             **dict.fromkeys(_RUNS, runner.run),
             **dict.fromkeys(_ENTRIES, runner.enter),
             **dict.fromkeys(_LOADER_GETTERS, functools.partial(runner.get_loader, patches)),
@@ -144,7 +143,7 @@ class Plugin:
             return
         self._accelerator, patches = weak(accelerator), self._accelerator_patches
         patches.undo()
-        wrappers: dict[str, Callable[..., Any]] = {
+        wrappers: dict[str, Method] = {
             # In its debug mode accelerate raises for a host tensor before our mode sees a call.
             "gather": functools.partial(self.runner.collective, "gather"),
             "reduce": functools.partial(self.runner.collective, "reduce"),
@@ -155,7 +154,7 @@ class Plugin:
             if hasattr(accelerator, name):
                 patches.wrap(accelerator, name, around)
 
-    def _remove_callback(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _remove_callback(self, original: Function, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         self._sync_with_trainer()
         return result
@@ -170,7 +169,7 @@ class Plugin:
                 self.release(holder)
 
 
-def _has_method(trainer: Any, name: str) -> bool:
+def _has_method(trainer: Trainer, name: str) -> bool:
     """A subclass may use such a name as `step` for anything."""
     if inspect.isdatadescriptor(inspect.getattr_static(trainer, name, None)):
         return False
@@ -178,7 +177,7 @@ def _has_method(trainer: Any, name: str) -> bool:
     return callable(method) and not isinstance(method, nn.Module)
 
 
-def _warn_of_missing_hook_points(trainer: Any) -> None:
+def _warn_of_missing_hook_points(trainer: Trainer) -> None:
     missing = missing_hook_points()
     if any(base.__module__ == "transformers.trainer" for base in type(trainer).__mro__):
         missing |= {

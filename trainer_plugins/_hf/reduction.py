@@ -1,11 +1,12 @@
 """Replaces a trainer's loss with a weighted one, normalised over the whole step and all ranks."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .._base.foreign import Method, PreTrainedModel, Trainer
 from .._base.frames import is_stock
 from .._base.patching import Patches
 from .._base.weak import weak
@@ -16,7 +17,7 @@ from ..losses import normalize_loss, shift_labels, token_logps, token_weights, t
 class LossReduction:
     """The `loss_reduction` option on one trainer."""
 
-    def __init__(self, trainer: Any, reduction: str) -> None:
+    def __init__(self, trainer: Trainer, reduction: str) -> None:
         self._trainer, self._reduction = weak(trainer), reduction
         self._step_total: torch.Tensor | None = None
         self._step_size = 1
@@ -66,7 +67,7 @@ class LossReduction:
                 f"labels of shape {list(inputs['labels'].shape)} are not one id a token"
             )
 
-    def _model(self) -> Any:
+    def _model(self) -> PreTrainedModel:
         model = self._trainer().accelerator.unwrap_model(self._trainer().model)
         model = getattr(model, COMPILED_CHILD, model)
         return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -97,27 +98,27 @@ class LossReduction:
     def _total(self, weights: list[torch.Tensor]) -> torch.Tensor:
         return total_weight([w.to(self._trainer().args.device) for w in weights])
 
-    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _get_batch_samples(self, original: Method, *args: object, **kwargs: object) -> Any:
         batches, items = original(*args, **kwargs)
         if batches:
             self._step_total = self._total([self._targets(batch)[1] for batch in batches])
             self._step_size = len(batches)
         return batches, items
 
-    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, original: Method, *args: object, **kwargs: object) -> Any:
         with Patches() as self._unscaled:
             try:
                 return original(*args, **kwargs)
             finally:
                 self._unscaled = None
 
-    def _capture(self, module: Any, args: Any, output: Any) -> None:
+    def _capture(self, module: object, args: Any, output: Any) -> None:
         loss = None if self._is_verified else output.get("loss")
         # A copy, since the trainer scales the loss in place.
         self._outputs.append((output, loss.detach().clone() if torch.is_tensor(loss) else None))
 
     def _compute_loss(
-        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+        self, original: Method, model: PreTrainedModel, inputs: Any, *args: object, **kwargs: object
     ) -> Any:
         labels, weights = self._targets(inputs)
         # The trainer's own method still runs, for its metrics. Its forward pass serves us too.
@@ -199,13 +200,13 @@ class LossReduction:
                 "shift its labels"
             )
 
-    def _ask_for_logits(self, model: Any, patches: Patches) -> None:
+    def _ask_for_logits(self, model: PreTrainedModel, patches: Patches) -> None:
         """The chunked head of TRL 1.12 returns only a sum, but without labels it gives logits."""
 
-        def without_labels(module: Any, args: Any, kwargs: Any) -> Any:
+        def without_labels(module: object, args: Any, kwargs: Any) -> Any:
             return args, {name: value for name, value in kwargs.items() if "labels" not in name}
 
-        def with_a_loss(module: Any, args: Any, output: Any) -> None:
+        def with_a_loss(module: object, args: Any, output: Any) -> None:
             output["loss"] = output.logits.new_zeros(())
 
         patches.set(self._trainer().args, "loss_type", "nll")

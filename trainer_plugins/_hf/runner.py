@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.foreign import Method, Trainer
 from .._base.frames import is_stock
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
@@ -28,7 +29,6 @@ from .batches import Batches
 from .global_patches import placing_with
 
 REPAIRS_METRIC = "device_repairs"
-Method = Callable[..., Any]
 
 
 class Runner:
@@ -36,7 +36,7 @@ class Runner:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         config: DevicePlacementConfig,
         report: Report,
         sync_with_trainer: Callable[[], None],
@@ -53,7 +53,7 @@ class Runner:
         self._watch: Watch | None = None
         self._is_running = self._has_stepped = False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_watch": None, "_is_running": False}
 
     @staticmethod
@@ -99,7 +99,7 @@ class Runner:
                 values += rewards
             self._watch.step_aside_in(value for value in values if isinstance(value, nn.Module))
 
-    def enter_without_models(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def enter_without_models(self, original: Method, /, *args: object, **kwargs: object) -> object:
         """For calls that are too short to be worth a look through the models."""
         if not self._is_running:
             self._sync_with_trainer()
@@ -112,19 +112,19 @@ class Runner:
             self.reporter.summarise()
             raise
 
-    def enter(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def enter(self, original: Method, /, *args: object, **kwargs: object) -> Any:
         if self._watch is not None:
             if active_mode() is self._watch.mode:
                 return original(*args, **kwargs)
             return run_under(self._watch.mode, original, *args, **kwargs)
 
-        def find_models_and_call() -> Any:
+        def find_models_and_call() -> object:
             self._find_models()
             return original(*args, **kwargs)
 
         return self.enter_without_models(find_models_and_call)
 
-    def run(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, original: Method, /, *args: object, **kwargs: object) -> Any:
         result = self.enter(original, *args, **kwargs)
         self.summarise()
         return result
@@ -133,21 +133,21 @@ class Runner:
         if not self._is_running:  # else it is an evaluation within training
             self.reporter.summarise()
 
-    def collective(self, name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def collective(self, name: str, original: Method, /, *args: object, **kwargs: object) -> object:
         return self.enter_without_models(run_collective, name, original, *args, **kwargs)
 
-    def training_step(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, original: Method, /, *args: object, **kwargs: object) -> object:
         if self._is_running and not self._has_stepped:
             self._has_stepped = True  # by now the model is built, wrapped and compiled
             self._sync_with_trainer()
             self._find_models()
         return self._return_loss_to_device(self.enter(original, *args, **kwargs), original)
 
-    def compute_loss(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, original: Method, /, *args: object, **kwargs: object) -> Any:
         loss = self.enter(original, *args, **kwargs)
         return self._return_loss_to_device(loss, original) if torch.is_grad_enabled() else loss
 
-    def _return_loss_to_device(self, loss: Any, method: Method) -> Any:
+    def _return_loss_to_device(self, loss: torch.Tensor, method: Method) -> Any:
         own_device = self.repairer.device
         is_watched = self.repairer.is_on and self._is_needed(own_device)
         if not is_watched or not isinstance(loss, torch.Tensor):
@@ -176,13 +176,15 @@ class Runner:
         self.repairer.record(Kind.LOSS, "return", site, explanation, error_type=ValueError)
         return loss.to(own_device)
 
-    def get_loader(self, patches: Patches, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def get_loader(
+        self, patches: Patches, original: Method, /, *args: object, **kwargs: object
+    ) -> object:
         loader = self.enter(original, *args, **kwargs)  # older DPO precomputes in there
         if not self._is_running and self.repairer.is_on:
             self.batches.keep_in(loader, patches)
         return loader
 
-    def log(self, original: Method, logs: Any, *args: Any, **kwargs: Any) -> Any:
+    def log(self, original: Method, logs: object, *args: object, **kwargs: object) -> object:
         # Added here, since what on_log adds reaches neither the history nor earlier callbacks.
         if not self._report.repairs or not isinstance(logs, dict):
             return original(logs, *args, **kwargs)
@@ -193,7 +195,7 @@ class Runner:
         logs.update(item for item in ours.items() if item[0] != REPAIRS_METRIC)
         return result
 
-    def log_stats(self, original: Method, stats: Any, *args: Any, **kwargs: Any) -> Any:
+    def log_stats(self, original: Method, stats: Any, *args: object, **kwargs: object) -> object:
         if self._report.repairs:
             stats = {**stats, REPAIRS_METRIC: self._report.repairs}
         return self.enter_without_models(original, stats, *args, **kwargs)

@@ -4,23 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import stand_ins
+from .._base.foreign import CallbackHandler, Trainer
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from .._hf.discovery import trainer_of
 
 
-def on_every_trainer(patches: Patches, action: Callable[[Any, Any], None]) -> None:
+def on_every_trainer(patches: Patches, action: Callable[[object, object], None]) -> None:
     """Call `action(trainer, callback_handler)` during each trainer's construction."""
 
     def build_handler(
-        original: Callable[..., None], handler: Any, *args: Any, **kwargs: Any
+        original: Callable[..., None], handler: CallbackHandler, *args: object, **kwargs: object
     ) -> None:
         original(handler, *args, **kwargs)
         if found := trainer_of(handler):
             action(*found)
 
     def build_legacy_ppo(
-        original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
+        original: Callable[..., None], trainer: Trainer, *args: object, **kwargs: object
     ) -> None:
         original(trainer, *args, **kwargs)
         action(trainer, None)
@@ -36,7 +37,7 @@ def on_every_trainer(patches: Patches, action: Callable[[Any, Any], None]) -> No
 
 
 def attach_to_every_trainer(patches: Patches, config: DevicePlacementConfig) -> None:
-    def attach(trainer: Any, handler: Any) -> None:
+    def attach(trainer: Trainer, handler: CallbackHandler) -> None:
         from .._findings.report import Report
         from .._hf.plugin import plug
 

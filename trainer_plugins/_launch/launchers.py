@@ -5,9 +5,9 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Callable
 from typing import Any
 
+from .._base.foreign import Function
 from .._base.notes import note
 from .._base.patching import Patches
 from .._base.ranks import PLAYED_RANKS, REAL_RANKS, plays_all_ranks
@@ -40,7 +40,7 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
     install(patches, stand_ins)
 
 
-def _as_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _as_cuda(original: Function, *args: object, **kwargs: object) -> object:
     return sys.modules["torch"].device("cuda")
 
 
@@ -48,11 +48,11 @@ def _launch(
     ranks: int | None,
     devices: int,
     as_one: bool,
-    original: Callable[..., Any],
+    original: Function,
     config: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: object,
+    **kwargs: object,
+) -> object:
     count = ranks or config.nproc_per_node
     os.environ[REAL_RANKS] = str(ranks or count * config.max_nodes)
     if as_one:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base.files import replacing
+from .._base.foreign import Function
 from .._base.options import DevicePlacementConfig
 from .._base.patching import Patches
 from . import inherited, trl_scripts
@@ -67,7 +68,9 @@ class _InScript:
             patches.wrap(sys, "excepthook", _say_what_cannot_be_simulated)
 
 
-def _say_what_cannot_be_simulated(original: Any, kind: Any, error: Any, traceback: Any) -> None:
+def _say_what_cannot_be_simulated(
+    original: Function, kind: object, error: Any, traceback: object
+) -> None:
     if status := simulator_limit(error):
         os._exit(status)
     original(kind, error, traceback)

@@ -3,12 +3,12 @@
 import argparse
 import importlib.util
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from .._base.foreign import Function
 from .._base.options import KEY, unknown_names
 from .._base.patching import Patches
 from .._base.yaml_files import ConfigError
@@ -29,7 +29,7 @@ def installed_scripts() -> dict[str, Path]:
     }
 
 
-def apply_environment(patches: Patches, source: str, settings: dict[Any, Any]) -> None:
+def apply_environment(patches: Patches, source: str, settings: dict[object, object]) -> None:
     """TRL applies `env:` while parsing, which is in time only for a process that it then starts."""
     variables = settings.get("env", {})
     if not isinstance(variables, dict):
@@ -39,7 +39,7 @@ def apply_environment(patches: Patches, source: str, settings: dict[Any, Any]) -
 
 
 def arguments_for(
-    patches: Patches, source: str, settings: dict[Any, Any], *, is_launcher: bool = False
+    patches: Patches, source: str, settings: dict[object, object], *, is_launcher: bool = False
 ) -> list[str]:
     """The `--config` arguments that give `settings` to TRL, which must know every key."""
     if not is_launcher:
@@ -63,7 +63,7 @@ def arguments_for(
             if problem := unknown_names("key", settings, known):
                 raise ConfigError(f"{source}: {problem}")
 
-    def parse(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+    def parse(original: Function, parser: object, *args: object, **kwargs: object) -> Any:
         if type(parser).__name__ == "TrlParser":
             check_keys(parser)
         return original(parser, *args, **kwargs)

@@ -29,7 +29,7 @@ def _references_to_base(view: Tensor) -> int:
     return sys.getrefcount(base_of(view))
 
 
-def read_only_while_alive(array: Any, tensor: Tensor) -> Any:
+def read_only_while_alive(array: Any, tensor: Tensor) -> object:
     """`array` is a copy of `tensor`. A write to it raises while the tensor could miss it."""
     if array.flags.owndata:  # converted to another dtype, so it would be a copy anyway
         return array

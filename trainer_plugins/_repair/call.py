@@ -1,10 +1,10 @@
 """A torch call, seen as tensors in slots."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from .._base.foreign import Method
 from .._findings.finding import Kind
 from .._torch_compat import sparse_indices, sparse_values, version_of
 
@@ -19,7 +19,7 @@ class Slot(NamedTuple):
 class Call(NamedTuple):
     """A torch function and its arguments, before it runs."""
 
-    func: Callable[..., Any]
+    func: Method
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._base.foreign import Method
 from .._base.frames import frames, layers_of, package_of
 from .._base.groups import backends
 from .._findings.finding import Kind
@@ -55,7 +56,7 @@ def has_one_backend_for_all(group: Any = None) -> bool:
 
 
 @functools.cache
-def _parameters(func: Callable[..., Any]) -> list[str]:
+def _parameters(func: Method) -> list[str]:
     return list(inspect.signature(func).parameters)
 
 
@@ -135,7 +136,7 @@ class Receipt:
         self._work, self._plan, self._moved, self._pending = work, plan, moved, pending
         self.memory = _memory(plan.operands[plan.copy_back[0]])
 
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
+    def wait(self, *args: object, **kwargs: object) -> Any:
         if self not in self._pending:
             return True
         result = self._work.wait(*args, **kwargs)

@@ -1,7 +1,6 @@
 """Decides, before an operation runs, which of its operands have to move and where."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -154,7 +153,7 @@ def _plan_indexing(call: Call, name: str, operands: Operands, home: Home) -> Pla
     return _towards(others[0], Kind.OPERATION, name, checked)
 
 
-def _is_advanced(index: Any) -> bool:
+def _is_advanced(index: object) -> bool:
     """Whether brackets select by tensor, list or array, and so do not give a view."""
     for part in index if isinstance(index, tuple) else (index,):
         if isinstance(part, Tensor) and part.dtype == torch.bool:

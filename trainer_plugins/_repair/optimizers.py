@@ -4,7 +4,6 @@ torch checks that in C++, before any operation that the mode would see.
 """
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +15,10 @@ from .._torch_compat import STEP_HOOKS
 from .repairer import Repairer
 
 # load_state_dict() replaces an optimizer's `state`, so one look at each is enough.
-checked_states: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+checked_states: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
 
-def place_state(repairer: Repairer, optimizer: Any) -> None:
+def place_state(repairer: Repairer, optimizer: torch.optim.Optimizer) -> None:
     checked_states[optimizer] = optimizer.state
     is_stock = type(optimizer).__module__.startswith("torch.optim")
     # A hook of the user's may be about to fetch state that they keep on the host.
@@ -46,7 +45,7 @@ def place_state(repairer: Repairer, optimizer: Any) -> None:
             state[key] = state[key].to(device)
 
 
-def _is_refused(value: Tensor, parameter: Tensor, group: dict[str, Any]) -> bool:
+def _is_refused(value: Tensor, parameter: Tensor, group: dict[str, object]) -> bool:
     if value.device == parameter.device:
         return False
     if value.dim() or group.get("fused") or group.get("capturable"):

@@ -2,10 +2,10 @@
 
 import functools
 import inspect
-from typing import Any
 
 import torch
 
+from .._base.foreign import Function
 from .._torch_compat import OverloadPacket, schema_of
 
 _WITHOUT_A_SCHEMA = {
@@ -20,14 +20,14 @@ _WITHOUT_A_SCHEMA = {
 
 
 @functools.lru_cache(maxsize=4096)
-def parameter_names(func: Any, name: str, keys: frozenset[int | str]) -> dict[int | str, str]:
+def parameter_names(func: Function, name: str, keys: frozenset[int | str]) -> dict[int | str, str]:
     """A name for each position or keyword at which the call has a tensor."""
     known = _positional_names(func, name, {key for key in keys if isinstance(key, int)})
     names = dict(enumerate("input" if given == "self" else given for given in known))
     return {key: key if isinstance(key, str) else names.get(key, f"args[{key}]") for key in keys}
 
 
-def _positional_names(func: Any, name: str, tensors: set[int]) -> tuple[str, ...]:
+def _positional_names(func: Function, name: str, tensors: set[int]) -> tuple[str, ...]:
     if name in _WITHOUT_A_SCHEMA:
         return _WITHOUT_A_SCHEMA[name]
     if inspect.isfunction(inspect.unwrap(func)):

@@ -47,7 +47,7 @@ class Repairer:
         self.interventions = 0
         self.must_watch_backward = False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # These belong to the running command.
         return vars(self) | {"policy": Policy(), "receiving": collectives.Receipts()}
 
@@ -130,7 +130,7 @@ class Repairer:
             return Home(device, limit)
         return Home(current_device(device.type), limit, is_replica=True)
 
-    def _assign_gradient(self, call: Call, plan: Plan) -> Any:
+    def _assign_gradient(self, call: Call, plan: Plan) -> object:
         """`x.grad = g` makes the two one tensor, so `g` itself moves, and no copy of it."""
         ((slot, device),) = plan.moves.items()
         gradient = plan.operands[slot]
@@ -159,7 +159,7 @@ class Repairer:
     def _explain(self, call: Call, plan: Plan, site: Site) -> Explanation:
         return explain(call, plan, site, self._home(call).device)
 
-    def _run_collective(self, call: Call) -> Any:
+    def _run_collective(self, call: Call) -> object:
         if not is_distributed():
             return call.run()
         plan = collectives.plan_collective(call, lambda kind: self._home(call, kind).device)
@@ -214,7 +214,7 @@ class Repairer:
         self.record(kind, name, Site.of_caller(), lambda: explanation, refusal)
         return call._replace(kwargs=call.kwargs | {"generator": None})  # only `check` gets here
 
-    def _pin(self, call: Call) -> Any:
+    def _pin(self, call: Call) -> object:
         tensor = call.args[0]
         if tensor.is_cpu:
             return call.run()

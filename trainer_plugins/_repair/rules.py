@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._base.foreign import Function
 from .._torch_compat import Overload, OverloadPacket, qualified_name_of, schema_of
 from . import recorded
 
@@ -76,7 +77,7 @@ def torch_name(func: Any) -> str | None:
     return name.removeprefix("linalg_") if is_torch else None
 
 
-def operation_name(func: Any) -> str | None:
+def operation_name(func: Function) -> str | None:
     """`torch_name`, or None if a call of `func` is not ours to judge."""
     name = torch_name(func)
     if name is None or recorded.has(name):

@@ -61,7 +61,7 @@ def assert_models_aligned(
         raise AssertionError("\n".join(itertools.chain.from_iterable(lines)))
 
 
-def _placed_for(model: nn.Module, batch: Any) -> Any:
+def _placed_for(model: nn.Module, batch: object) -> object:
     return place(batch, next(model.parameters()).device)
 
 
@@ -69,7 +69,7 @@ class _Comparison:
     def __init__(
         self,
         ranks: Ranks,
-        batch: Mapping[str, Any],
+        batch: Mapping[str, object],
         split_dim: int | None,
         rtol: float,
         atol: float,
@@ -110,7 +110,7 @@ class _Comparison:
         return expected
 
     def _compare(
-        self, name: str, actual: Any, expected: Any, *, is_gradient: bool = False
+        self, name: str, actual: object, expected: object, *, is_gradient: bool = False
     ) -> str | None:
         actual, expected = whole(actual), whole(expected)
         if actual is not None and expected is not None:

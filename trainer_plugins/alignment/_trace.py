@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.foreign import Method
 from .._base.patching import Patches
 from .._torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN, children_of
 
@@ -25,7 +26,7 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, Mapping):
         value = list(value.values())
     return [
@@ -80,7 +81,7 @@ class Trace:
         model.zero_grad(set_to_none=True)
         return trace
 
-    def _read(self, result: Any) -> None:
+    def _read(self, result: object) -> None:
         if isinstance(result, Mapping):
             self.loss, self.logits = result.get("loss"), result.get("logits")
         elif isinstance(result, tuple):
@@ -94,7 +95,7 @@ class Trace:
             )
 
     def _listen(self, model: nn.Module, patches: Patches) -> None:
-        def after(module: nn.Module, hook: Callable[..., Any], *args: Any) -> None:
+        def after(module: nn.Module, hook: Method, *args: object) -> None:
             patches.on_undo(module.register_forward_hook(functools.partial(hook, *args)).remove)
 
         if (embedding := _input_embedding(model)) is not None:
@@ -110,12 +111,12 @@ class Trace:
                 hook = functools.partial(_keep_given, routing)
                 patches.on_undo(experts.register_forward_pre_hook(hook, with_kwargs=True).remove)
 
-    def _keep_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _keep_output(self, name: str, module: nn.Module, args: object, output: Tensor) -> None:
         # Not a loss, which differs from rank to rank.
         if (tensors := [t for t in _tensors(output) if t.dim()]) and name not in self.outputs:
             self.outputs[name] = tensors[0].detach().clone()
 
-    def _watch_embedding(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _watch_embedding(self, module: nn.Module, args: object, output: Tensor) -> object:
         if not isinstance(output, Tensor) or self._is_watching:
             return None
         self._is_watching = True  # the first call: a decoder may share the table
@@ -133,7 +134,7 @@ def _input_embedding(model: Any) -> nn.Module | None:
 
 
 def _keep_top_k(
-    routing: Routing, top_k: int | None, module: nn.Module, args: Any, output: Any
+    routing: Routing, top_k: int | None, module: nn.Module, args: object, output: Tensor
 ) -> None:
     tensors = [tensor.detach() for tensor in _tensors(output)]
     scores = [t for t in tensors if t.is_floating_point() and top_k and t.shape[-1] > top_k]

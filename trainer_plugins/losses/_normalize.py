@@ -29,7 +29,7 @@ def total_weight(
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, value: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
         ctx.group, total = group, value.clone()
         dist.all_reduce(total, group=group)
         return total

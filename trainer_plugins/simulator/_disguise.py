@@ -4,12 +4,14 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from .._base.foreign import Function
 from .._base.frames import frames, package_of
 from .._base.notes import note
 from .._base.patching import Patches
@@ -33,7 +35,7 @@ _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
 _TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
 
 
-def translate(device: Any) -> Any:
+def translate(device: object) -> Any:
     """The simulated device for a CUDA device, with its index, and any other value as it is."""
     if isinstance(device, str) and device.partition(":")[0] in ("cuda", NAME):
         device = torch.device(device)
@@ -48,8 +50,8 @@ def disguised(device: torch.device) -> torch.device:
 
 class _Disguise(TorchFunctionMode):
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
         if func is torch.device and args and type(args[0]) is int and not _is_called_by_torch():
@@ -91,7 +93,7 @@ def _shown_device(tensor: torch.Tensor) -> torch.device:
     return device if knows else torch.device("cuda", device.index)
 
 
-def _current_accelerator(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _current_accelerator(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     device = original(*args, **kwargs)
     is_torch = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
     return device if is_torch or device is None else disguised(device)
@@ -107,19 +109,19 @@ def _is_asked_by_torch() -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
 
 
-def _stand_in(name: str) -> Any:
+def _stand_in(name: str) -> object:
     """Each a new object: Dynamo indexes torch's functions by identity, and refuses duplicates."""
     value = getattr(runtime, name)
     return value if name in ("device", "Event", "Stream") else functools.partial(value)
 
 
-def _translating(name: str, position: int, *, type_only: bool = False) -> Callable[..., Any]:
-    def convert(device: Any) -> Any:
+def _translating(name: str, position: int, *, type_only: bool = False) -> Function:
+    def convert(device: object) -> object:
         if type_only:
             return NAME if device == "cuda" else device
         return translate(device)
 
-    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
         if len(args) > position:
             args = (*args[:position], convert(args[position]), *args[position + 1 :])
         elif name in kwargs or type_only:  # where a device type is optional, it is CUDA
@@ -129,31 +131,31 @@ def _translating(name: str, position: int, *, type_only: bool = False) -> Callab
     return around
 
 
-def _autocast_query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
+def _autocast_query(original: Function, device_type: str = "cuda") -> object:
     return original(NAME if device_type == "cuda" else device_type)
 
 
-def _set_default_tensor_type(original: Callable[[Any], None], t: Any) -> None:
+def _set_default_tensor_type(original: Callable[[object], None], t: object) -> None:
     legacy = _LEGACY_TYPE.search(str(t))
     torch.set_default_device("cuda" if legacy else None)
     original(_real_type(getattr(torch, legacy[1]) if legacy else t))
 
 
-def _restore_location(original: Callable[..., Any], storage: Any, location: str) -> Any:
+def _restore_location(original: Function, storage: object, location: str) -> object:
     return original(storage, str(translate(location)))
 
 
-def _location_tag(original: Callable[..., str], storage: Any) -> str:
+def _location_tag(original: Callable[..., str], storage: object) -> str:
     return original(storage).replace(NAME, "cuda")  # so that the file loads as a GPU's would
 
 
 class _LegacyType(type):
     """Stands in for torch.cuda.FloatTensor and its kin, which go straight to the CUDA library."""
 
-    def __call__(cls, *args: Any, device: Any = None) -> Any:
+    def __call__(cls, *args: object, device: torch.types.Device = None) -> object:
         return _cuda(getattr(torch, cls.__name__)(*args), device)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return (
             torch.is_tensor(value)
             and value.is_cuda
@@ -166,17 +168,17 @@ class _HostType(type):
 
     real: Any
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> object:
         return noticing(cls.real, *args, **kwargs)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, cls.real)
 
-    def __getattr__(cls, name: str) -> Any:
+    def __getattr__(cls, name: str) -> object:
         return getattr(cls.real, name)
 
 
-def _real_type(value: Any) -> Any:
+def _real_type(value: object) -> Any:
     return value.real if type(value) is _HostType else value
 
 
@@ -226,8 +228,8 @@ def disguise_as_cuda(patches: Patches) -> None:
 
 
 def _compile_nothing(
-    patches: Patches, original: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+    patches: Patches, original: Function, *args: object, **kwargs: object
+) -> object:
     """Keep torch.compile's wrappers but trace nothing: Dynamo would see through the disguise."""
     note("torch.compile runs eagerly, without Inductor")
     doubt("torch.compile is counted as eager code, which often holds more")
@@ -235,16 +237,16 @@ def _compile_nothing(
     return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
 
 
-def _backward_in_disguise(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _backward_in_disguise(run: Function, *args: object, **kwargs: object) -> object:
     with _DISGUISE:
         return noticing(run, *args, **kwargs)
 
 
-def _disguise_fsdp(patches: Patches, fsdp: Any) -> None:
+def _disguise_fsdp(patches: Patches, fsdp: ModuleType) -> None:
     patches.wrap(fsdp.FullyShardedDataParallel, "__init__", _translating("device_id", 10))
 
 
-def _construct_ddp(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _construct_ddp(original: Callable[..., None], *args: object, **kwargs: Any) -> None:
     if kwargs.get("device_ids"):
         kwargs["device_ids"] = list(map(translate, kwargs["device_ids"]))
     if "output_device" in kwargs:

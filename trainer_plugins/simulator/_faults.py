@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
+from .._base.foreign import Function
 from .._base.patching import Patches
 from .._findings.finding import MAX_OPERANDS, Kind, Operand, describe
 from ._state import SimulatedCudaError
@@ -32,7 +33,7 @@ class Listener(Protocol):
     def refused(self, fault: Fault) -> None:
         """The simulator is about to raise CUDA's error."""
 
-    def failed(self, error: Exception, arguments: tuple[Any, ...]) -> None:
+    def failed(self, error: Exception, arguments: tuple[object, ...]) -> None:
         """A torch call with these arguments has raised, for whatever reason."""
 
     def waiting(self, operation: str) -> contextlib.AbstractContextManager[None]:
@@ -64,12 +65,12 @@ def refusal(
     return error
 
 
-def notice(error: Exception, arguments: tuple[Any, ...]) -> None:
+def notice(error: Exception, arguments: tuple[object, ...]) -> None:
     for listener in _listeners:
         listener.failed(error, arguments)
 
 
-def noticing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def noticing(function: Function, /, *args: object, **kwargs: object) -> Any:
     """Call `function`, and show listeners its error before the script can swallow it."""
     try:
         return function(*args, **kwargs)

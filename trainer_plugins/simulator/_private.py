@@ -5,11 +5,13 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.utils._python_dispatch
 
+from .._base.foreign import Function, Method
 from .._base.patching import Patches
 from ._state import NAME, SimulatorError, machine
 
@@ -47,9 +49,9 @@ def require_support() -> None:
         )
 
 
-def register_backend(module: Any) -> None:
+def register_backend(module: object) -> None:
     class Guard(_C._acc.DeviceGuard):
-        def type_(self) -> Any:
+        def type_(self) -> object:
             # C++ calls this while it unwinds from a Python error in backward, and aborts the
             # process if the error is still pending on return. Any ctypes call raises it for us.
             try:
@@ -70,18 +72,18 @@ def register_backend(module: Any) -> None:
     wrap_backward(Patches(), _run_backward)
 
 
-def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+def hide_from_dynamo(kernel: Method) -> None:
     """After a graph break, Dynamo compiles all Python that eager code calls, even a kernel."""
     frames = _C._dynamo.eval_frame
     skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(getattr(kernel, "func", kernel).__code__, skip_all)
 
 
-def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
+def wrap_backward(patches: Patches, around: Function) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
 
-def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(run: Function, *args: object, **kwargs: object) -> object:
     _backward_errors.clear()
     try:
         # The engine makes a queue for one device only, and the setting is per thread.
@@ -98,7 +100,7 @@ def caches_casts_of(weight: torch.Tensor) -> bool:
     return is_on and not weight._is_view()
 
 
-def stand_in_for_accelerator(patches: Patches, runtime: Any) -> None:
+def stand_in_for_accelerator(patches: Patches, runtime: ModuleType) -> None:
     """Answer for the C++ hooks behind `torch.accelerator`, which Python cannot provide."""
     for hook, function in {
         "getDeviceIndex": runtime.current_device,
@@ -118,18 +120,18 @@ def stand_in_for_accelerator(patches: Patches, runtime: Any) -> None:
         patches.set(_C, f"_accelerator_{hook}", functools.partial(function))
 
 
-def wrap_default_device(patches: Patches, around: Callable[..., Any]) -> None:
+def wrap_default_device(patches: Patches, around: Function) -> None:
     patches.wrap(torch.utils._device.DeviceContext, "__init__", around)
 
 
-def wrap_factory(patches: Patches, name: str, around: Callable[..., Any]) -> None:
+def wrap_factory(patches: Patches, name: str, around: Function) -> None:
     torch.utils._device._device_constructors()  # caches the real ones, for `with torch.device()`
     torch.jit._builtins._get_builtin_table()  # the same for TorchScript
     patches.wrap(torch, name, around)
     torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
 
 
-def wrap_device_index(patches: Patches, around: Callable[..., Any]) -> None:
+def wrap_device_index(patches: Patches, around: Function) -> None:
     patches.wrap(torch.accelerator, "_get_device_index", around)
 
 
@@ -137,14 +139,14 @@ def forget_copy_streams(patches: Patches) -> None:
     patches.set(torch.nn.parallel._functions, "_get_stream", lambda device: None)
 
 
-def wrap_unscaling(patches: Patches, around: Callable[..., Any]) -> None:
+def wrap_unscaling(patches: Patches, around: Function) -> None:
     patches.wrap(torch.amp.GradScaler, "_unscale_grads_", around)
 
 
 # Operators
 
 
-def register(op: str, kernel: Callable[..., Any], key: str = "PrivateUse1") -> None:
+def register(op: str, kernel: Function, key: str = "PrivateUse1") -> None:
     """Register a kernel for an aten operator, or with `op="*"` for all that have none."""
     namespace = "_" if op == "*" else "aten"
     if namespace not in _libraries:
@@ -198,7 +200,7 @@ def key_set(key: str) -> Any:
     return _C.DispatchKeySet(_C._parse_dispatch_key(key))
 
 
-def composite(op: Operator, *args: Any, **kwargs: Any) -> Any:
+def composite(op: Operator, *args: object, **kwargs: object) -> Any:
     """Run its C++ composite kernel. `decompose()` prefers one in Python, which may copy more."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -210,7 +212,7 @@ def without_key(key: str) -> Any:
 without_modes: Any = getattr(_C, "DisableTorchFunction", None)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
@@ -245,7 +247,7 @@ def relabelled(host: torch.Tensor, index: int) -> torch.Tensor:
     return _C._from_dlpack(capsule)
 
 
-def set_storage(tensor: torch.Tensor, *storage_and_layout: Any) -> None:
+def set_storage(tensor: torch.Tensor, *storage_and_layout: object) -> None:
     aten.set_.source_Storage_storage_offset.redispatch(key_set("CPU"), tensor, *storage_and_layout)
 
 
@@ -254,7 +256,7 @@ def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
     _C._set_neg(target, source.is_neg())
 
 
-def swap_memory(storage: Any, other: Any) -> None:
+def swap_memory(storage: torch.UntypedStorage, other: object) -> None:
     if not hasattr(storage, "_swap_data_ptr_"):
         raise SimulatorError("Resizing a simulated device's storage needs torch 2.13 or later.")
     # It swaps only between equal sizes, or with an empty storage.
@@ -294,7 +296,7 @@ def picks_flash_attention(*args: Any, **kwargs: Any) -> bool:
 # Process groups
 
 
-def finished_work(result: Any) -> Any:
+def finished_work(result: object) -> object:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future)
@@ -306,5 +308,5 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
-def send_objects_from(patches: Patches, device_for: Callable[..., Any]) -> None:
+def send_objects_from(patches: Patches, device_for: Function) -> None:
     patches.wrap(torch.distributed.distributed_c10d, "_get_object_coll_device", device_for)

@@ -80,14 +80,16 @@ def _checked(op: str, operands: list[Operand], written: frozenset[str]) -> list[
     return checked
 
 
-def dtype_signature(operands: list[Operand], outputs: frozenset[str], args: Iterable[Any]) -> str:
+def dtype_signature(
+    operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
+) -> str:
     """The inputs' dtypes, and any argument that chooses a kernel by name, such as "amax"."""
     inputs = (f"{name}:{str(t.dtype)[6:]}" for name, t in operands if name not in outputs)
     return " ".join(dict.fromkeys([*inputs, *(arg for arg in args if isinstance(arg, str))]))
 
 
 def result_dtypes(
-    op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[Any]
+    op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
 ) -> list[torch.dtype] | None:
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
     answers = _recording()["dtypes"].get(op)
@@ -117,7 +119,7 @@ def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:
     return [(n, t) for n, t in operands if n == "self" or (n == "values" and t.dim() > 0)]
 
 
-def syncs(op: str, operands: list[Operand], kwargs: Mapping[str, Any]) -> bool:
+def syncs(op: str, operands: list[Operand], kwargs: Mapping[str, object]) -> bool:
     if op in INDEXING:
         masks = [
             t for n, t in operands if n == "indices" and t.dtype == torch.bool and not t.is_cpu

@@ -5,22 +5,19 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sized
-from typing import TYPE_CHECKING
 
+from ..._base.foreign import TrainingArguments
 from ..._base.patching import Patches
 from ..._base.ranks import launched_ranks, real_ranks
 from ..._cut.trainers import Progress
 from ..._launch.folder import RunFolder
 from ..messages import Coverage
 
-if TYPE_CHECKING:
-    from transformers import TrainingArguments
-
 _AS_WRITTEN = "_trainer_plugins_as_written"  # on a trainer's arguments: the values that we replaced
 _has_capped: set[str] = set()
 
 
-def cap(args: "TrainingArguments", name: str, value: int) -> None:
+def cap(args: TrainingArguments, name: str, value: int) -> None:
     """Change a trainer's argument, and remember the real run's."""
     vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **vars(args).get(_AS_WRITTEN, {})}
     _has_capped.add(name)
@@ -55,7 +52,7 @@ class CoverageLog(Progress):
         if counts.kernels:
             self.update(used_device=True)
 
-    def on_train(self, args: "TrainingArguments", rows: object, steps: int, taken: int) -> None:
+    def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
         self._planned.append(_real_steps(args, rows, steps))
         total = sum(self._planned) if all(self._planned) else 0
         self.update(planned_steps=total, cut=self.now.cut or taken < max(steps, self._planned[-1]))
@@ -70,7 +67,7 @@ class CoverageLog(Progress):
         self.update(resumed=True)
 
 
-def _real_steps(args: "TrainingArguments", rows: object, steps: int) -> int:
+def _real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
     """The steps of the job as written, where ours has `steps`. 0 if we cannot be sure."""
     written = vars(args).get(_AS_WRITTEN, {})
     if args.max_steps > 0 or not (_has_capped or real_ranks() > args.world_size):

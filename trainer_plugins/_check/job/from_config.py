@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ..._base.foreign import PretrainedConfig, PreTrainedModel
 from ..._base.notes import note
 from ..._base.upstream import ATTENTION
 
@@ -12,12 +13,12 @@ _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only
 
 
 def from_config_alone(
-    shrink: Callable[[Any], None] | None,
-    cls: Any,
-    pretrained_model_name_or_path: Any,
-    *args: Any,
+    shrink: Callable[[PretrainedConfig], None] | None,
+    cls: PreTrainedModel,
+    pretrained_model_name_or_path: object,
+    *args: object,
     **kwargs: Any,
-) -> Any:
+) -> object:
     """Takes `from_pretrained`'s arguments after `shrink`, which changes the config."""
     import torch
     import transformers

@@ -5,8 +5,8 @@ import dis
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
 
+from ..._base.foreign import Function
 from ..._base.frames import PLUMBING, frames, package_of
 from ..._base.notes import note
 from ..._base.patching import Patches
@@ -36,7 +36,7 @@ class Loops:
     def __init__(self, steps: int, coverage: CoverageLog, stop: Callable[[], None]) -> None:
         self._limit, self._coverage, self._stop = steps, coverage, stop
         self._steps = self._backwards = 0
-        self._by_optimizer: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._deadline: float | None = None
 
     def install(self, patches: Patches) -> None:
@@ -59,7 +59,7 @@ class Loops:
         self._deadline = None
         self._by_optimizer.clear()
 
-    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if _is_in_a_trainer():
             return
         self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
@@ -70,7 +70,7 @@ class Loops:
             self._steps += 1
             self._coverage.on_step()
 
-    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, original: Function, *args: object, **kwargs: object) -> object:
         if not _is_in_a_trainer():
             self._backwards += 1
             if self._steps >= self._limit or self._backwards > _LONGEST_ACCUMULATION * self._limit:
@@ -79,7 +79,7 @@ class Loops:
                     self._stop()
         return original(*args, **kwargs)
 
-    def _next_batch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
+    def _next_batch(self, original: Callable[[object], object], iterator: object) -> object:
         from ...simulator import counts
 
         batches = getattr(iterator, BATCHES_YIELDED)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
 from ..._base.notes import note
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from .coverage import cap
@@ -46,7 +47,7 @@ _CAPS = {
 
 
 def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
-    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def load(original: Function, *args: object, **kwargs: object) -> object:
         on_shrink()
         return from_config_alone(
             functools.partial(shrink_config, keep_width=keep_width), *args, **kwargs
@@ -56,7 +57,7 @@ def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> l
     return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
 
 
-def cap_arguments(args: Any) -> None:
+def cap_arguments(args: TrainingArguments) -> None:
     """The vocabulary stays, so at a real batch size the logits alone would fill a laptop."""
     capped = {name: most for name, most in _CAPS.items() if (getattr(args, name, None) or 0) > most}
     for name, most in capped.items():
@@ -67,7 +68,7 @@ def cap_arguments(args: Any) -> None:
         args.per_device_train_batch_size = args.per_device_eval_batch_size = BATCH_SIZE
 
 
-def shrink_config(config: Any, *, keep_width: bool) -> None:
+def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
     sizes = {name: value for name, value in vars(config).items() if type(value) is int}
     for value in vars(config).values():
         if hasattr(value, "model_type"):  # the text, vision or audio part
@@ -91,14 +92,14 @@ def shrink_config(config: Any, *, keep_width: bool) -> None:
         )
 
 
-def _generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _generate(original: Function, model: object, *args: object, **kwargs: Any) -> object:
     """A random model never stops by itself."""
     import torch
     from transformers import StoppingCriteriaList
 
     calls = itertools.count(1)
 
-    def is_long_enough(ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+    def is_long_enough(ids: torch.Tensor, scores: object, **options: object) -> torch.Tensor:
         if is_over := next(calls) >= NEW_TOKENS:
             note(f"--shrink ends each generate() after {NEW_TOKENS} tokens")
         return torch.full(ids.shape[:1], is_over, device=ids.device)

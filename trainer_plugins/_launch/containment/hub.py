@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from concurrent.futures import Future
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..._base import stand_ins
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
 from ..folder import RunFolder
@@ -32,7 +32,6 @@ _SAVERS = (
     "transformers.modeling_utils:PreTrainedModel",
     "transformers.tokenization_utils_base:PreTrainedTokenizerBase",
 )
-Function = Callable[..., object]
 
 
 class HubUploads:

@@ -8,9 +8,10 @@ import os
 import re
 import socket
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from ..._base import stand_ins
+from ..._base.foreign import Method
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
 from ..folder import RunFolder
@@ -26,7 +27,6 @@ _HUB_READING_POSTS = re.compile(rb"/api/(.+/paths-info(/[^/]+)?|validate-yaml)$"
 _TLS_HANDSHAKE = b"\x16\x03"
 _EMPTY_ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 _HEAD_BYTES = 2**14
-Method = Callable[..., object]
 Address = str | tuple[str, int]
 
 

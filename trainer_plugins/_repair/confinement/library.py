@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ..._base.foreign import Function
 from ..._base.frames import is_stock, is_stock_class
 from ..._torch_compat import OverloadPacket, schema_of
 from .. import rules
@@ -27,7 +28,7 @@ _GENERATED = ("__init__", "__repr__", "__eq__", "__dict__", "__weakref__", "__re
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 
-def keeps_the_device(function: Any) -> bool:
+def keeps_the_device(function: Function) -> bool:
     """Whether each tensor that it returns is on the device of a tensor that it got."""
     if any(function is harmless for harmless in _HARMLESS):
         return True
@@ -38,7 +39,7 @@ def keeps_the_device(function: Any) -> bool:
     return follows_its_input(function) and not is_factory(function)
 
 
-def follows_its_input(function: Any) -> bool:
+def follows_its_input(function: Function) -> bool:
     """Whether it is an operator that keeps the device, unless it is given a `device=`."""
     schemas = _schemas(_real(function))
     return bool(schemas) and all(map(_has_a_tensor_input, schemas))
@@ -58,7 +59,7 @@ def static_methods(classes: Iterable[type]) -> set[str]:
     return {name for name, member in members if isinstance(member, staticmethod | classmethod)}
 
 
-def _real(function: Any) -> Any:
+def _real(function: Function) -> Any:
     """The simulator wraps torch's factories."""
     return inspect.unwrap(function) if is_stock(function) else function
 
@@ -79,12 +80,12 @@ def _only_holds(cls: type) -> bool:
     )
 
 
-def _starts_empty(field: dataclasses.Field[Any]) -> bool:
+def _starts_empty(field: dataclasses.Field[object]) -> bool:
     defaults = field.default, field.default_factory
     return all(default is None or default is dataclasses.MISSING for default in defaults)
 
 
-def _schemas(function: Any) -> list[Any]:
+def _schemas(function: Function) -> list[Any]:
     name = getattr(function, "__name__", "_")
     is_torchs = inspect.isbuiltin(function) and str(function.__module__).startswith("torch")
     if not is_torchs or name.startswith("_") or name in (*rules.HOST_ARGUMENTS, *_FROM_DATA):

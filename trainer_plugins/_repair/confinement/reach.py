@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.foreign import Function
 from ..._base.frames import STOCK, is_stock, is_stock_class, package_of
 from ..._torch_compat import tensor_tables_of
 from . import Unconfined, library
@@ -30,7 +31,7 @@ _device_of = attrgetter("device")
 _parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # a reload replaces them
 
 
-def _only_wraps(function: Any) -> bool:
+def _only_wraps(function: Function) -> bool:
     """A library's decorator, such as no_grad(), or accelerate's for mixed precision. No cache."""
     if not hasattr(function, "__wrapped__"):
         return False
@@ -45,7 +46,7 @@ class Reach:
     An attribute is followed by its name alone, on every object in reach, so no alias escapes.
     """
 
-    def __init__(self, modules: list[nn.Module], functions: Iterable[Any]) -> None:
+    def __init__(self, modules: list[nn.Module], functions: Iterable[object]) -> None:
         self.codes: set[CodeType] = set()
         self._modules, self._seen = set(map(id, modules)), dict[int, Any]()
         self._names, self._holders = {"forward"}, list[Any]()
@@ -85,7 +86,7 @@ class Reach:
             raise Unconfined("an attribute `device` is no torch.device")
         self._admit(value)
 
-    def _admit(self, value: Any) -> None:
+    def _admit(self, value: object) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -124,7 +125,7 @@ class Reach:
         for value in reading.values:
             self._admit(value)
 
-    def _admit_record(self, value: Any) -> None:
+    def _admit_record(self, value: object) -> None:
         """An object that holds settings. Any other of a library's may make tensors."""
         bases = type(value).__mro__[:-1]
         is_record = isinstance(value, _RECORDS) or hasattr(type(value), "model_type")
@@ -162,10 +163,10 @@ class Reach:
         self._known = self._state()
         del self._seen, self._slots, self._holders
 
-    def _current_objects(self) -> Iterable[Any]:
+    def _current_objects(self) -> Iterable[object]:
         return chain(starmap(getitem, self._objects), *map(_parts_of, self._functions))
 
-    def _state(self) -> tuple[list[Any], ...]:
+    def _state(self) -> tuple[list[object], ...]:
         return list(map(type, starmap(getitem, self._all))), list(map(len, self._growing))
 
     def has_changed(self) -> bool:

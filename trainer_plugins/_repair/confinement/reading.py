@@ -30,7 +30,7 @@ class Slot(NamedTuple):
 
 
 class _Cells(dict[str, Any]):
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return super().__getitem__(name).cell_contents
 
 

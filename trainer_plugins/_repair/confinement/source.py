@@ -6,7 +6,6 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 from . import Unconfined
 
@@ -49,7 +48,7 @@ def _start(node: Definition) -> tuple[str, int]:
     return getattr(node, "name", "<lambda>"), min(lines)
 
 
-def _outline(code: CodeType) -> list[Any]:
+def _outline(code: CodeType) -> list[object]:
     """Not the instructions, which depend on what else was compiled with it, as in a notebook."""
     return [
         (part.co_names, part.co_varnames, [c for c in part.co_consts if type(c) is not CodeType])

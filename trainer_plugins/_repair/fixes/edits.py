@@ -19,7 +19,7 @@ _FACTORIES = ("zeros", "ones", "full", "empty", "eye", "arange", "linspace", "te
 def move(
     scope: Scope,
     node: ast.expr,
-    value: Any,
+    value: object,
     device: torch.device,
     near: Iterable[ast.AST],
     *,

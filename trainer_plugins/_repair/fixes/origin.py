@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     is_used_elsewhere: bool
 
 
-def origin_of(scope: Scope, node: Any, device: torch.device) -> Origin | None:
+def origin_of(scope: Scope, node: object, device: torch.device) -> Origin | None:
     match node:
         case ast.Name():
             return _of_a_variable(scope, node, device)
@@ -30,7 +30,7 @@ def origin_of(scope: Scope, node: Any, device: torch.device) -> Origin | None:
     return None
 
 
-def ancestors(node: Any) -> Iterator[Any]:
+def ancestors(node: object) -> Iterator[Any]:
     while (node := getattr(node, "parent", None)) is not None:
         yield node
 

@@ -66,7 +66,7 @@ class UsersLine:
 
     def _source_of(
         self, call: Call, plan: Plan, slot: Slot, direct: dict[Slot, ast.expr]
-    ) -> tuple[ast.expr, Any] | None:
+    ) -> tuple[ast.expr, object] | None:
         tensor = plan.operands[slot]
         if slot not in direct:
             only = self._only_argument() if plan.kind is Kind.HOST else None
@@ -139,7 +139,7 @@ class UsersLine:
         return [edit] if edit else []
 
     def for_first_argument(
-        self, prefixes: tuple[str, ...], value: Any, device: torch.device
+        self, prefixes: tuple[str, ...], value: object, device: torch.device
     ) -> list[Edit]:
         """For a method such as `gather_for_metrics`, if the line calls it itself."""
         match self.node:

@@ -122,7 +122,9 @@ def _are_plain(items: list[ast.expr]) -> bool:
     return not any(isinstance(item, ast.Starred) for item in items)
 
 
-def indirect_argument(scope: Scope, node: ast.AST, tensor: Tensor) -> tuple[ast.expr, Any] | None:
+def indirect_argument(
+    scope: Scope, node: ast.AST, tensor: Tensor
+) -> tuple[ast.expr, object] | None:
     """For a tensor that reaches the call through other code, as in `criterion(x, labels)`.
 
     Gives the one expression that is or holds it, with that expression's value.
@@ -153,15 +155,15 @@ def _passed(scope: Scope, node: ast.Call) -> Iterator[tuple[ast.expr, Any]]:
         yield node.func.value, scope.value(node.func.value)
 
 
-def _is(value: Any, tensor: Tensor) -> bool:
+def _is(value: object, tensor: Tensor) -> bool:
     return value is tensor
 
 
-def _is_its_base(value: Any, tensor: Tensor) -> bool:
+def _is_its_base(value: object, tensor: Tensor) -> bool:
     return isinstance(value, Tensor) and root_of(value) is root_of(tensor)
 
 
-def _holds(value: Any, tensor: Tensor) -> bool:
+def _holds(value: object, tensor: Tensor) -> bool:
     parts: Any = value if type(value) in (list, tuple) else entries_of(value).values()
     return any(
         _is_its_base(part, tensor)

@@ -64,13 +64,13 @@ class Scope:
         )
 
 
-def _item(owner: Any, key: Any) -> Any:
+def _item(owner: Any, key: Any) -> object:
     if type(owner) in (list, tuple) and type(key) is int:
         return owner[key] if -len(owner) <= key < len(owner) else None
     return dict.get(entries_of(owner), key) if type(key) in (str, int) else None
 
 
-def entries_of(owner: Any) -> dict[Any, Any]:
+def entries_of(owner: object) -> dict[object, object]:
     if not isinstance(owner, dict) and not isinstance(owner, Tensor):
         owner = inspect.getattr_static(owner, "data", None)  # where a BatchEncoding keeps them
     return owner if isinstance(owner, dict) else {}
@@ -83,7 +83,7 @@ def _in_reading_order(node: ast.AST) -> Iterator[ast.AST]:
         yield from _in_reading_order(child)
 
 
-def _is_on(value: Any, device: torch.device) -> bool:
+def _is_on(value: object, device: torch.device) -> bool:
     return isinstance(value, Tensor) and value.device == device
 
 

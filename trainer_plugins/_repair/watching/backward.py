@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
+from ..._base.foreign import Method
 from ..._base.frames import is_stock, package_of
 from ..._base.patching import Patches
 from ..._findings.finding import Kind, describe
@@ -36,8 +37,8 @@ def has_user_hooks(models: Iterable[nn.Module]) -> bool:
 
 
 def notice_module_hook(
-    original: Callable[..., Any], module: nn.Module, hook: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Function, module: nn.Module, hook: object, *args: object, **kwargs: object
+) -> object:
     if (mode := active_mode()) is not None and not is_stock(hook):
         mode.repairer.must_watch_backward = True
     return original(module, hook, *args, **kwargs)
@@ -49,7 +50,9 @@ class UserFunctions:
     _defined = 0  # counted, since listing the subclasses at each step is slow
 
     @classmethod
-    def notice_definition(cls, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def notice_definition(
+        cls, original: Callable[..., None], /, *args: object, **kwargs: object
+    ) -> None:
         original(*args, **kwargs)
         cls._defined += 1
 
@@ -68,7 +71,7 @@ class UserFunctions:
             if code is not None and package_of(code.co_filename) is None:
                 self._patches.wrap(cls, "backward", self._backward)
 
-    def _backward(self, original: Callable[..., Any], context: Any, *gradients: Any) -> Any:
+    def _backward(self, original: Method, context: Any, *gradients: Any) -> Any:
         result = run_under(self._mode, original, context, *gradients)
         if is_tracing() or not self._mode.repairer.is_on or not isinstance(context, Node):
             return result
@@ -82,7 +85,7 @@ class UserFunctions:
                     results[position] = gradient.to(device)
         return tuple(results) if isinstance(result, tuple) else results[0]
 
-    def _record(self, backward: Callable[..., Any], gradient: Tensor, device: Any) -> None:
+    def _record(self, backward: Method, gradient: Tensor, device: Any) -> None:
         explanation = Explanation(
             "backward() returned a gradient that is not on its input's device",
             [describe("gradient", gradient, device)],

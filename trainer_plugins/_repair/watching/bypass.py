@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._base.foreign import Function, Method
 from ..._base.patching import Patches
 from ..._torch_compat import CALL, COMPILED_CALL, COMPILED_CHILD, children_of
 from ..confinement import Unconfined
@@ -127,14 +128,14 @@ class Bypass:
     def __init__(self, module: nn.Module, bypasses: Bypasses, reach: Reach | None) -> None:
         self.module: Callable[[], Any] = weakref.ref(module, self.forget)
         self.bypasses, self.reach = bypasses, reach
-        self.compiled: Callable[..., Any] | None = vars(module).get(COMPILED_CALL)
+        self.compiled: Method | None = vars(module).get(COMPILED_CALL)
         self.verdicts = trust.verdicts_for(module)
 
     def forget(self, _: object = None) -> None:
         """These two refer to the module's attributes, which refer to this bypass."""
         self.fingerprint = self.reach = None
 
-    def __reduce__(self) -> tuple[Any, ...]:  # for the modules that copy all of their __dict__
+    def __reduce__(self) -> tuple[object, ...]:  # for the modules that copy all of their __dict__
         return type(None), ()
 
     def for_replica(self, replica: nn.Module) -> "Bypass":
@@ -142,7 +143,7 @@ class Bypass:
         vars(bypass).update(vars(self), module=weakref.ref(replica), original=self.module())
         return bypass
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         module = self.module()
         if is_tracing():
             return (self.compiled or getattr(module, CALL))(*args, **kwargs)
@@ -177,7 +178,7 @@ class Bypass:
             return layout
         return None if self.reach.has_changed() else f"{layout} {self.reach.devices()}"
 
-    def _call_after_change(self, mode: RepairMode, call: Any, args: Any, kwargs: Any) -> Any:
+    def _call_after_change(self, mode: RepairMode, call: Function, args: Any, kwargs: Any) -> Any:
         module, bypasses = self.module(), self.bypasses
         if self.original is None:
             bypasses.changes[module] = bypasses.changes.get(module, 0) + 1
@@ -187,7 +188,7 @@ class Bypass:
         return run_under(mode, call, *args, **kwargs)
 
     def _first_call(
-        self, mode: RepairMode, signature: trust.Signature, call: Any, args: Any, kwargs: Any
+        self, mode: RepairMode, signature: trust.Signature, call: Function, args: Any, kwargs: Any
     ) -> Any:
         """Run watched, and trust such calls from now on if no repair or unproven code came up."""
         module, key = self.module(), (signature, self.reach is None)

@@ -33,7 +33,7 @@ _GO_BETWEENS = (os.path.dirname(__file__), MODULE_CALL.co_filename)
 way_to_the_mismatch: list[tuple[Any, ...]] = []
 
 
-def trace(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def trace(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, object]) -> object:
     # Dynamo interprets this function for each operation of the model, so it is kept flat.
     device, is_suspect = None, func in _NEED_THE_HOST
     for value in (*args, *kwargs.values()):
@@ -51,7 +51,7 @@ def trace(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     return func(*args, **kwargs)
 
 
-def _traced_calls() -> list[tuple[Any, ...]]:
+def _traced_calls() -> list[tuple[object, ...]]:
     """Each line on Dynamo's stack with the function that it calls, from the compiled frame down."""
     stack = (frame for frame in traced_stack() if not frame.filename.startswith(_GO_BETWEENS))
     return [(a.filename, a.lineno, b.filename, b.name) for a, b in itertools.pairwise(stack)]
@@ -67,7 +67,7 @@ def _must_break_later() -> bool:
     return True
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: object) -> object:
     """What the device's rules depend on, as constants: Dynamo cannot trace the rules themselves."""
     if isinstance(value, torch.Tensor):
         options = {"dtype": value.dtype, "device": value.device}
@@ -78,7 +78,7 @@ def _outline(value: Any) -> Any:
     return None if value is None else 0
 
 
-def _stand_in(outline: Any) -> Any:
+def _stand_in(outline: object) -> Any:
     if isinstance(outline, dict):
         shape = (1,) * outline["dimensions"]
         return torch.empty(
@@ -97,5 +97,5 @@ def _is_refused(func: Any, args: Any, keywords: Any) -> bool:
 
 
 @torch.compiler.disable(**{"reason": _WHY} if _takes_reason else {})
-def repair_eagerly(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def repair_eagerly(repairer: Repairer, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
     return repairer.run(Call(func, args, kwargs))

@@ -4,12 +4,11 @@
 """
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from ..call import Call
 from ..collectives import WRITTEN
@@ -25,7 +24,7 @@ def expose_to_modes(patches: Patches) -> None:
             patches.wrap(owner, name, _through_modes)
 
 
-def _through_modes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _through_modes(original: Function, *args: object, **kwargs: object) -> object:
     tensors = tuple(Call(original, args, kwargs).tensors().values())
     if has_torch_function(tensors) and all(type(tensor) is torch.Tensor for tensor in tensors):
         return handle_torch_function(original, tensors, *args, **kwargs)

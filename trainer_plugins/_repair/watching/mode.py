@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._base.foreign import Function
 from ..._base.frames import STOCK, package_of
 from ..._torch_compat import mode_at, mode_count, never_compile_alone, pop_mode, push_mode
 from .. import rules
@@ -45,8 +46,8 @@ class RepairMode(TorchFunctionMode):
         self._calls = 0
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         # This runs for every torch call, so the healthy path makes no Python call of its own.
         if is_tracing():
             return trace(self.repairer, func, args, kwargs or {})
@@ -93,7 +94,7 @@ never_compile_alone(RepairMode.__torch_function__)
 
 
 @torch.compiler.disable
-def _eagerly(function: Callable[..., None], *args: Any) -> None:
+def _eagerly(function: Callable[..., None], *args: object) -> None:
     function(*args)
 
 
@@ -128,7 +129,7 @@ def swap_mode(mode: RepairMode | None, position: int = sys.maxsize) -> Position:
 
 
 def run_under(
-    mode: RepairMode | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    mode: RepairMode | None, function: Function, /, *args: object, **kwargs: object
 ) -> Any:
     """Call `function` watched by `mode`, or unwatched if it is None."""
     previous = swap_mode(mode)

@@ -1,20 +1,20 @@
 """Lets the mode step aside in an optimizer, which makes several calls for each parameter."""
 
 import weakref
-from collections.abc import Callable
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
+from ..._base.foreign import Method
 from ..._base.frames import is_stock, is_stock_class
 from ..._torch_compat import GLOBAL_STEP_HOOKS, STEP_HOOKS
 from .compiled import is_tracing
 from .mode import run_under, swap_mode
 
-_clean_signatures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_clean_signatures: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
 
-def run_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_step(optimizer: Any, step: Method, /, *args: object, **kwargs: object) -> object:
     """Unwatched, if a step of library code alone has run clean on the same devices."""
     if is_tracing() or any((*args, *kwargs.values())):  # a closure is the user's code
         return step(*args, **kwargs)
@@ -35,7 +35,7 @@ def run_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: 
         swap_mode(mode, position)
 
 
-def _signature(optimizer: Any) -> tuple[list[Any], list[Any]]:
+def _signature(optimizer: Any) -> tuple[list[object], list[object]]:
     """Its hooks, and where its parameters and state are."""
     hooks: Any = *GLOBAL_STEP_HOOKS, *map(getattr, repeat(optimizer), STEP_HOOKS, repeat({}))
     parameters = map(itemgetter("params"), optimizer.param_groups)

@@ -29,7 +29,9 @@ class Signature(NamedTuple):
     """What two calls of a module must share for one to vouch for the other."""
 
     training: bool
-    arguments: frozenset[tuple[Any, Any]]  # by key, the devices of tensors and the types of others
+    arguments: frozenset[
+        tuple[object, object]
+    ]  # by key, the devices of tensors and the types of others
     layout: Layout
 
     def devices(self) -> set[str]:
@@ -74,9 +76,9 @@ def verdicts_for(module: nn.Module) -> Verdicts:
 
 
 def signature(
-    module: nn.Module, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: nn.Module, layout: Layout, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Signature:
-    found: set[tuple[Any, Any]] = set()
+    found: set[tuple[object, object]] = set()
     pending = [*enumerate(args), *kwargs.items()]
     for key, value in islice(pending, 10_000):  # grows as it goes; bounded for cycles
         if isinstance(value, torch.Tensor):
@@ -94,11 +96,11 @@ def signature(
     return Signature(module.training, frozenset(found), layout)
 
 
-def _functions_held(module: nn.Module) -> dict[str, Any]:
+def _functions_held(module: nn.Module) -> dict[str, object]:
     return {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, type)}
 
 
-def _users_functions(module: nn.Module) -> list[Any]:
+def _users_functions(module: nn.Module) -> list[object]:
     tables = (_functions_held(module), *forward_hooks_of(module), *GLOBAL_FORWARD_HOOKS)
     functions = (function for table in tables for function in table.values())
     return [f for f in (type(module).forward, *functions) if not is_stock(f)]
@@ -143,10 +145,10 @@ class Fingerprint:
 
         self._layout: tuple[int, Layout] = -1, ""
 
-    def _shape(self, module: nn.Module) -> tuple[Any, ...]:
+    def _shape(self, module: nn.Module) -> tuple[object, ...]:
         return type(module), list(map(type, self._descendants)), list(map(len, self._attributes))
 
-    def _functions(self) -> list[Any]:
+    def _functions(self) -> list[object]:
         return [*map(_forward_of, self._classes), *starmap(dict.get, self._function_slots)]
 
     def has_changed(self, module: nn.Module) -> bool:

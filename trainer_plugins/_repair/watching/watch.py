@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from ..._base.foreign import Function
 from ..._base.frames import frames, owner_of
 from ..._base.patching import Patches, SharedPatches
 from ..._torch_compat import CONVERT_TENSORS, MODULE_CALL, REPLICATE, RUN_BACKWARD, SWAP_TENSOR
@@ -143,16 +144,18 @@ def _install(patches: Patches) -> None:
 _shared_patches = SharedPatches(_install)
 
 
-def _before_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if not is_tracing() and _watches and checked_states.get(optimizer) is not optimizer.state:
         run_under(None, place_state, _watches[-1].mode.repairer, optimizer)
 
 
-def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(
+    original: Function, optimizer: torch.optim.Optimizer, *args: object, **kwargs: object
+) -> object:
     return run_step(optimizer, functools.partial(original, optimizer), *args, **kwargs)
 
 
-def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _backward(run: Function, *args: object, **kwargs: object) -> object:
     """torch takes the mode off for `backward()`. The engine hands it on to its threads."""
     for watch in reversed(_watches):
         watch._user_functions.cover_new_ones()
@@ -162,9 +165,9 @@ def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache  # Dynamo guards on the wrapper, and would recompile for a new one in each run
-def _noticing_moves(original: Callable[..., Any]) -> Callable[..., Any]:
+def _noticing_moves(original: Function) -> Function:
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         if not is_tracing():
             trust.notice_move()
         return original(*args, **kwargs)
@@ -172,13 +175,13 @@ def _noticing_moves(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _unwatched(original: Function, *args: object, **kwargs: object) -> object:
     if is_tracing():
         return original(*args, **kwargs)
     return run_under(None, original, *args, **kwargs)
 
 
-def _has_torch_function(original: Callable[..., bool], tensors: Any) -> bool:
+def _has_torch_function(original: Callable[..., bool], tensors: object) -> bool:
     """nn.TransformerEncoder and its parts leave their fast path under a mode, changing results."""
     if is_tracing() or not sys._getframe(2).f_globals.get("__name__", "").startswith(
         "torch.nn.modules"
@@ -187,7 +190,7 @@ def _has_torch_function(original: Callable[..., bool], tensors: Any) -> bool:
     return bool(run_under(None, original, tensors))
 
 
-def _parallel_apply(original: Callable[..., Any], parallel: Any, replicas: Any, *args: Any) -> Any:
+def _parallel_apply(original: Function, parallel: object, replicas: Any, *args: object) -> object:
     if (mode := active_mode()) is not None:
         mode.repairer.replicating_thread = threading.get_ident()
         replicas = [functools.partial(run_under, RepairMode(mode.repairer), r) for r in replicas]

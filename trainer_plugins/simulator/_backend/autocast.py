@@ -40,7 +40,7 @@ _WIDEST = """
 _casts: dict[int, tuple[torch.Tensor, torch.Tensor]] | None = None  # see cache_casts
 
 
-def _is_eligible(value: Any) -> bool:
+def _is_eligible(value: object) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and device_of(value).type == NAME
@@ -49,7 +49,7 @@ def _is_eligible(value: Any) -> bool:
     )
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _cast(value: Any, dtype: torch.dtype) -> object:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
     if not _is_eligible(value) or value.dtype == dtype:
@@ -78,7 +78,9 @@ def _widest(args: tuple[Any, ...]) -> torch.dtype:
     return torch.float32 if has_float32 else torch.get_autocast_dtype(NAME)
 
 
-def _run(op: Any, choose: Callable[..., torch.dtype], *args: Any, **kwargs: Any) -> Any:
+def _run(
+    op: private.Operator, choose: Callable[..., torch.dtype], *args: Any, **kwargs: object
+) -> object:
     with private.without_modes(), private.without_key(_KEY):
         if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
             return op(*args, **kwargs)  # the caller has chosen
@@ -86,7 +88,7 @@ def _run(op: Any, choose: Callable[..., torch.dtype], *args: Any, **kwargs: Any)
         return op(*(_cast(arg, dtype) for arg in args), **kwargs)
 
 
-def _refuse_bce(*args: Any, **kwargs: Any) -> None:
+def _refuse_bce(*args: object, **kwargs: object) -> None:
     raise RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."

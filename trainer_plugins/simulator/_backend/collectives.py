@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from ..._base.ranks import launched_ranks, local_rank, plays_all_ranks, rank
 from ..._findings.finding import Kind
@@ -51,7 +51,7 @@ class _Group(_ProcessGroup):
     def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def _lower(self, operator: str, value: Any, depth: int = 0) -> Any:
+    def _lower(self, operator: str, value: object, depth: int = 0) -> Any:
         if isinstance(value, list):
             return [self._lower(operator, item, depth + 1) for item in value]
         if not isinstance(value, torch.Tensor):
@@ -80,54 +80,56 @@ class _Group(_ProcessGroup):
             )
         return on_host(value)
 
-    def _start(self, method: str, *args: Any) -> Any:
+    def _start(self, method: str, *args: object) -> object:
         with private.without_modes():
             return getattr(self._gloo, method)(*self._lower(method, list(args)))
 
-    def _run(self, method: str, *args: Any) -> Any:
+    def _run(self, method: str, *args: object) -> object:
         with private.without_modes():
             self._exchange(method, self._lower(method, list(args)))
         return private.finished_work(args[0] if args else None)
 
-    def _exchange(self, method: str, lowered: list[Any]) -> None:
+    def _exchange(self, method: str, lowered: list[object]) -> None:
         with waiting(method):
             if not plays_all_ranks():
                 meet(self._gloo, method, lowered)
             if not (machine.blank_from and any(map(_is_large, tensors_in(lowered)))):
                 getattr(self._gloo, method)(*lowered).wait()
 
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: object = None) -> object:
         return self._run("barrier")
 
-    def send(self, *args: Any) -> Any:
+    def send(self, *args: object) -> object:
         return self._start("send", *args)
 
-    def recv(self, *args: Any) -> Any:
+    def recv(self, *args: object) -> object:
         return self._start("recv", *args)
 
-    def recv_anysource(self, *args: Any) -> Any:
+    def recv_anysource(self, *args: object) -> object:
         return self._start("recv_anysource", *args)
 
     # Gloo lacks the rest, or takes fewer shapes than NCCL.
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: object, opts: Any = None) -> object:
         opts = opts or dist.AllreduceOptions()
         if not isinstance(opts, dist.AllreduceOptions):
             opts, operation = dist.AllreduceOptions(), opts
             opts.reduceOp = operation
         return self._run("allreduce", tensors if isinstance(tensors, list) else [tensors], opts)
 
-    def allreduce_coalesced(self, tensors: Any, opts: Any) -> Any:
+    def allreduce_coalesced(self, tensors: list[torch.Tensor], opts: Any) -> object:
         for tensor in tensors:
             self.allreduce([tensor], opts.reduceOp)
         return private.finished_work(tensors)
 
-    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+    def all_gather_single(
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: object = None
+    ) -> object:
         with private.without_modes():
             parts = list(output.detach().view(self.size(), *tensor.shape).unbind())
         return self._run("allgather", [parts], [tensor])
 
-    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any) -> Any:
+    def reduce_scatter_single(self, output: Any, tensor: torch.Tensor, opts: Any) -> object:
         with private.without_modes():
             source, target = self._lower("reduce_scatter", [tensor.contiguous(), output])
             total = shapes.run(aten.clone.default, source)  # on the host: NCCL needs no such copy
@@ -138,23 +140,27 @@ class _Group(_ProcessGroup):
             shapes.run(aten.copy_.default, target, own_part)
         return private.finished_work([output])
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> object:
         with private.without_modes():
             self._lower("reduce_scatter", inputs)
             return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def all_gather_single_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], opts: object = None
+    ) -> object:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, tensor)
         return private.finished_work(outputs)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], opts: object
+    ) -> object:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, tensor, opts)
         return private.finished_work(outputs)
 
 
-def _forwarding(method: str) -> Callable[..., Any]:
+def _forwarding(method: str) -> Function:
     return lambda group, *args: group._run(method, *args)
 
 
@@ -211,12 +217,12 @@ def stand_in_for_nccl(patches: Patches) -> None:
         patches.wrap(dist, name, functools.partial(_blocking, name))
 
 
-def _blocking(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _blocking(name: str, original: Function, *args: object, **kwargs: object) -> object:
     with waiting(name):
         return original(*args, **kwargs)
 
 
-def _with_our_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_our_backend(original: Function, *args: object, **kwargs: object) -> object:
     call = inspect.signature(original).bind(*args, **kwargs)
     backend = call.arguments.get("backend")
     if "nccl" in str(backend) or (backend is None and not dist.is_initialized()):
@@ -240,7 +246,7 @@ def _meet_nobody(arguments: dict[str, Any], *, is_first: bool) -> None:
                 arguments[name] = launched
 
 
-def _object_device(original: Callable[..., Any], group: Any = None) -> Any:
+def _object_device(original: Function, group: object = None) -> object:
     if isinstance(ours := group or dist.group.WORLD, _Group):
         return torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, _own_device())
     return original(group)

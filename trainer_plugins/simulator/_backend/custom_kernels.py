@@ -1,13 +1,13 @@
 """Operators that CUDA has and the CPU lacks, or that torch routes by device type."""
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..._base.foreign import Method
 from .. import _private as private
 from .. import _rules
 from .._private import aten
@@ -18,7 +18,7 @@ from .memory import on_host
 Tensor = torch.Tensor
 
 
-def _histc(values: Tensor, *args: Any) -> Tensor:
+def _histc(values: Tensor, *args: object) -> Tensor:
     if values.is_floating_point() or values.dtype == torch.bool:
         return run_on_host("histc", values, *args)
     return run_on_host("histc", values.double(), *args).to(values.dtype)
@@ -64,7 +64,7 @@ def _gru_cell(
     return (hidden - new) * (input_update + hidden_update).sigmoid() + new, new
 
 
-def _with_math_attention() -> AbstractContextManager[Any]:
+def _with_math_attention() -> AbstractContextManager[object]:
     """A script may allow only kernels that CUDA has for its inputs, and the CPU has not."""
     if torch.backends.cuda.math_sdp_enabled():
         return nullcontext()
@@ -78,7 +78,7 @@ def _attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
     with private.without_modes(), _with_math_attention():
@@ -114,7 +114,7 @@ def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
         return values * torch.empty_like(values).bernoulli_(1 - probability).div_(1 - probability)
 
 
-def _rms_norm(*args: Any) -> Tensor:
+def _rms_norm(*args: object) -> Tensor:
     with private.without_modes():
         if fused := machine.fused_kernels.get("rms_norm"):
             return fused(*args)
@@ -122,7 +122,7 @@ def _rms_norm(*args: Any) -> Tensor:
 
 
 def register_all() -> None:
-    composites: dict[str, Callable[..., Any]] = {
+    composites: dict[str, Method] = {
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_gru_cell": _gru_cell,
         "scaled_dot_product_attention": _attention,

@@ -25,7 +25,9 @@ def _device(place: Any) -> torch.device:
     return torch.empty(0, device=NAME if place is None else place).device
 
 
-def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], buffer_size: int = 0) -> Any:
+def _broadcast(
+    tensors: Sequence[Tensor], devices: Sequence[object], buffer_size: int = 0
+) -> object:
     return [[tensor.to(_device(device)) for tensor in tensors] for device in devices]
 
 
@@ -34,7 +36,7 @@ def _scatter(
     devices: Sequence[Any],
     chunk_sizes: Any = None,
     dim: int = 0,
-    streams: Any = None,
+    streams: object = None,
 ) -> tuple[Tensor, ...]:
     chunks = (
         tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
@@ -42,5 +44,5 @@ def _scatter(
     return tuple(chunk.to(_device(device)) for chunk, device in zip(chunks, devices, strict=False))
 
 
-def _gather(tensors: Sequence[Tensor], dim: int = 0, destination: Any = None) -> Tensor:
+def _gather(tensors: Sequence[Tensor], dim: int = 0, destination: object = None) -> Tensor:
     return torch.cat([tensor.to(_device(destination)) for tensor in tensors], dim)

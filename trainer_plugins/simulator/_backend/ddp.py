@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._base.foreign import Function, Method
 from ..._base.patching import Patches
 from ..._base.ranks import plays_all_ranks
 from ..._torch_compat import tensors_in
@@ -30,7 +31,9 @@ def stand_in_for_the_reducer(patches: Patches) -> None:
     patches.set(DistributedDataParallel, "__getattr__", _attribute)
 
 
-def _construct(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(
+    original: Callable[..., None], ddp: DistributedDataParallel, *args: object, **kwargs: object
+) -> None:
     call = inspect.signature(original).bind(ddp, *args, **kwargs)
     is_ours = any(p.device.type == NAME for p in call.arguments["module"].parameters())
     names = ("static_graph", "find_unused_parameters") if is_ours else ()
@@ -39,7 +42,7 @@ def _construct(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: An
     vars(ddp)[_OPTIONS] = options
 
 
-def _attribute(ddp: Any, name: str) -> Any:
+def _attribute(ddp: DistributedDataParallel, name: str) -> object:
     try:
         return torch.nn.Module.__getattr__(ddp, name)
     except AttributeError:
@@ -48,7 +51,9 @@ def _attribute(ddp: Any, name: str) -> Any:
         raise
 
 
-def _forward(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object
+) -> Any:
     options = vars(ddp).get(_OPTIONS, ())
     syncs = torch.is_grad_enabled() and ddp.require_backward_grad_sync
     if machine.shards or "static_graph" in options:  # a parameter may get several gradients
@@ -65,11 +70,11 @@ def _forward(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) 
     return _tied(output, unused, functools.partial(_forget_unused, ddp, {id(p) for p in unused}))
 
 
-def _trainable(ddp: Any) -> list[Tensor]:
+def _trainable(ddp: DistributedDataParallel) -> list[Tensor]:
     return [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
 
 
-def _nodes_behind(output: Any) -> set[Any]:
+def _nodes_behind(output: object) -> set[Any]:
     found: set[Any] = set()
     pending: list[Any] = [get_gradient_edge(t).node for t in tensors_in(output) if t.requires_grad]
     while pending:
@@ -79,13 +84,13 @@ def _nodes_behind(output: Any) -> set[Any]:
     return found
 
 
-def _on_any_rank(ddp: Any, flags: list[bool]) -> list[int]:
+def _on_any_rank(ddp: DistributedDataParallel, flags: list[bool]) -> list[int]:
     counts = torch.tensor(flags, dtype=torch.int32, device=_trainable(ddp)[0].device)
     dist.all_reduce(counts, group=ddp.process_group)
     return counts.tolist()
 
 
-def _forget_unused(ddp: Any, unused: set[int], had_gradient: set[int]) -> None:
+def _forget_unused(ddp: DistributedDataParallel, unused: set[int], had_gradient: set[int]) -> None:
     """DDP leaves alone the gradient of a parameter that no rank has used."""
     parameters = _trainable(ddp)
     is_used = [id(p) not in unused or id(p) in had_gradient for p in parameters]
@@ -94,7 +99,7 @@ def _forget_unused(ddp: Any, unused: set[int], had_gradient: set[int]) -> None:
 
 
 @torch.no_grad()
-def _average(ddp: Any, had_gradient: set[int]) -> None:
+def _average(ddp: DistributedDataParallel, had_gradient: set[int]) -> None:
     parameters = _trainable(ddp)
     users = _on_any_rank(ddp, [parameter.grad is not None for parameter in parameters])
     used = [parameter for parameter, count in zip(parameters, users, strict=True) if count]
@@ -106,7 +111,7 @@ def _average(ddp: Any, had_gradient: set[int]) -> None:
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 
 
-def _tied(output: Any, unused: list[Tensor], finish: Callable[[set[int]], None]) -> Any:
+def _tied(output: object, unused: list[Tensor], finish: Callable[[set[int]], None]) -> Any:
     """`output`, such that backward gives zeros to `unused`, and calls `finish` once at its end."""
     calls = [finish]
 
@@ -122,7 +127,7 @@ def _tied(output: Any, unused: list[Tensor], finish: Callable[[set[int]], None])
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, at_backward: Any, output: Tensor, *unused: Tensor) -> Tensor:
+    def forward(ctx: Any, at_backward: Function, output: Tensor, *unused: Tensor) -> Tensor:
         ctx.at_backward, ctx.unused = at_backward, unused
         return output.clone()
 

@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..._base.foreign import Method
 from .. import _private as private
 from .. import _rules
 from .._faults import refusal
@@ -55,7 +55,7 @@ class _Kernel:
         self.names, self.outputs = list(arguments), private.output_names(op)
         self.written = frozenset(name for name, is_written in arguments.items() if is_written)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         _refuse_in_a_fork(self.name)
         counts.kernels += not self.name.startswith("empty")
         with private.without_modes(), private.without_key("AutocastCPU"):
@@ -181,11 +181,11 @@ def _kernel(op: Operator | str) -> _Kernel:
     return _Kernel(private.find_operator(op) if isinstance(op, str) else op)
 
 
-def run_on_host(op: Operator | str, /, *args: Any, **kwargs: Any) -> Any:
+def run_on_host(op: Operator | str, /, *args: object, **kwargs: object) -> Any:
     return _kernel(op)(*args, **kwargs)
 
 
-def _fallback(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def _fallback(op: Operator, /, *args: object, **kwargs: object) -> Any:
     try:
         return run_on_host(op, *args, **kwargs)
     except NotImplementedError as error:
@@ -217,14 +217,15 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         return on_device(copy, device)
 
 
-def register_kernels(special: dict[str, Callable[..., Any]]) -> None:
+def register_kernels(special: dict[str, Method]) -> None:
     """`special` holds the operators for which the CPU's kernel will not do."""
-    for kernel in (run_on_host, _fallback, _copy_from, _to_copy, *special.values()):
+    general: list[Method] = [run_on_host, _fallback, _copy_from, _to_copy]
+    for kernel in (*general, *special.values()):
         private.hide_from_dynamo(kernel)
     for host_key, names in _METADATA.items():
         key = host_key.replace("CPU", "PrivateUse1")
         keys = private.key_set(host_key)
-        kernels: dict[str, Callable[..., Any]] = {"_to_copy": _to_copy}
+        kernels: dict[str, Method] = {"_to_copy": _to_copy}
         for name in names:
             kernels[name] = functools.partial(private.find_operator(name).redispatch, keys)  # type: ignore[union-attr]
         if host_key == "CPU":

@@ -19,7 +19,7 @@ SAME_COLLECTIVES = (
 )
 
 
-def meet(gloo: Any, method: str, args: list[Any]) -> None:
+def meet(gloo: Any, method: str, args: list[object]) -> None:
     name = _NAMES.get(method, method)
     mine = (
         json.dumps([name, _sizes(method, args), Site.of_caller().place[-200:]])
@@ -47,7 +47,7 @@ def meet(gloo: Any, method: str, args: list[Any]) -> None:
     raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
 
 
-def _sizes(method: str, args: list[Any]) -> str:
+def _sizes(method: str, args: list[object]) -> str:
     """What all ranks must agree on. NCCL sees counts of elements, and not shapes."""
     if method.startswith("alltoall") or not args:
         return ""

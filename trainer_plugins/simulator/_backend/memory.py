@@ -1,11 +1,11 @@
 """Device tensors that live in host memory, and the views between the two."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from .. import _private as private
 from .._memory.blanks import blank_storage, is_worth_a_blank
@@ -54,7 +54,7 @@ def _host_storage(storage: Any) -> torch.UntypedStorage:
         return private.storage_at(storage.data_ptr(), HOST, storage.nbytes())
 
 
-def _point(tensor: torch.Tensor, storage: Any, like: torch.Tensor) -> torch.Tensor:
+def _point(tensor: torch.Tensor, storage: object, like: torch.Tensor) -> torch.Tensor:
     private.set_storage(tensor, storage, like.storage_offset(), like.shape, like.stride())
     if like.is_conj() or like.is_neg():
         private.copy_lazy_bits(like, tensor)
@@ -107,11 +107,11 @@ def route_around_the_allocator(patches: Patches) -> None:
             return _device_storage(_host_memory(args[0]), device)
         return _device_storage(construct_stock(cls, *args, device=HOST), device)
 
-    def new(original: Callable[..., Any], storage: Any) -> Any:
+    def new(original: Function, storage: torch.UntypedStorage) -> Any:
         is_ours = storage.device.type == NAME
         return storage_class(device=storage.device) if is_ours else original(storage)
 
-    def resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
+    def resize(original: Function, storage: Any, size: int) -> Any:
         if hasattr(storage, "blank"):
             private.swap_memory(storage, memory := blank_storage(size))
             storage.blank = memory.blank  # type: ignore[attr-defined]

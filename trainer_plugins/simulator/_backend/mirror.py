@@ -26,7 +26,7 @@ class Mirror:
     def size(self) -> int:
         return self._size
 
-    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
+    def allreduce(self, tensors: list[Tensor], options: Any) -> object:
         if options.reduceOp == dist.ReduceOp.SUM:
             for tensor in tensors:
                 if tensor.dtype != torch.bool:
@@ -35,30 +35,34 @@ class Mirror:
 
     reduce = allreduce
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any) -> Any:
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: object
+    ) -> object:
         for output in outputs[0] if outputs else ():
             _copy(output, inputs[0])
         return private.finished_work(outputs)
 
     gather = allgather
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], *options: Any) -> Any:
+    def scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], *options: object
+    ) -> object:
         return self.alltoall(outputs, inputs[0] if inputs else [])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], *options: Any) -> Any:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], *options: object) -> object:
         for output, source in zip(outputs, inputs, strict=False):
             _copy(output, source)
         return private.finished_work(outputs)
 
-    def alltoall_base(self, output: Tensor, source: Tensor, *splits: Any) -> Any:
+    def alltoall_base(self, output: Tensor, source: Tensor, *splits: object) -> object:
         return self.alltoall([output], [source])
 
-    def broadcast(self, *args: Any) -> Any:
+    def broadcast(self, *args: object) -> object:
         return private.finished_work(None)
 
     barrier = broadcast
 
-    def send(self, *args: Any) -> Any:
+    def send(self, *args: object) -> object:
         raise SimulatorError(
             "send() and recv() cannot run at full size, where one process plays all ranks. "
             "Check the script without --gpu."

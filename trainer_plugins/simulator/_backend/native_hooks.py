@@ -1,11 +1,11 @@
 """The parts of torch that ask C++ for something a Python backend cannot give."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from ..._base.foreign import Function
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._findings.finding import Kind
@@ -44,14 +44,14 @@ def accept_pinning_in_factories(patches: Patches) -> None:
 
 
 def _create_pinned(
-    original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+    original: Callable[..., torch.Tensor], *args: object, **kwargs: object
 ) -> torch.Tensor:
     if kwargs.pop("pin_memory", False):
         return mark_pinned(original(*args, **kwargs))
     return original(*args, **kwargs)
 
 
-def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+def pin_memory(tensor: torch.Tensor, device: torch.types.Device = None) -> torch.Tensor:
     if has_torch_function_unary(tensor):
         return handle_torch_function(pin_memory, (tensor,), tensor)
     if not tensor.is_cpu:
@@ -70,17 +70,19 @@ def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any) -> Any:
+def _unscale(
+    original: Function, scaler: object, optimizer: torch.optim.Optimizer, *args: object
+) -> object:
     *scales, allow_fp16 = args  # DeepSpeed and FSDP keep float32 copies of float16 weights
     return noticing(original, scaler, optimizer, *scales, allow_fp16 or machine.shards)
 
 
-def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: Any) -> None:
+def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: object) -> None:
     if tensor.device.type != NAME:
         original(tensor, stream)
 
 
-def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _compile(original: Function, *args: object, **kwargs: object) -> object:
     if kwargs.get("backend") in (None, "inductor", "cudagraphs"):
         note("torch.compile runs without Inductor")
         kwargs |= {"backend": "aot_eager", "mode": None, "options": None}

@@ -3,7 +3,6 @@
 import contextlib
 import time
 import types
-from typing import Any
 
 import torch
 
@@ -38,13 +37,13 @@ def current_device() -> int:
     return machine.current
 
 
-def set_device(device: Any) -> None:
+def set_device(device: torch.types.Device) -> None:
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     if index is not None and index >= 0:
         machine.current = resolve(torch.device(NAME, index)).index
 
 
-def exchange_device(device: Any) -> int:
+def exchange_device(device: torch.types.Device) -> int:
     previous = machine.current
     set_device(device)
     return previous
@@ -53,7 +52,7 @@ def exchange_device(device: Any) -> int:
 class device:
     """Makes a device current inside a `with` block."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.types.Device) -> None:
         self._device = device
 
     def __enter__(self) -> None:
@@ -63,11 +62,11 @@ class device:
         set_device(self._previous)
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: torch.types.Device = None) -> None:
     counts.syncs += 1
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -80,7 +79,7 @@ manual_seed = manual_seed_all = set_rng_state = set_rng_state_all = _do_nothing
 initial_seed = torch.initial_seed
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: torch.types.Device = None) -> torch.Tensor:
     return torch.get_rng_state()
 
 
@@ -88,7 +87,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
     return [get_rng_state()] * machine.devices
 
 
-def utilization(device: Any = None) -> int:
+def utilization(device: torch.types.Device = None) -> int:
     return 0
 
 
@@ -106,15 +105,15 @@ def is_tf32_supported() -> bool:
     return machine.card.is_ampere_or_later
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: torch.types.Device = None) -> str:
     return machine.card.name
 
 
-def get_device_capability(device: Any = None) -> tuple[int, int]:
+def get_device_capability(device: torch.types.Device = None) -> tuple[int, int]:
     return machine.card.capability
 
 
-def get_device_properties(device: Any = None) -> types.SimpleNamespace:
+def get_device_properties(device: torch.types.Device = None) -> types.SimpleNamespace:
     major, minor = get_device_capability()
     return types.SimpleNamespace(
         name=get_device_name(),
@@ -130,10 +129,10 @@ def get_device_properties(device: Any = None) -> types.SimpleNamespace:
 
 
 class Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._time = time.perf_counter()
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
     def elapsed_time(self, end: "Event") -> float:
@@ -147,7 +146,7 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, device: torch.types.Device = None, *args: object, **kwargs: object) -> None:
         self.device = torch.device(NAME, machine.current)
 
     def record_event(self, event: Event | None = None) -> Event:
@@ -188,7 +187,7 @@ class _GeneratorFactory(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _HostGenerator)
 
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+    def __call__(cls, device: torch.types.Device = "cpu") -> torch.Generator:
         device = torch.empty(0, device=device).device
         if device.type != NAME:
             return _HostGenerator(device)

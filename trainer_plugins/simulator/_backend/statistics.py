@@ -1,7 +1,6 @@
 """`torch.cuda.memory_allocated()` and its kin. They say 0 unless memory is tracked."""
 
 import collections
-from typing import Any
 
 import torch
 
@@ -23,30 +22,30 @@ __all__ = [
 ]
 
 
-def _gpu(device: Any) -> Gpu:
+def _gpu(device: torch.types.Device) -> Gpu:
     if machine.tracker is None:
         return Gpu(machine.card.memory)
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return machine.tracker.gpu(machine.current if index is None else index)
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: torch.types.Device = None) -> int:
     return _gpu(device).allocator.allocated
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: torch.types.Device = None) -> int:
     return _gpu(device).most_allocated
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: torch.types.Device = None) -> int:
     return _gpu(device).allocator.reserved
 
 
-def max_memory_reserved(device: Any = None) -> int:
+def max_memory_reserved(device: torch.types.Device = None) -> int:
     return _gpu(device).most_reserved
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: torch.types.Device = None) -> None:
     gpu = _gpu(device)
     gpu.most_allocated, gpu.most_reserved = gpu.allocator.allocated, gpu.allocator.reserved
 
@@ -59,12 +58,12 @@ def empty_cache() -> None:
         _gpu(index).allocator.empty_cache()
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: torch.types.Device = None) -> tuple[int, int]:
     capacity = machine.tracker.capacity if machine.tracker else machine.card.memory
     return max(capacity - memory_reserved(device), 0), machine.card.memory
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: torch.types.Device = None) -> dict[str, int]:
     stats: dict[str, int] = collections.defaultdict(int)
     for kind in ("allocated", "active", "reserved") if machine.tracker else ():
         is_reserved = kind == "reserved"
@@ -74,7 +73,7 @@ def memory_stats(device: Any = None) -> dict[str, int]:
     return stats
 
 
-def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+def memory_summary(device: torch.types.Device = None, abbreviated: bool = False) -> str:
     if machine.tracker is None:
         return "The simulator tracks memory only under `check --gpu`."
     return "\n".join(f"{name}: {in_gib(size)}" for name, size in memory_stats(device).items())

@@ -1,7 +1,5 @@
 """Computes in a wide dtype what CUDA has a kernel for and the CPU has not."""
 
-from typing import Any
-
 import torch
 
 from ..._torch_compat import tensors_in
@@ -11,8 +9,11 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def run_widened(
-    op: Any, arguments: dict[str, Any], written: frozenset[str], dtypes: list[torch.dtype] | None
-) -> Any:
+    op: private.Operator,
+    arguments: dict[str, object],
+    written: frozenset[str],
+    dtypes: list[torch.dtype] | None,
+) -> object:
     """`dtypes` are those of the results. Without them, floats get the half dtype of the call."""
     tensors = tensors_in(arguments)
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

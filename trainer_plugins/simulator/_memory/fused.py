@@ -19,7 +19,7 @@ def attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     if not _has_a_fused_kernel(query, key, value, mask):
         stock = aten.scaled_dot_product_attention.default.decompose
@@ -78,7 +78,9 @@ class _Attention(torch.autograd.Function):
         return *gradients, query.new_zeros(scores) if ctx.needs_input_grad[3] else None
 
 
-def rms_norm(values: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
+def rms_norm(
+    values: Tensor, shape: Any, weight: Tensor | None = None, eps: object = None
+) -> Tensor:
     if weight is not None and weight.dtype != values.dtype:
         return composite(aten.rms_norm.default, values, shape, weight, eps)
     return aten.native_layer_norm(values, shape, weight, None, 1e-5)[0]  # it holds as much

@@ -1,11 +1,11 @@
 """Makes blanks on the host too, where a model is built before it moves."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from .. import _private as private
 from . import shapes
@@ -23,7 +23,9 @@ class _HostOperators(private.DispatchMode):
 class _HostCalls(TorchFunctionMode):
     """Under a dispatch mode autograd allocates differently, so device calls run without one."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         first = args[0] if args else None
         first = first[0] if isinstance(first, list | tuple) and first else first
         is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
@@ -39,6 +41,6 @@ def make_blanks_on_the_host(patches: Patches) -> None:
     private.wrap_backward(patches, _backward)
 
 
-def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _backward(run: Function, *args: object, **kwargs: object) -> object:
     with _HostCalls():
         return run(*args, **kwargs)

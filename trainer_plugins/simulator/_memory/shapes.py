@@ -31,13 +31,13 @@ class _Listed(NamedTuple):
     items: tuple[Any, ...]
 
 
-def run(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def run(op: Operator, /, *args: object, **kwargs: object) -> Any:
     """`op(*args, **kwargs)` on host tensors."""
     result = without_values(op, args, kwargs)
     return op(*args, **kwargs) if result is NotImplemented else result
 
 
-def without_values(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+def without_values(op: Operator, args: object, kwargs: dict[str, object]) -> Any:
     """The results as blanks and placeholders, or NotImplemented if they should be computed."""
     if not machine.blank_from or _is_harmless(op):
         return NotImplemented
@@ -74,7 +74,7 @@ def _is_harmless(op: Operator) -> bool:
     return is_view or name in _HARMLESS or op.namespace == "profiler"
 
 
-def _outline(value: Any, tensors: list[Tensor]) -> Any:
+def _outline(value: object, tensors: list[Tensor]) -> Any:
     """`value` as a key for the cache. Its tensors are added to `tensors`."""
     if (kind := type(value)) in _PLAIN:
         return kind, value
@@ -125,7 +125,9 @@ def _shape_rule(op: Operator) -> Any:
     return _grouped_product if op.overloadpacket.__name__ == "_grouped_mm" else op
 
 
-def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *rest: Any, **more: Any) -> Any:
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Any = None, *rest: object, **more: object
+) -> object:
     """torch's own rule takes bfloat16 only, and CUDA takes any float."""
     groups = (len(offs if left.dim() == 2 else left),) if left.dim() == right.dim() else ()
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
@@ -146,7 +148,7 @@ def _result(part: Any, op: Operator, args: Any, kwargs: Any, tensors: list[Tenso
     return blank(part) if part.is_large or is_packed else placeholder(part, op, args, kwargs)
 
 
-def _with_masks_as_indices(name: str, args: Any) -> tuple[Tensor, list[Any]] | None:
+def _with_masks_as_indices(name: str, args: Any) -> tuple[Tensor, list[object]] | None:
     """The result's shape depends on a mask's values, and on no value of the masked tensor."""
     if name == "masked_select":
         values, mask = torch.broadcast_tensors(*args)

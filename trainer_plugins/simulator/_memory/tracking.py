@@ -44,7 +44,9 @@ class Tracker(Meter):
             use = use or (known.use if known else self._use_from_nothing())
             storage.allocation = self.allocate(index, storage.nbytes(), use)
 
-    def track_results(self, operator: str, inputs: list[Tensor], result: Any, index: int) -> None:
+    def track_results(
+        self, operator: str, inputs: list[Tensor], result: object, index: int
+    ) -> None:
         if operator == "convolution":
             doubt("cuDNN's workspace for convolutions is not counted")
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -57,7 +59,7 @@ class Tracker(Meter):
             # cuBLAS has one for each thread, and backward has a thread of its own.
             self._workspaces[key] = self.hold(index, self._workspace_size, Use.OTHER)
 
-    def label(self, device_tensors: Iterable[Any], use: Use) -> None:
+    def label(self, device_tensors: Iterable[object], use: Use) -> None:
         with private.without_modes():
             for allocation in filter(None, map(allocation_on_device, device_tensors)):
                 self.relabel(allocation, use)
@@ -101,11 +103,11 @@ def _scratch_size(operator: str, inputs: list[Tensor]) -> int:
     return product + sum(tensor.nbytes for tensor in inputs if not tensor.is_contiguous())
 
 
-def allocation_of(storage: Any) -> Allocation | None:
+def allocation_of(storage: object) -> Allocation | None:
     return getattr(storage, "allocation", None)
 
 
-def allocation_on_device(tensor: Any) -> Allocation | None:
+def allocation_on_device(tensor: object) -> Allocation | None:
     """The same for a device tensor, or for a DTensor's own part."""
     if not isinstance(tensor, Tensor) or tensor.is_cpu or tensor.layout != torch.strided:
         return None

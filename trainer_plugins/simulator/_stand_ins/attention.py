@@ -1,8 +1,6 @@
 """Runs transformers' flash and flex attention as SDPA."""
 
-from collections.abc import Callable
-from typing import Any
-
+from ..._base.foreign import Function
 from ..._base.notes import note
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._base.upstream import CHOOSE_ATTENTION
@@ -11,7 +9,7 @@ from .._faults import refusal
 from .._state import doubt, machine
 
 
-def _simulable(implementation: Any) -> Any:
+def _simulable(implementation: object) -> object:
     if not any(kind in str(implementation) for kind in ("flash", "flex")):
         return implementation
     note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
@@ -40,15 +38,15 @@ def _without_a_mask() -> str:
     return "unmasked"
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, *args: object, **kwargs: object) -> object:
     if "attn_implementation" in kwargs:
         kwargs["attn_implementation"] = _simulable(kwargs["attn_implementation"])
     return original(*args, **kwargs)
 
 
 def _choose(
-    original: Callable[..., Any], model: Any, attn_implementation: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Function, model: object, attn_implementation: object, *args: object, **kwargs: object
+) -> object:
     return original(model, _simulable(attn_implementation), *args, **kwargs)
 
 

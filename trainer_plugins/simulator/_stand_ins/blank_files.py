@@ -10,12 +10,13 @@ from typing import Any
 import psutil
 import torch
 
+from ..._base.foreign import Function
 from ..._base.stand_ins import StandIn
 from ..._torch_compat import leaves_of, without_modes
 from .._memory.blanks import Layout
 
 
-def _has_blanks(value: Any) -> bool:
+def _has_blanks(value: object) -> bool:
     parts = leaves_of(value)
     with without_modes():
         return any(
@@ -29,14 +30,14 @@ def _has_blanks(value: Any) -> bool:
         )
 
 
-def _save(original: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> None:
+def _save(original: Callable[..., None], obj: object, *args: object, **kwargs: object) -> None:
     if not _has_blanks(obj):
         return original(obj, *args, **kwargs)
     with torch.serialization.skip_data():
         return original(obj, *args, **kwargs)
 
 
-def _load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, f: object, *args: object, **kwargs: object) -> object:
     if not (isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)):
         return original(f, *args, **kwargs)
     if os.path.getsize(f) < psutil.virtual_memory().total / 2:
@@ -46,7 +47,7 @@ def _load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _save_file(
-    original: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None
+    original: Callable[..., None], tensors: Any, filename: str, metadata: Any = None
 ) -> None:
     from safetensors.torch import save
 

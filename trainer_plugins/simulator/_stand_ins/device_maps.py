@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from ..._base.foreign import PreTrainedModel
 from ..._base.notes import note
 from ..._base.ranks import own_ranks
 from .._state import machine
 
 
-def place_model(model: Any, device_map: Any) -> Any:
+def place_model(model: PreTrainedModel, device_map: Any) -> Any:
     from accelerate import dispatch_model
 
     if device_map is None:
@@ -35,7 +36,7 @@ def place_model(model: Any, device_map: Any) -> Any:
     return dispatch_model(model, places)
 
 
-def _spread(model: Any) -> dict[str, int]:
+def _spread(model: nn.Module) -> dict[str, int]:
     """By the count of layers: the sizes of a shrunk model say nothing of the real one's."""
     units = dict(_units(model, ""))
     owners: dict[int, int] = {}  # tied weights stay together

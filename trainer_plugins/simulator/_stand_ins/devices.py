@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._base.foreign import Function, TrainingArguments
 from ..._base.patching import Patches
 from ..._base.ranks import local_rank
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
@@ -23,8 +24,8 @@ def forget_accelerate_state() -> None:
 
 
 def _prepare_backend(
-    original: Callable[..., Any], state: Any, cpu: bool = False, *args: Any, **kwargs: Any
-) -> Any:
+    original: Function, state: Any, cpu: bool = False, *args: object, **kwargs: object
+) -> object:
     """Left alone, accelerate sees no accelerator that it knows, and each rank runs on its own."""
     from accelerate import DistributedType
 
@@ -37,7 +38,7 @@ def _prepare_backend(
     return original(state, cpu, *args, **kwargs)
 
 
-def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _construct_accelerator(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     """Older versions allow fp16 only on device types that they list."""
     from accelerate import Accelerator
 
@@ -50,14 +51,14 @@ def _as_cuda(accelerator: Any) -> torch.device:
     return disguised(accelerator.state.device)
 
 
-def _device(original: Callable[[Any], torch.device], args: Any) -> torch.device:
+def _device(original: Callable[[object], torch.device], args: TrainingArguments) -> torch.device:
     chosen = original(args)
     if not hasattr(args, "distributed_state") and not args.no_cuda and chosen.type == "cpu":
         return torch.device(NAME, machine.current)  # transformers 4.28 and older choose alone
     return chosen
 
 
-def _gpu_count(original: Callable[[Any], int], args: Any) -> int:
+def _gpu_count(original: Callable[[object], int], args: object) -> int:
     # With two devices in sight, Trainer uses nn.DataParallel. Most scripts never meet that.
     return original(args) if machine.offers_data_parallel else min(original(args), 1)
 
@@ -66,7 +67,7 @@ def _is_supported(original: Callable[[], bool]) -> bool:
     return machine.card.is_ampere_or_later
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, *args: object, **kwargs: Any) -> object:
     if isinstance(device_map := kwargs.get("device_map"), dict):
         kwargs["device_map"] = {name: _index(place) for name, place in device_map.items()}
     elif device_map is not None:
@@ -74,7 +75,7 @@ def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _index(device: Any) -> Any:
+def _index(device: torch.types.Device) -> object:
     device = translate(device)
     return device.index if getattr(device, "type", None) == NAME else device
 

@@ -1,8 +1,8 @@
 """Turns off the options that need Liger or vLLM. The plain path gives the same tensors."""
 
 from collections.abc import Callable
-from typing import Any
 
+from ..._base.foreign import Trainer, TrainingArguments
 from ..._base.notes import note
 from ..._base.ranks import local_rank
 from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
@@ -19,7 +19,7 @@ def stand_in_for_liger() -> None:
         )
 
 
-def _stand_in_for_vllm(args: Any) -> None:
+def _stand_in_for_vllm(args: TrainingArguments) -> None:
     note("vLLM's part is done by the model's own generate(), with no server", stand_in="vLLM")
     doubt("generate() is counted in vLLM's place, beside the share that vLLM takes when colocated")
     if machine.full_size and getattr(args, "vllm_mode", "") == "colocate":
@@ -30,7 +30,7 @@ def _stand_in_for_vllm(args: Any) -> None:
 _engines: list[Allocation] = []
 
 
-def _arguments(original: Callable[[Any], None], args: Any) -> None:
+def _arguments(original: Callable[[object], None], args: TrainingArguments) -> None:
     for option in ("use_liger_kernel", "use_liger_loss", "use_liger", "use_vllm"):
         if getattr(args, option, False):
             _stand_in_for_vllm(args) if option == "use_vllm" else stand_in_for_liger()
@@ -38,7 +38,9 @@ def _arguments(original: Callable[[Any], None], args: Any) -> None:
     original(args)
 
 
-def _construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(
+    original: Callable[..., None], trainer: Trainer, *args: object, **kwargs: object
+) -> None:
     for value in (*args, *kwargs.values()):  # the script may have set one since it made them
         if hasattr(value, "per_device_train_batch_size"):
             _arguments(lambda _: None, value)

@@ -1,10 +1,10 @@
 """Loads a model for bitsandbytes in floats, and then swaps in the stand-in's layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from ..._base.foreign import Method, PreTrainedModel
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from .._state import SimulatorError, doubt, machine
 from .device_maps import place_model
@@ -12,7 +12,7 @@ from .device_maps import place_model
 _METHOD = "bitsandbytes"
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(original: Method, *args: object, **kwargs: object) -> object:
     from transformers import BitsAndBytesConfig
 
     config = kwargs.pop("quantization_config", None)
@@ -40,7 +40,7 @@ def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def quantise(model: Any, config: Any) -> None:
+def quantise(model: PreTrainedModel, config: Any) -> None:
     from transformers.quantizers import AutoHfQuantizer
 
     from .packages.bitsandbytes import Linear4bit, Linear8bitLt
@@ -62,7 +62,7 @@ def quantise(model: Any, config: Any) -> None:
     model.config.quantization_config = config
 
 
-def place_as_loaded(model: Any, stored: dict[str, Any], device_map: object) -> Any:
+def place_as_loaded(model: nn.Module, stored: dict[str, object], device_map: object) -> Any:
     """For a model that was built from its config. `stored` is that config's quantisation."""
     from transformers import BitsAndBytesConfig
 

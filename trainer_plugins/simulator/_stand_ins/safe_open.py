@@ -1,5 +1,6 @@
 """Lets safetensors load onto the simulated device."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._disguise import translate
 class _SafeOpen:
     """Reads on the host and uploads: safetensors accepts only device names that it knows."""
 
-    def __init__(self, file: Any, device: Any) -> None:
+    def __init__(self, file: Any, device: object) -> None:
         self._file, self._device = file, device
 
     def __enter__(self) -> "_SafeOpen":
@@ -37,7 +38,7 @@ class _SafeOpen:
         return _SafeOpen(self._file.get_slice(name), self._device)
 
 
-def stand_in_for_safe_open(patches: Patches, module: Any) -> None:
+def stand_in_for_safe_open(patches: Patches, module: ModuleType) -> None:
     def safe_open(filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
         if device is None or str(device) == "cpu":
             return stock(filename, framework, "cpu", **kwargs)

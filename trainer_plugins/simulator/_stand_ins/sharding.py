@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..._base.foreign import Accelerator, Function, TrainingArguments
 from ..._base.frames import frames, owner_of
 from ..._base.notes import note
 from ..._base.ranks import own_ranks
@@ -25,7 +26,7 @@ _SETTINGS, _CONFIG = "TRAINER_PLUGINS_ZERO_SETTINGS", "TRAINER_PLUGINS_ZERO_CONF
 _counted: weakref.WeakKeyDictionary[Any, ZeroMemory] = weakref.WeakKeyDictionary()
 
 
-def stand_in_for_zero(config: dict[str, Any] | None = None) -> None:
+def stand_in_for_zero(config: dict[str, object] | None = None) -> None:
     note("DeepSpeed runs as DDP, with nothing really sharded or offloaded", stand_in="DeepSpeed")
     machine.patches.set(machine, "shards", True)
     machine.patches.set_environment(_SETTINGS, json.dumps(config or _zero_config(), default=str))
@@ -54,8 +55,12 @@ def _is_counting_zero() -> bool:
 
 
 def _prepare_model(
-    original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Function,
+    accelerator: Accelerator,
+    model: torch.nn.Module,
+    *args: object,
+    **kwargs: object,
+) -> object:
     if _is_counting_zero():
         accelerator.native_amp, accelerator.scaler = False, None
         if model not in _counted:
@@ -67,17 +72,17 @@ def _prepare_model(
     return original(accelerator, model, *args, **kwargs)
 
 
-def _trainers_arguments() -> list[Any]:
+def _trainers_arguments() -> list[object]:
     """A trainer that prepares a model accumulates by itself, and does not tell accelerate."""
     return [getattr(owner_of(frame), "args", None) for frame in frames()]
 
 
-def _move_model(original: Callable[..., None], *args: Any) -> None:
+def _move_model(original: Callable[..., None], *args: object) -> None:
     if not _is_counting_zero():  # a trainer leaves that to DeepSpeed
         original(*args)
 
 
-def _can_run(fsdp_version: Any) -> bool:
+def _can_run(fsdp_version: object) -> bool:
     return bool(own_ranks()) and (str(fsdp_version) == "2" or bool(machine.full_size))
 
 
@@ -87,7 +92,7 @@ def _stand_in_for_fsdp() -> None:
     os.environ.pop("ACCELERATE_USE_FSDP", None)
 
 
-def _launch(original: Callable[[Any], None], args: Any) -> None:
+def _launch(original: Callable[[object], None], args: Any) -> None:
     options = {"stage": args.zero_stage or 2}
     for what in ("optimizer", "param"):
         options[f"offload_{what}"] = {"device": getattr(args, f"offload_{what}_device")}
@@ -107,7 +112,7 @@ def _follow_the_launcher() -> None:
         _stand_in_for_fsdp()
 
 
-def _arguments(original: Callable[[Any], None], args: Any) -> None:
+def _arguments(original: Callable[[object], None], args: TrainingArguments) -> None:
     _follow_the_launcher()
     config, args.deepspeed = args.deepspeed, None
     written = args.per_device_train_batch_size, args.gradient_accumulation_steps  # before --shrink
@@ -124,12 +129,12 @@ def _arguments(original: Callable[[Any], None], args: Any) -> None:
         _compare(os.environ[_CONFIG], args, *written)
 
 
-def _drop_fsdp(args: Any) -> None:
+def _drop_fsdp(args: TrainingArguments) -> None:
     args.fsdp, args.fsdp_plugin_args = type(args).fsdp or [], None
     _stand_in_for_fsdp()
 
 
-def _compare(config: Any, args: Any, batch_size: int, accumulation: int) -> None:
+def _compare(config: object, args: TrainingArguments, batch_size: int, accumulation: int) -> None:
     """Trainer refuses a config whose values are neither "auto" nor its own."""
     stand_in_for_zero(config := read_config(config))
     total, share = _value(config, "train_batch_size"), batch_size * accumulation * args.world_size
@@ -157,7 +162,7 @@ def _compare(config: Any, args: Any, batch_size: int, accumulation: int) -> None
         refusal(message, "deepspeed", kind=Kind.SETUP, fix='set those values to "auto"')
 
 
-def _value(config: Any, path: str) -> Any:
+def _value(config: object, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
@@ -176,7 +181,7 @@ def _construct_accelerator(original: Callable[..., None], *args: Any, **kwargs: 
     original(*args, **kwargs)
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, *args: object, **kwargs: object) -> object:
     if (
         str(_value(_zero_config(), "zero_optimization.stage")) == "3"
         and kwargs.get("device_map") is not None

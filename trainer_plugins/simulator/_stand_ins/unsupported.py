@@ -6,9 +6,9 @@ import re
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from ..._base.accelerators import VENDOR_PACKAGES
+from ..._base.foreign import Function, TrainingArguments
 from ..._base.frames import package_of
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 from .._state import NAME, SimulatorError
@@ -90,7 +90,7 @@ def is_a_gap(error: BaseException) -> bool:
     return isinstance(error, bugs) and not is_a_call
 
 
-def _arguments(original: Callable[..., None], args: Any) -> None:
+def _arguments(original: Callable[..., None], args: TrainingArguments) -> None:
     for name, is_used in {
         "DeepSpeed": args.deepspeed,
         "vLLM": getattr(args, "use_vllm", False),
@@ -102,7 +102,7 @@ def _arguments(original: Callable[..., None], args: Any) -> None:
     original(args)
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, *args: object, **kwargs: object) -> object:
     is_quantised = kwargs.get("load_in_4bit") or kwargs.get("load_in_8bit")
     if is_quantised or type(kwargs.get("quantization_config")).__name__ == "BitsAndBytesConfig":
         raise _cannot_simulate("bitsandbytes")

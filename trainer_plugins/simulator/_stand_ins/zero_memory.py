@@ -80,7 +80,7 @@ class ZeroMemory:
         self._hold("buckets", size, Use.COMMUNICATION)
         self._hold("gradients", self._own_part * self._width, Use.GRADIENTS)
 
-    def _before_forward(self, model: nn.Module, args: Any) -> None:
+    def _before_forward(self, model: nn.Module, args: object) -> None:
         """The last layers stay gathered, up to a limit, since backward needs them first."""
         kept = min(map(self._option, ("stage3_max_live_parameters", "stage3_max_reuse_distance")))
         count = kept + self._option("stage3_prefetch_bucket_size") + max(self._sizes)
@@ -88,7 +88,7 @@ class ZeroMemory:
         if not self._largest:  # a reference model, which has no backward
             del self._held["gathered"]
 
-    def _at_a_gradient(self, parameter: Any) -> None:
+    def _at_a_gradient(self, parameter: object) -> None:
         if "whole gradient" not in self._held:
             self._hold_gradients()
             self._hold("whole gradient", self._largest * self._width, Use.GRADIENTS)
@@ -98,7 +98,7 @@ class ZeroMemory:
         for name in ("whole gradient", "gathered" if self._stage == 3 else "buckets"):
             self._held.pop(name, None)
 
-    def _at_a_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _at_a_step(self, optimizer: object, args: object, kwargs: object) -> None:
         """A flat copy of the gradients is made, and cast to float32."""
         group = (
             min(self._own_part, self._option("sub_group_size"))

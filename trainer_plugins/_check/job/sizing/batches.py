@@ -5,11 +5,11 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from torch.utils.data import BatchSampler, IterableDataset
 
+from ...._base.foreign import Dataset
 from ...._base.stand_ins import StandIn
 from ...._base.upstream import LOADER_DATASET, LOADER_SAMPLER, NEXT_INDICES
 
@@ -21,8 +21,8 @@ class LongestRows:
 
     def __init__(self, on_batch: Callable[[int], None]) -> None:
         self._on_batch, self._limits = on_batch, dict[str, None]()
-        self._longest: dict[int, tuple[Any, list[int]]] = {}  # by id, with the dataset
-        self._turns: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._longest: dict[int, tuple[Dataset, list[int]]] = {}  # by id, with the dataset
+        self._turns: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKeyDictionary()
 
     @property
     def summary(self) -> str:
@@ -34,7 +34,7 @@ class LongestRows:
     def stand_ins(self) -> list[StandIn]:
         return [StandIn(NEXT_INDICES, self._next_indices)]
 
-    def _next_indices(self, original: Callable[[Any], Any], iterator: Any) -> Any:
+    def _next_indices(self, original: Callable[[object], object], iterator: object) -> object:
         indices, dataset = original(iterator), getattr(iterator, LOADER_DATASET)
         if not isinstance(indices, list):
             self._limits["the dataset makes its own batches"] = None
@@ -55,7 +55,7 @@ class LongestRows:
             return [*longest[:count], *indices[min(count, len(longest)) :]]
         return indices
 
-    def _longest_in(self, dataset: Any, count: int) -> list[int]:
+    def _longest_in(self, dataset: Dataset, count: int) -> list[int]:
         """Empty if all rows are as long."""
         if id(dataset) not in self._longest:
             sizes = _sizes_in_arrow(dataset) or self._sizes_of_rows(dataset)
@@ -64,7 +64,7 @@ class LongestRows:
             self._longest[id(dataset)] = dataset, rows if is_ragged else []
         return self._longest[id(dataset)][1]
 
-    def _sizes_of_rows(self, dataset: Any) -> list[int]:
+    def _sizes_of_rows(self, dataset: Dataset) -> list[int]:
         sizes, deadline = [], time.monotonic() + _SECONDS
         for index in range(len(dataset)):
             sizes.append(_size(dataset[index]))
@@ -74,7 +74,7 @@ class LongestRows:
         return sizes
 
 
-def _sizes_in_arrow(dataset: Any) -> list[int] | None:
+def _sizes_in_arrow(dataset: Dataset) -> list[int] | None:
     """The tokens in each row of a tokenised `datasets.Dataset`, without a Python loop."""
     if not hasattr(dataset, "with_format") or dataset.format["type"] == "custom":
         return None
@@ -92,7 +92,7 @@ def _sizes_in_arrow(dataset: Any) -> list[int] | None:
     return sizes
 
 
-def _size(row: Any) -> int:
+def _size(row: object) -> int:
     """Elements, counting a word-sized piece of text as one."""
     if isinstance(row, str):
         return len(row) // 4

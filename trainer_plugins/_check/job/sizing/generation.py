@@ -2,11 +2,11 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ...._base.foreign import Function, Method
 from ...._base.stand_ins import StandIn
 from ....simulator._interface import Allocation, Tracker, Use
 
@@ -36,7 +36,7 @@ class Generation(threading.local):
             StandIn(f"{module}.stopping_criteria:StoppingCriteriaList.__call__", self._is_done),
         ]
 
-    def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, original: Method, *args: object, **kwargs: object) -> object:
         lengths, progress = set(self._tracker.lengths), _Progress()
         self._progress = progress
         try:
@@ -54,7 +54,9 @@ class Generation(threading.local):
         self._tracker.lengths = lengths | {ids.shape[-1]}  # and not its single tokens
         return output
 
-    def _is_done(self, original: Any, criteria: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def _is_done(
+        self, original: Function, criteria: Any, ids: torch.Tensor, *args: object, **kwargs: object
+    ) -> object:
         if (progress := self._progress) is None or criteria.max_length is None:
             return original(criteria, ids, *args, **kwargs)
         tracker, remaining = self._tracker, criteria.max_length - ids.shape[-1]

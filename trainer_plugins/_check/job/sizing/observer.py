@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -61,7 +60,7 @@ class Observer:
             yield start, end, stage
             start = end
 
-    def _before_forward(self, module: nn.Module, args: Any) -> None:
+    def _before_forward(self, module: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         if module not in self._seen:
             self._meet(module)
         if not self.stage.batch_size and args and getattr(args[0], "ndim", 0) > 1:
@@ -87,7 +86,7 @@ class Observer:
         self._layers.update(layers)
         self.layer_count = max(self.layer_count, len(layers))
 
-    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
         if module in self._layers and torch.is_grad_enabled():
             with without_modes():
                 outputs = [allocation_on_device(tensor) for tensor in tensors_in(output)]
@@ -96,13 +95,13 @@ class Observer:
                 kept = {made.number for made in outputs if made and made.gpu is gpu}
                 self.recomputable[index] |= gpu.held(start) - kept
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._tracker.label(parameters, Use.WEIGHTS)
         self._tracker.label((parameter.grad for parameter in parameters), Use.GRADIENTS)
         self._tracker.default_use = Use.OPTIMIZER_STATE
 
-    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         self._tracker.default_use = Use.ACTIVATIONS
 
 

@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Callable
-from typing import Any
 
+from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...._base.cards import GIB
+from ...._base.foreign import Function
 from ...._base.frames import frames, owner_of
 from ...._base.notes import note
 from ...._base.patching import Patches
@@ -40,12 +40,12 @@ class FullSizeRun:
         own = [StandIn(FROM_PRETRAINED, self._load)]
         return [*own, *(stand_in for part in parts for stand_in in part.stand_ins())]
 
-    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _load(self, original: Function, *args: object, **kwargs: object) -> object:
         with Patches() as patches:
             patches.set(self, "_is_loading", True)
             return from_config_alone(None, *args, **kwargs)
 
-    def _count(self, module: Any, name: str, parameter: Any) -> None:
+    def _count(self, module: object, name: str, parameter: Parameter) -> None:
         callers = itertools.islice(frames(), 8)  # not FSDP, which registers them again
         if any(f.f_code.co_name == "__init__" and owner_of(f) is module for f in callers):
             self._parameters[self._is_loading] += parameter.numel()

@@ -1,10 +1,10 @@
 """Keeps the shrunk run of `--gpu` small. The full-size run has had the real batches."""
 
-from collections.abc import Callable, MutableMapping
-from typing import Any
+from collections.abc import MutableMapping
 
 from torch import Tensor
 
+from ...._base.foreign import Method
 from ...._base.notes import note
 from ...._base.stand_ins import StandIn
 from ...._base.upstream import LOADER_NEXT
@@ -16,7 +16,7 @@ _TOKEN_COLUMNS = {"input_ids", "attention_mask", "labels", "position_ids", "toke
 _MOST_TOKENS = 2**12  # in a batch that runs with values
 
 
-def _next_batch(original: Callable[[Any], Any], iterator: Any) -> Any:
+def _next_batch(original: Method, iterator: object) -> object:
     batch = original(iterator)
     is_mapping = isinstance(batch, MutableMapping)
     ids = batch.get("input_ids") if is_mapping else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...._base.foreign import EvalPrediction, Method, Trainer, TrainingArguments
 from ...._base.stand_ins import StandIn
 from ...._cut.evaluation import FirstBatches, is_too_large, on_repeated_rows
 from ...._torch_compat import tensors_in
@@ -13,7 +14,6 @@ from ....simulator._interface import Allocation, Tracker, Use, doubt
 from ..coverage import cap
 from .observer import Observer, Stage
 
-Method = Callable[..., Any]
 _BATCHES = 2  # from the second on, each batch runs beside what the one before has left in memory
 
 
@@ -39,7 +39,9 @@ class Trainers:
             StandIn(f"{container}.to_cpu_and_numpy", self._unload, is_optional=True),
         ]
 
-    def _in_stage(self, name: str, option: str, trainer: Any, call: Callable[[], Any]) -> Any:
+    def _in_stage(
+        self, name: str, option: str, trainer: Trainer, call: Callable[[], object]
+    ) -> Any:
         outer, was_running = self._observer.stage, self.is_running
         self._observer.begin(Stage(name, option, getattr(trainer.args, option)))
         self.is_running = True
@@ -49,7 +51,7 @@ class Trainers:
             self._observer.begin(outer)
             self.is_running = was_running
 
-    def _train(self, original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, original: Method, trainer: Trainer, *args: object, **kwargs: object) -> object:
         self.finds_its_batch_size |= trainer.args.auto_find_batch_size
         # Later micro-batches of a step hold no more than the second.
         if trainer.args.gradient_accumulation_steps > _BATCHES:
@@ -58,8 +60,8 @@ class Trainers:
         return self._in_stage("training", "per_device_train_batch_size", trainer, call)
 
     def _evaluate(
-        self, original: Method, trainer: Any, loader: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, original: Method, trainer: Trainer, loader: Any, *args: object, **kwargs: object
+    ) -> object:
         dataset, settings = getattr(loader, "dataset", None), trainer.args
         rows = self._rows = len(dataset) if isinstance(dataset, Sized) else 0
         if not rows:
@@ -82,7 +84,7 @@ class Trainers:
         predictions, labels, *rest = output  # a script uses every row of what predict() returns
         return type(output)(_with_rows(predictions, rows), _with_rows(labels, rows), *rest)
 
-    def _gather(self, original: Method, container: Any, results: Any) -> None:
+    def _gather(self, original: Method, container: Any, results: object) -> None:
         tensors = [tensor for tensor in tensors_in(results) if not tensor.is_cpu]
         self._tracker.label(tensors, Use.PREDICTIONS)
         size = self._skipped * sum(tensor.nbytes for tensor in tensors)
@@ -101,7 +103,9 @@ class Trainers:
         original(container)
 
 
-def _metrics(compute: Method, rows: int, settings: Any, prediction: Any) -> Any:
+def _metrics(
+    compute: Method, rows: int, settings: TrainingArguments, prediction: EvalPrediction
+) -> Any:
     if any(is_too_large(part, rows) for part in prediction):
         parts = {n: _with_rows(v, 1) for n, v in vars(prediction).items() if n != "elements"}
         prediction = type(prediction)(**{n: v for n, v in parts.items() if v is not None})

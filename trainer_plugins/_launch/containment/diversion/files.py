@@ -10,15 +10,15 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
+from ...._base.foreign import Function, Method
 from ...._base.patching import Patches
 from .overlay import Overlay
 
-Function = Callable[..., Any]
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
 _EDITORS = ("chmod", "chown", "utime", "setxattr")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -47,7 +47,7 @@ def _resolved(overlay: Overlay, path: FilePath, dir_fd: int | None, *, follow: b
     return overlay.resolve(text, follow=follow)
 
 
-def locate(overlay: Overlay, path: Any, mode: str, dir_fd: int | None = None) -> Any:
+def locate(overlay: Overlay, path: object, mode: str, dir_fd: int | None = None) -> Any:
     """What to open in the place of `path`. `mode` is as for open(), or "l" for a link itself."""
     if not is_path(path) or os.fsdecode(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
         return path
@@ -63,18 +63,18 @@ def locate(overlay: Overlay, path: Any, mode: str, dir_fd: int | None = None) ->
 class _Diverted:
     """Like the builtin that it replaces, it does not bind as a method, and pickles by name."""
 
-    def __init__(self, path: str, original: Function, around: Function) -> None:
+    def __init__(self, path: str, original: Method, around: Function) -> None:
         functools.update_wrapper(self, original)
         self._path, self._original, self._around = path, original, around
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if getattr(_local, "is_inside", False):
             return self._original(*args, **kwargs)
         if not args:  # the paths were given by keyword
             args = tuple(kwargs.pop(n) for n in ("file", "path", "src", "dst") if n in kwargs)
         return self._around(self._original, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return pkgutil.resolve_name, (self._path,)
 
 
@@ -104,7 +104,7 @@ class _Entry(os.PathLike[str]):
 
 
 class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
-    def __init__(self, folder: Any, names: list[str]) -> None:
+    def __init__(self, folder: object, names: list[str]) -> None:
         self._entries = (_Entry(folder, name) for name in names)
 
     def __next__(self) -> _Entry:
@@ -122,7 +122,9 @@ class _Files:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
 
-    def access(self, how: str, original: Function, path: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def access(
+        self, how: str, original: Method, path: str, /, *args: object, **kwargs: Any
+    ) -> object:
         how += "" if kwargs.get("follow_symlinks", True) else "l"
         found = locate(self._overlay, path, how, kwargs.get("dir_fd"))
         try:
@@ -131,18 +133,18 @@ class _Files:
             error.filename = os.fspath(path) if found is not path else error.filename
             raise
 
-    def edit(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def edit(self, original: Method, path: str, *args: object, **kwargs: object) -> object:
         return None if os.path.isdir(path) else self.access("+", original, path, *args, **kwargs)
 
     def open(
-        self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any
-    ) -> Any:
+        self, original: Method, file: str, mode: str = "r", *args: object, **kwargs: object
+    ) -> object:
         how = "r" if kwargs.get("opener") else mode  # an opener comes back through os.open
         return self.access(how, original, file, mode, *args, **kwargs)
 
     def open_descriptor(
-        self, original: Function, path: Any, flags: int, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, original: Method, path: str, flags: int, *args: object, **kwargs: object
+    ) -> object:
         if flags & WRITING and flags & os.O_DIRECTORY:  # O_TMPFILE, which makes a nameless file
             return original(self._overlay.copies, flags, *args, **kwargs)
         how = "x" if flags & os.O_EXCL else "w" if flags & os.O_TRUNC else "+"
@@ -156,16 +158,16 @@ class _Files:
     def getcwd(self, original: Callable[[], str]) -> str:
         return original().removeprefix(self._overlay.copies)
 
-    def listdir(self, original: Function, path: Any = ".") -> Any:
+    def listdir(self, original: Method, path: str = ".") -> object:
         names = self._changed_names(path)
         return self.access("r", original, path) if names is None else names
 
-    def scandir(self, original: Function, path: Any = ".") -> Any:
+    def scandir(self, original: Method, path: str = ".") -> object:
         names = self._changed_names(path)
         return self.access("r", original, path) if names is None else _Entries(path, names)
 
     def mkdir(
-        self, original: Function, path: Any, mode: int = 0o777, *, dir_fd: Any = None
+        self, original: Method, path: str, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> None:
         with stock_functions():
             if not is_path(path) or self._overlay.is_free(
@@ -174,7 +176,9 @@ class _Files:
                 return original(path, mode, dir_fd=dir_fd)
             self._overlay.make_folder(real, mode)
 
-    def remove(self, is_folder: bool, original: Function, path: Any, *, dir_fd: Any = None) -> None:
+    def remove(
+        self, is_folder: bool, original: Method, path: str, *, dir_fd: int | None = None
+    ) -> None:
         with stock_functions():
             if not is_path(path) or self._overlay.is_free(
                 real := _resolved(self._overlay, path, dir_fd, follow=False)
@@ -183,7 +187,12 @@ class _Files:
             self._overlay.remove(real, is_folder=is_folder)
 
     def rmtree(
-        self, original: Function, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any
+        self,
+        original: Method,
+        path: str,
+        ignore_errors: bool = False,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         """shutil's own walks by descriptor, which shows no change."""
         if os.path.islink(path) or not os.path.isdir(path):  # it raises, or calls the handler
@@ -197,7 +206,7 @@ class _Files:
                     os.unlink(entry.path)
             os.rmdir(path)
 
-    def rename(self, original: Function, src: Any, dst: Any, **folders: Any) -> None:
+    def rename(self, original: Method, src: str, dst: str, **folders: int | None) -> None:
         with stock_functions():
             source = _resolved(self._overlay, src, folders.get("src_dir_fd"), follow=False)
             target = _resolved(self._overlay, dst, folders.get("dst_dir_fd"), follow=False)
@@ -205,16 +214,18 @@ class _Files:
                 return original(src, dst, **folders)
             self._overlay.move(source, target)
 
-    def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
+    def link(self, original: Method, src: str, dst: str, **options: object) -> None:
         """A copy, since a write through a new hard link would change the old file."""
         if os.path.lexists(dst):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
         shutil.copy2(src, dst)
 
-    def symlink(self, original: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    def symlink(self, original: Method, src: str, dst: str, *args: Any, **kwargs: Any) -> None:
         original(src, locate(self._overlay, dst, "xl", kwargs.pop("dir_fd", None)), *args, **kwargs)
 
-    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
         """Finds the modules that the job has written, such as a model's code from the Hub."""
         with stock_functions():
             for entry in (e for e in path or sys.path if isinstance(e, str)):

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ...._base.foreign import Function
 from ...._base.patching import Patches
 from .files import is_path, locate
 from .overlay import Overlay
@@ -66,7 +67,7 @@ def _divert(
     overlay: Overlay,
     position: int,
     mode: str,
-    original: Callable[..., Any],
+    original: Function,
     /,
     *args: Any,
     **kwargs: Any,

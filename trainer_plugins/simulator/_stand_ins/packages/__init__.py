@@ -11,8 +11,8 @@ import importlib.util
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
+from ...._base.foreign import Function
 from ...._base.frames import STOCK, frames, package_of
 from ...._base.patching import Patches
 from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
@@ -34,7 +34,7 @@ def stand_in_for_packages(patches: Patches) -> None:
     patches.wrap(importlib.metadata, "version", _version)
 
 
-def _find_spec(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+def _find_spec(original: Function, name: str, *args: object, **kwargs: object) -> object:
     if name in _HIDDEN:
         callers = (package_of(frame.f_code.co_filename) for frame in frames())
         if next(caller for caller in callers if caller != "trainer_plugins") in STOCK:
@@ -48,7 +48,7 @@ def _version(original: Callable[[str], str], distribution_name: str) -> str:
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, submodule = name.partition(".")
         if package not in _PACKAGES or (submodule and submodule not in _PACKAGES[package][1]):
             return None
@@ -64,7 +64,7 @@ class _Finder:
         )
 
 
-def _look_up(module: str, name: str) -> Any:
+def _look_up(module: str, name: str) -> object:
     package, _, submodule = f"{module}.{name}".partition(".")
     if submodule in _PACKAGES[package][1]:
         return importlib.import_module(f"{module}.{name}")

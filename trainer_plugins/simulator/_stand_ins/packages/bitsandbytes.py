@@ -28,12 +28,12 @@ class _Quantised(nn.Parameter):
     quant_state: Any = None
     _bytes: torch.dtype
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False, **options: Any) -> "_Quantised":
+    def __new__(cls, data: Tensor, requires_grad: bool = False, **options: object) -> "_Quantised":
         weights: Any = super().__new__(cls, data.data, requires_grad=False)
         vars(weights).update(options)
         return weights
 
-    def __deepcopy__(self, memo: Any) -> "_Quantised":
+    def __deepcopy__(self, memo: object) -> "_Quantised":
         return type(self)(self.data.clone(), **vars(self))
 
     @property
@@ -61,7 +61,7 @@ class _Quantised(nn.Parameter):
             self.quantise()
         return self
 
-    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def cuda(self, device: Any = None, *args: object, **kwargs: object) -> Any:
         return self.to("cuda" if device is None else device)
 
 
@@ -85,7 +85,7 @@ def _blank_on(device: torch.device, size: int) -> Any:
     )
 
 
-def dequantize_4bit(data: Tensor, quant_state: Any, **options: Any) -> Tensor:
+def dequantize_4bit(data: Tensor, quant_state: types.SimpleNamespace, **options: object) -> Tensor:
     if machine.full_size:
         values = data.new_zeros(quant_state.shape, dtype=quant_state.dtype)
         machine.full_size.label([values], Use.WEIGHTS)
@@ -129,7 +129,7 @@ class _Linear(nn.Linear):
         input_features: int,
         output_features: int,
         bias: bool = True,
-        *args: Any,
+        *args: object,
         **options: Any,
     ) -> None:
         super().__init__(input_features, output_features, bias, device=options.get("device"))
@@ -163,7 +163,7 @@ Embedding = StableEmbedding = nn.Embedding
 
 class _Optimizer(torch.optim.AdamW):
     def __init__(
-        self, params: Any, lr: float = 1e-3, *args: Any, weight_decay: float = 0, **options: Any
+        self, params: Any, lr: float = 1e-3, *args: object, weight_decay: float = 0, **options: Any
     ) -> None:
         _say()
         super().__init__(params, lr, weight_decay=weight_decay)
@@ -210,7 +210,7 @@ class GlobalOptimManager:
         if name == "weight" and config.get("optim_bits") == 32:
             self._wide.add(module)
 
-    def override_config(self, *args: Any, **kwargs: Any) -> None:
+    def override_config(self, *args: object, **kwargs: object) -> None:
         """Chooses the precision of a parameter's state, which here changes no value."""
 
     register_parameters = override_config

@@ -14,7 +14,7 @@ from ..._state import machine
 from ..sharding import count_as_zero, read_config, stand_in_for_zero
 
 
-def init_distributed(*args: Any, **kwargs: Any) -> None:
+def init_distributed(*args: object, **kwargs: object) -> None:
     torch.cuda.set_device(local_rank() or 0)
     if not is_distributed():
         alone = (
@@ -31,7 +31,7 @@ def add_config_arguments(parser: Any) -> Any:
     return parser
 
 
-def Init(*args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
+def Init(*args: object, **kwargs: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
 
@@ -61,7 +61,7 @@ class DeepSpeedEngine(nn.parallel.DistributedDataParallel):
         default = max(share // self.gradient_accumulation_steps(), 1)
         return int(self._settings.get("train_micro_batch_size_per_gpu", default))
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> torch.Tensor:
+    def backward(self, loss: torch.Tensor, **options: object) -> torch.Tensor:
         (loss / self.gradient_accumulation_steps()).backward()
         return loss
 
@@ -74,7 +74,7 @@ class DeepSpeedEngine(nn.parallel.DistributedDataParallel):
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step()
 
-    def save_checkpoint(self, save_dir: str, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, save_dir: str, *args: object, **kwargs: object) -> None:
         dist.barrier()  # as in DeepSpeed, every rank must call it
 
 

@@ -36,10 +36,10 @@ def _attend(
     k: Tensor,
     v: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: Any = None,
+    softmax_scale: float | None = None,
     causal: bool = False,
-    *args: Any,
-    **options: Any,
+    *args: object,
+    **options: object,
 ) -> Any:
     q, k, v = (tensor.transpose(-2, -3) for tensor in (q, k, v))
     output = torch.nn.functional.scaled_dot_product_attention(
@@ -48,7 +48,7 @@ def _attend(
     return output.transpose(-2, -3).contiguous()
 
 
-def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
+def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> object:
     _check("flash_attn_func", {"q": q, "k": k, "v": v}, {})
     return _attend(q, k, v, *args, **options)
 
@@ -61,7 +61,7 @@ def flash_attn_varlen_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    *args: Any,
+    *args: object,
     **options: Any,
 ) -> Tensor:
     bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
@@ -73,16 +73,16 @@ def flash_attn_varlen_func(
     return torch.cat([_attend(*sample, *args, **options) for sample in zip(*parts, strict=True)])
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Any:
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: object, **options: Any) -> object:
     return flash_attn_func(*qkv.unbind(2), *args, **options)
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Any:
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: object, **options: Any) -> object:
     return flash_attn_func(q, *kv.unbind(2), *args, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: object, **options: object
 ) -> Tensor:
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(
@@ -99,7 +99,7 @@ def index_first_axis(values: Tensor, indices: Tensor) -> Tensor:
     return values.index_select(0, indices)
 
 
-def unpad_input(hidden_states: Tensor, attention_mask: Tensor) -> tuple[Any, ...]:
+def unpad_input(hidden_states: Tensor, attention_mask: Tensor) -> tuple[object, ...]:
     lengths = attention_mask.sum(-1, dtype=torch.int32)
     indices = attention_mask.flatten().nonzero().flatten()
     bounds = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
