@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import pkgutil
 import shutil
@@ -19,6 +20,7 @@ from ...._base.foreign import Function, Method
 from ...._base.patching import Patches
 from .overlay import Overlay
 
+_WRITES = frozenset("wax+")  # in a mode of open()
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
 _EDITORS = ("chmod", "chown", "utime", "setxattr")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -37,7 +39,7 @@ def stock_functions() -> Iterator[None]:
 
 
 def is_path(value: object) -> TypeGuard[FilePath]:
-    return isinstance(value, str | bytes | os.PathLike) and bool(os.fspath(value))
+    return isinstance(value, (str, bytes, os.PathLike)) and bool(os.fspath(value))
 
 
 def _resolved(overlay: Overlay, path: FilePath, dir_fd: int | None, *, follow: bool) -> str:
@@ -49,14 +51,17 @@ def _resolved(overlay: Overlay, path: FilePath, dir_fd: int | None, *, follow: b
 
 def locate(overlay: Overlay, path: object, mode: str, dir_fd: int | None = None) -> Any:
     """What to open in the place of `path`. `mode` is as for open(), or "l" for a link itself."""
-    if not is_path(path) or os.fsdecode(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+    text, is_writing = os.fsdecode(path) if is_path(path) else "", not _WRITES.isdisjoint(mode)
+    if not text or text.startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return path
+    if not is_writing and (text in overlay.above_installation or overlay.is_installed(text)):
         return path
     with stock_functions():
-        real = _resolved(overlay, path, dir_fd, follow="l" not in mode)
+        real = _resolved(overlay, text, dir_fd, follow="l" not in mode)
         found = overlay.to_read(real)
-        if set(mode) & set("wax+") and not ("x" in mode and os.path.lexists(found)):
+        if is_writing and not ("x" in mode and os.path.lexists(found)):
             found = overlay.to_write(real, keeps_content="w" not in mode)
-        is_as_given = dir_fd is None and found == os.path.realpath(os.fsdecode(path))
+        is_as_given = dir_fd is None and found == os.path.realpath(text)
     return path if is_as_given else found
 
 
@@ -152,8 +157,9 @@ class _Files:
 
     def _changed_names(self, path: object) -> list[str] | None:
         with stock_functions():
-            overlay = self._overlay
-            return overlay.names_in(overlay.resolve(os.fsdecode(path))) if is_path(path) else None
+            if not is_path(path) or self._overlay.is_installed(os.fsdecode(path)):
+                return None
+            return self._overlay.names_in(self._overlay.resolve(os.fsdecode(path)))
 
     def getcwd(self, original: Callable[[], str]) -> str:
         return original().removeprefix(self._overlay.copies)
@@ -228,7 +234,8 @@ class _Files:
     ) -> ModuleSpec | None:
         """Finds the modules that the job has written, such as a model's code from the Hub."""
         with stock_functions():
-            for entry in (e for e in path or sys.path if isinstance(e, str)):
+            entries = (entry for entry in path or sys.path if isinstance(entry, str))
+            for entry in itertools.filterfalse(self._overlay.is_installed, entries):
                 folder = self._overlay.copies + os.path.realpath(entry)
                 spec = PathFinder.find_spec(name, [folder]) if os.path.isdir(folder) else None
                 real = os.path.join(entry, name.rpartition(".")[2])

@@ -17,9 +17,8 @@ _SECOND, _FOLDER = "the next argument", "a folder to write in"
 _KEYWORDS = "f filename path where source sink dest database output_file folder".split()  # noqa: SIM905
 # Each function, the position of its path, and its mode as for open().
 _FUNCTIONS = {
-    "importlib.machinery:SourceFileLoader.get_data": (1, "r"),
     "importlib.machinery:SourceFileLoader.path_stats": (1, "r"),
-    "io:open_code": (0, "r"),
+    "_io:open_code": (0, "r"),
     "torch:_C.PyTorchFileWriter.__init__": (1, "w"),
     "torch:_C.PyTorchFileReader.__init__": (1, "r"),
     "torch.serialization:save": (1, "w"),

@@ -7,7 +7,9 @@ import contextlib
 import errno
 import hashlib
 import os
+import posix
 import shutil
+import sysconfig
 from os.path import dirname, isdir, islink, join, lexists
 from pathlib import Path
 
@@ -27,6 +29,22 @@ class Overlay:
     def __init__(self, folder: RunFolder) -> None:
         self._workspace = f"{folder.path.parent}/"
         self.copies, self._deleted = str(folder.files), str(folder.deleted)
+        roots = map(sysconfig.get_path, ("platlib", "purelib", "stdlib"))
+        self._installation = {root: self.copies + os.path.realpath(root) for root in roots}
+        # Nobody replaces these folders, and each realpath() of a module's file passes them.
+        self.above_installation = {
+            str(p) for root in self._installation for p in Path(root).parents
+        }
+
+    def is_installed(self, path: str) -> bool:
+        """Whether it is in Python's installation, and the job has changed nothing there.
+
+        Imports read thousands of such files, and resolving each would double a check's time.
+        """
+        for root, copy in self._installation.items():
+            if path.startswith(root):
+                return ".." not in path and not posix.access(copy, os.F_OK)  # not diverted
+        return False
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
         """As os.path.realpath, in the files that the job sees. A copy's path gives the file's."""
