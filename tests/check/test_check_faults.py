@@ -12,9 +12,9 @@ PROLOGUE = """\
 import contextlib, torch, torch.nn.functional as F
 x, ids = torch.rand(2, 4).cuda(), torch.tensor([1, 7]).cuda()
 half = torch.nn.Linear(4, 1).cuda().half()
-def unscale():
-    scaler, optimizer = torch.amp.GradScaler(), torch.optim.SGD(half.parameters())
-    scaler.scale(half(x.half()).sum()).backward()
+def unscale(dtype=torch.float16):
+    scaler, optimizer = torch.amp.GradScaler(), torch.optim.SGD(half.to(dtype).parameters())
+    scaler.scale(half(x.to(dtype)).sum()).backward()
     return scaler, optimizer
 def under(context, function):
     with context: function()
@@ -26,6 +26,7 @@ FAULTS = [
     ("half(x)", "dtype", "autocast"),
     ("under(torch.autocast('cuda'), lambda: F.binary_cross_entropy(x, x))", "dtype", "with_logits"),
     ("(lambda scaler, optimizer: scaler.step(optimizer))(*unscale())", "dtype", "float32"),
+    ("(lambda s, optimizer: s.step(optimizer))(*unscale(torch.bfloat16))", "dtype", "Use bf16"),
     ("x.half().masked_fill(x > 0, -1e9)", "dtype", "finfo"),
     ("x.bfloat16().cpu().numpy()", "dtype", ".float()"),
     ("F.embedding(ids, x)", "index", "index 7 is outside 0 to 1"),
@@ -174,3 +175,41 @@ def test_a_fault_under_a_framework_that_prints_the_error_and_exits(check, tmp_pa
         """
     )
     assert (done.returncode, kit.lines(findings)) == (1, [4]), done.stderr
+
+
+@slow
+def test_under_fsdp_a_model_built_on_meta_trains_and_a_skipped_module_is_named(check):
+    done, findings = check(
+        """
+        import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        with torch.device("meta"):
+            layers = [fully_shard(torch.nn.Linear(4, width)) for width in (4, 8)]
+        for layer in layers:
+            layer.to_empty(device="cuda").reset_parameters()
+            layer(torch.ones(4).cuda()).sum().backward()
+        layers[rank](torch.ones(4).cuda())
+        """,
+        "--ranks=2",
+    )
+    assert [(f["kind"], f["line"]) for f in findings] == [("hang", 10)], done.stderr
+    assert "must run the same modules" in findings[0]["fix"]
+
+
+@slow
+def test_a_sharded_save_on_one_rank_is_a_hang(check):
+    done, findings = check(
+        """
+        import accelerate, torch
+        plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=1)
+        accelerator = accelerate.Accelerator(fsdp_plugin=plugin)
+        accelerator.prepare(torch.nn.Linear(2, 2))
+        accelerator.save_state("a"), accelerator.wait_for_everyone(), accelerator.load_state("a")
+        if accelerator.is_main_process: accelerator.save_state("one")
+        accelerator.wait_for_everyone()
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, sorted(kit.lines(findings))) == (1, [6, 7]), done.stderr

@@ -236,3 +236,22 @@ def test_shrink_keeps_device_map(check, large):
     source = LOAD + '        kit.trainer(None, model=load(device_map="auto")).train()'
     done, (finding,) = check(source, "--shrink", "--ranks=2")
     assert (done.returncode, finding["kind"], "device_map" in finding["fix"]) == (1, "setup", True)
+
+
+@slow
+def test_on_two_ranks_qlora_needs_no_device_map_and_activations_may_be_offloaded(check, tmp_path):
+    kit.save_checkpoint(tmp_path / "large")
+    done, findings = check(
+        LOAD
+        + """
+        model = load(quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True))
+        trainer = kit.trainer(None, model=peft.get_peft_model(model, peft.LoraConfig()))
+        park = lambda x: torch.empty_like(x, device="cpu", pin_memory=True).copy_(x)
+        x = torch.ones(2, device=trainer.args.device, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(park, lambda host: host.to(x.device)):
+            x.square().sum().backward()
+        trainer.train()
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr

@@ -67,21 +67,34 @@ def checked(tmp_path, *arguments):
         *((text, "a100-80gb") for text in ("A100-80GB", "a100 80gb", "NVIDIA A100-SXM4-80GB")),
         *((text, "rtx-4090") for text in ("4090", "RTX 4090", "rtx_4090")),
         *((text, "h100") for text in ("H100", "h100-80gb")),
-        (" Tesla T4", "t4"),
+        *((text, "t4") for text in (" Tesla T4", "T4 16GB", "T4 (16 GB)")),
+        *((text, "a100-80gb") for text in ("A100-80G", "NVIDIA A100 80GB PCIe", "a100_80gb")),
+        *((card.name, key) for key, card in CARDS.items()),
+        ("A10G", "a10g"),
     ],
 )
 def test_a_card_is_found_as_people_type_it(text, key):
     assert find_card(text) == CARDS[key]
 
 
-@pytest.mark.parametrize("text", ["24GiB", "24 gb", "24G", "24576MiB", "24.0GiB"])
+@pytest.mark.parametrize("text", ["24GiB", "24 gib", "24576MiB", "24.0GiB"])
 def test_a_size_is_in_gib(text):
     assert find_card(text).memory == 24 * GIB
 
 
+def test_a_size_in_gb_grants_no_more_than_such_a_card_has():
+    assert find_card("24GB").memory == find_card("24 g").memory == CARDS["l4"].memory
+    assert find_card("12GB").memory == 12 * 10**9
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("a100", "a100-40gb or a100-80gb"), ("24", "such as 24GiB"), ("0GB", "under 1 GiB")],
+    [
+        ("a100", "a100-40gb or a100-80gb"),
+        ("24", "such as 24GiB"),
+        ("0GB", "under 1 GiB"),
+        ("t4 80gb", "neither"),
+    ],
 )
 def test_an_unclear_card_is_refused(text, said, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -133,7 +146,7 @@ def test_a_script_sees_its_card_and_its_own_memory(check):
         import torch
         gib, cuda = 2**30, torch.cuda
         assert (cuda.get_device_name(), cuda.get_device_capability()) == ("Tesla T4", (7, 5))
-        assert not (cuda.is_bf16_supported() or cuda.is_tf32_supported())
+        assert cuda.is_bf16_supported() and not cuda.is_bf16_supported(including_emulation=False)
         free, total = cuda.mem_get_info()
         assert 14 * gib < free < total == cuda.get_device_properties(0).total_memory < 15 * gib
         x = torch.ones(gib, device="cuda")
@@ -153,15 +166,12 @@ def test_a_script_sees_its_card_and_its_own_memory(check):
 
 
 @slow
-def test_a_t4_has_no_flash_attention_and_no_bfloat16(write, tmp_path):
+def test_a_t4_has_no_flash_attention_and_emulates_bfloat16(write, tmp_path):
     write('trainer(load(attn_implementation="flash_attention_2"), rows(8) * 8).train()')
     done, report = checked(tmp_path, "--gpu", "t4", "train.py")
-    flash, bfloat16 = report["findings"]
-    assert (done.returncode, "Ampere" in flash["problem"], "fp16" in bfloat16["fix"]) == (
-        1,
-        True,
-        True,
-    )
+    (flash,) = report["findings"]
+    assert (done.returncode, flash["kind"], "sdpa" in flash["fix"]) == (1, "setup", True)
+    assert "the Tesla T4 only emulates bfloat16, which is slow" in report["notes"]
 
 
 @slow

@@ -37,13 +37,15 @@ def judge(name, chosen):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=[*RECORDINGS, *KNOWN])
-    parser.add_argument("operators", nargs="*", help="judge only these")
+    parser.add_argument(
+        "operators", nargs="*", help="judge only these, or record only their kernels"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()
     if options.job in KNOWN:
         return judge(options.job, options.operators)
-    RECORDINGS[options.job]()
+    RECORDINGS[options.job](*filter(None, [options.operators]))
     return 0
 
 

@@ -27,7 +27,20 @@ OTHERS = (torch.int64, torch.int32, torch.uint8, torch.bool)
 ABOUT_DTYPES = re.compile("not implemented for|scalar type|dtype|Tensor is not supported|type \\(")
 
 
-def collect(path):
+def training_steps(device):
+    """Calls the private operators of AMP, clipping and the optimizers, which have no samples."""
+    fused = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
+    for kind, how in itertools.product(fused, ("fused", "foreach")):
+        model, scaler = torch.nn.Linear(2, 2, device=device), torch.amp.GradScaler(device.type)
+        optimizer = kind(model.parameters(), **{how: True})
+        scaler.scale(model(torch.ones(2, device=device)).sum()).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def collect(path, chosen):
     """Store the calls that reach the simulator, which cannot share a process with CUDA."""
     found = defaultdict(dict)
     _rules._recording = lambda: {"places": {}, "dtypes": {}}  # or the old table would hide calls
@@ -46,13 +59,18 @@ def collect(path):
 
     with simulate() as device, Patches() as patches:
         patches.wrap(kernels._Kernel, "__call__", store)
-        for _, info in operators():
+        training_steps(device)
+        for _, info in operators(chosen):
             for sample, function in itertools.product(
                 samples(info, 12), filter(None, spellings(info))
             ):
                 error_of(Call(function, *sample.arguments(lambda t: t.to(device))))
     torch.save(
-        {name: [tuple(c) for calls in by.values() for c in calls] for name, by in found.items()},
+        {
+            name: [tuple(c) for calls in by.values() for c in calls]
+            for name, by in found.items()
+            if name in chosen or not chosen
+        },
         path,
     )
 
@@ -100,7 +118,7 @@ def ask_about_places(calls):
 
 
 def with_other_dtypes(call):
-    """All values in each dtype, and each float operand in another precision than the rest."""
+    """All values in each dtype, and each float operand or list in another precision."""
     tensors = call.tensors()
     values = [s for s, t in tensors.items() if t.is_floating_point()] or list(tensors)[:1]
     for dtype in (*FLOATS, *OTHERS):
@@ -108,9 +126,8 @@ def with_other_dtypes(call):
     for one, (own, rest) in itertools.product(
         values[:5] * (len(values) > 1), itertools.permutations(FLOATS, 2)
     ):
-        yield call.replacing(
-            {slot: tensors[slot].to(own if slot == one else rest) for slot in values}
-        )
+        for odd in dict.fromkeys([(one,), tuple(s for s in values if s.key == one.key)]):
+            yield call.replacing({s: tensors[s].to(own if s in odd else rest) for s in values})
 
 
 def without_each_option(call):
@@ -176,12 +193,18 @@ def in_a_child(function, *args):
     return child.exitcode
 
 
-def record():
-    table = {"places": {}, "dtypes": {}}
+def record(chosen=()):
+    """With `chosen`, the other operators keep their rows."""
+    table = {
+        topic: {
+            n: row for n, row in _rules._recording()[topic].items() if chosen and n not in chosen
+        }
+        for topic in ("places", "dtypes")
+    }
     with tempfile.TemporaryDirectory() as folder:
         calls, answers = Path(folder, "calls"), Path(folder, "answers")
         answers.mkdir()
-        assert in_a_child(collect, calls) == 0
+        assert in_a_child(collect, calls, chosen) == 0
         while status := in_a_child(ask, calls, answers):
             assert status < 0  # with no kernel behind it, CUDA's host code may crash
         for path in sorted(answers.iterdir()):
@@ -191,7 +214,7 @@ def record():
                 table[topic] |= {path.name: found} if found else {}
     parts = (
         f'"{topic}": {{\n'
-        + ",\n".join(f'"{n}": {json.dumps(v, sort_keys=True)}' for n, v in rows.items())
+        + ",\n".join(f'"{n}": {json.dumps(v, sort_keys=True)}' for n, v in sorted(rows.items()))
         + "\n}"
         for topic, rows in table.items()
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._base.options import DevicePlacementConfig
 from .._base.yaml_files import ConfigError
-from . import child, trl_scripts
+from . import child, slurm, trl_scripts
 from .folder import RunFolder
 from .notebook import Notebook
 from .processes import on_ranks
@@ -39,6 +39,11 @@ class CommandLine:
             )
         if path.suffix == ".ipynb" and path.is_file():
             return cls(Notebook.read(path, arguments), file.config)
+        if name in ("sbatch", "srun"):
+            return cls(slurm.command_for(name, arguments), file.config, is_python=False)
+        words = arguments if name in ("bash", "sh") else [name, *arguments]
+        if words and slurm.is_a_batch_file(Path(words[0])):
+            return cls(slurm.command_for("sbatch", words), file.config, is_python=False)
         if path.suffix == ".sh" and path.is_file():
             return cls(["bash", name, *arguments], file.config, is_python=False)
         if path.is_file() and not _is_a_program(path):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 
@@ -11,7 +12,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--num_gpus", "--num_accelerators", default="gpu")
     parser.add_argument("--include", "-i")
     parser.add_argument("--exclude", "-e")
-    for flag in ("hostfile", "num_nodes", "master_port", "master_addr"):
+    parser.add_argument("--num_nodes", type=int, default=1)
+    for flag in ("hostfile", "master_port", "master_addr"):
         parser.add_argument(f"--{flag}")
     for flag in ("module", "no_local_rank"):
         parser.add_argument(f"--{flag}", action="store_true")
@@ -19,7 +21,12 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     python = shlex.join([sys.executable, "-m"] if options.module else [sys.executable])
     rank = "" if options.no_local_rank else "--local_rank=$LOCAL_RANK"
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.num_gpus}"]
+    nodes, per_node = max(options.num_nodes, 1), options.num_gpus
+    if options.include:  # such as worker-0@worker-1:0,2
+        hosts = options.include.split("@")
+        slots = max(len(re.findall(r"\d+", host.partition(":")[2])) for host in hosts)
+        nodes, per_node = len(hosts), slots or per_node
+    launcher = ["-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={per_node}"]
     each = ["sh", "-c", f'exec {python} "$0" {rank} "$@"', *options.command]
     os.execv(sys.executable, [sys.executable, *launcher, "--no-python", *each])
 

@@ -61,6 +61,7 @@ def _launch(
         note(f"{devices} of {count} ranks run; --ranks {count} starts them all")
         count = devices
     if config.max_nodes > 1 and not as_one:
+        count = ranks or max(count, 2)  # one rank would hide all that goes wrong between them
         note("the ranks of one machine run, and no other machine is contacted")
     config.nproc_per_node, config.min_nodes, config.max_nodes, config.max_restarts = count, 1, 1, 0
     config.rdzv_backend, config.rdzv_endpoint = "c10d", "127.0.0.1:0"

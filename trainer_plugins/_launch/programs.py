@@ -20,5 +20,6 @@ def add_programs(folder: RunFolder, names: Iterable[str], module: str) -> None:
     command = shlex.join([sys.executable, "-m", module, str(folder.path)])
     script.write_text(f'#!/bin/sh\nexec {command} "${{0##*/}}" "$@"\n')
     script.chmod(0o755)
-    for name in set(names) - set(os.listdir(folder.programs)):
-        (folder.programs / name).symlink_to(script.name)
+    for program in (folder.programs / name for name in names):
+        program.unlink(missing_ok=True)
+        program.symlink_to(script.name)

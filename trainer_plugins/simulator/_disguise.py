@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from .._base.foreign import Function
+from .._base.foreign import Function, Method
 from .._base.frames import frames, package_of
 from .._base.notes import note
 from .._base.patching import Patches
@@ -221,6 +221,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.serialization, "location_tag", _location_tag)
     private.wrap_default_device(patches, _translating("device", 1))
     patches.wrap(DeviceMesh, "__init__", _translating("device_type", 1, type_only=True))
+    patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", _construct_hooks)
     patches.wrap(torch.nn.Module, "to", _translating("device", 1))
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _construct_ddp)
     patches.when_imported("torch.distributed.fsdp", functools.partial(_disguise_fsdp, patches))
@@ -240,6 +241,19 @@ def _compile_nothing(
 def _backward_in_disguise(run: Function, *args: object, **kwargs: object) -> object:
     with _DISGUISE:
         return noticing(run, *args, **kwargs)
+
+
+def _construct_hooks(
+    original: Function, hooks: object, pack_hook: Method, unpack_hook: Method
+) -> None:
+    """A pack hook runs inside a torch call, where every mode is off."""
+
+    def pack(tensor: torch.Tensor) -> object:
+        with _DISGUISE:
+            return pack_hook(tensor)
+
+    is_checkpoints = getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"
+    original(hooks, pack_hook if is_checkpoints else pack, unpack_hook)
 
 
 def _disguise_fsdp(patches: Patches, fsdp: ModuleType) -> None:

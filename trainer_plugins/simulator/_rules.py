@@ -10,7 +10,7 @@ import torch
 
 from .._findings.finding import Kind
 from ._faults import refusal
-from ._state import device_of
+from ._state import device_of, machine
 
 Operand = tuple[str, torch.Tensor]  # the argument's name in the operator's schema, and a tensor
 
@@ -21,6 +21,7 @@ FILE = Path(__file__).with_suffix(".json")
 HOST, OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE = "host", "other device", "only one on a device"
 # Arguments that may be on any device, of operators that hollow CUDA cannot be asked about.
 _ANYWHERE = {"_ctc_loss": "targets", "bernoulli": "p", "_fused_adam": "lr", "_fused_adamw": "lr"}
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 # The host needs their result to go on: a value, or the shape of the output.
 _SYNCING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
@@ -92,11 +93,18 @@ def result_dtypes(
     op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
 ) -> list[torch.dtype] | None:
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
+    if op == _UNSCALE and machine.shards:  # DeepSpeed and FSDP unscale copies of their own
+        return None
     answers = _recording()["dtypes"].get(op)
     answer = answers and answers.get(dtype_signature(operands, outputs, args))
     if isinstance(answer, str):
         fix = "cast the operands to one dtype, or run the line under torch.autocast"
-        if "not implemented" in answer or "not supported" in answer:
+        if op == _UNSCALE:
+            fix = (
+                "the cause is trainable weights in bfloat16 under fp16's gradient scaler. Use "
+                "bf16, or cast the trainable parameters to float32"
+            )
+        elif "not implemented" in answer or "not supported" in answer:
             fix = (
                 "CUDA has no kernel for this dtype: compute with .float(), and cast the result back"
             )

@@ -110,4 +110,4 @@ def _prepare(patches: Patches, containment: Containment, *, is_supervised: bool)
         patches.set_environment("GIT_OPTIONAL_LOCKS", "0")  # or `git status` writes its index
     path = path_with_our_programs().replace(str(folder.programs), os.devnull)
     names = elsewhere.names_to_stand_in_for(path, is_supervised=is_supervised)
-    add_programs(folder, names, elsewhere.__name__)
+    add_programs(folder, names - {*os.listdir(folder.programs)}, elsewhere.__name__)

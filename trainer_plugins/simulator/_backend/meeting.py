@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..._base.frames import frames
 from ..._base.ranks import has_lost_a_peer
 from ..._findings.finding import RANK_GONE, Kind
 from ..._findings.site import Site
@@ -16,6 +17,12 @@ _NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall_base":
 SAME_COLLECTIVES = (
     "every rank must make the same collectives in the same order. Look for one that depends on the "
     "rank or on the data, such as evaluate(), predict() or gather() under `if is_main_process`"
+)
+_FSDP = ("torch.distributed.fsdp._fully_shard._fsdp_state", "torch.distributed.fsdp._runtime_utils")
+_SAME_MODULES = (
+    "FSDP gathers a module's weights from all ranks, so each rank must run the same modules. Look "
+    "for one that a rank skips, such as the vision layers for a batch with no picture, and run it "
+    "on a dummy input there"
 )
 
 
@@ -42,7 +49,9 @@ def meet(gloo: Any, method: str, args: list[object]) -> None:
         for rank, (name, sizes, line) in enumerate(calls)
     )
     fix = SAME_COLLECTIVES
-    if len({(name, line) for name, _, line in calls}) == 1:
+    if any(frame.f_globals.get("__name__", "").startswith(_FSDP) for frame in frames()):
+        fix = _SAME_MODULES
+    elif len({(name, line) for name, _, line in calls}) == 1:
         fix = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
     raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
 

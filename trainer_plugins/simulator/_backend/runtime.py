@@ -80,7 +80,9 @@ initial_seed = torch.initial_seed
 
 
 def get_rng_state(device: torch.types.Device = None) -> torch.Tensor:
-    return torch.get_rng_state()
+    """A seed and an offset, as CUDA's. DTensor moves the offset to its own shard."""
+    seed = list(torch.initial_seed().to_bytes(8, "little"))
+    return torch.tensor(seed + [0] * 8, dtype=torch.uint8, device="cpu")
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -97,8 +99,8 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     if including_emulation and not machine.card.is_ampere_or_later:
-        note(f"the {machine.card.name} has no bfloat16; torch's slow emulation is not offered")
-    return machine.card.is_ampere_or_later
+        note(f"the {machine.card.name} only emulates bfloat16, which is slow")
+    return including_emulation or machine.card.is_ampere_or_later
 
 
 def is_tf32_supported() -> bool:

@@ -12,6 +12,7 @@ from .._state import machine
 
 
 def place_model(model: PreTrainedModel, device_map: Any) -> Any:
+    import transformers
     from accelerate import dispatch_model
 
     if device_map is None:
@@ -25,7 +26,8 @@ def place_model(model: PreTrainedModel, device_map: Any) -> Any:
     elif not isinstance(device_map, dict):
         device_map = {"": 0 if device_map == "sequential" else device_map}
     if len(places := set(device_map.values())) == 1 and places != {"disk"}:
-        model.hf_device_map = device_map
+        if transformers.__version__.startswith("4."):  # later ones keep no map of one device
+            model.hf_device_map = device_map
         return nn.Module.to(model, *places)  # a quantised model's own `to` may refuse
     parts = {name for name, _ in (*model.named_modules(), *model.state_dict().items())}
     places = {

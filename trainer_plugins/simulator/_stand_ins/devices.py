@@ -12,6 +12,7 @@ from ..._base.ranks import local_rank
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._base.upstream import PREPARE_BACKEND, SHARED_STATE
 from .._backend.collectives import BACKEND
+from .._backend.runtime import is_bf16_supported
 from .._disguise import disguised, translate
 from .._state import NAME, machine
 
@@ -63,7 +64,11 @@ def _gpu_count(original: Callable[[object], int], args: object) -> int:
     return original(args) if machine.offers_data_parallel else min(original(args), 1)
 
 
-def _is_supported(original: Callable[[], bool]) -> bool:
+def _has_bfloat16(original: Callable[[], bool]) -> bool:
+    return is_bf16_supported()
+
+
+def _has_tf32(original: Callable[[], bool]) -> bool:
     return machine.card.is_ampere_or_later
 
 
@@ -86,7 +91,7 @@ STAND_INS = (
     StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
     StandIn(f"{_ARGUMENTS}:TrainingArguments.device", _device),
     StandIn(f"{_ARGUMENTS}:TrainingArguments.n_gpu", _gpu_count),
-    StandIn(f"{_ARGUMENTS}:is_torch_bf16_gpu_available", _is_supported, is_optional=True),
-    StandIn(f"{_ARGUMENTS}:is_torch_tf32_available", _is_supported, is_optional=True),
+    StandIn(f"{_ARGUMENTS}:is_torch_bf16_gpu_available", _has_bfloat16, is_optional=True),
+    StandIn(f"{_ARGUMENTS}:is_torch_tf32_available", _has_tf32, is_optional=True),
     StandIn(FROM_PRETRAINED, _load),
 )

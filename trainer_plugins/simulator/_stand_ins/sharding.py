@@ -12,13 +12,14 @@ import torch
 
 from ..._base.foreign import Accelerator, Function, TrainingArguments
 from ..._base.frames import frames, owner_of
+from ..._base.groups import is_distributed
 from ..._base.notes import note
 from ..._base.ranks import own_ranks
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 from ..._base.upstream import MOVE_MODEL
 from ..._findings.finding import Kind
 from .._faults import refusal
-from .._state import machine
+from .._state import NAME, machine
 from .zero_memory import ZeroMemory
 
 # How `accelerate launch` tells its ranks: the config that its flags make, or its file.
@@ -75,6 +76,13 @@ def _prepare_model(
 def _trainers_arguments() -> list[object]:
     """A trainer that prepares a model accumulates by itself, and does not tell accelerate."""
     return [getattr(owner_of(frame), "args", None) for frame in frames()]
+
+
+def _save_or_load_state(original: Function, *args: object, **kwargs: object) -> object:
+    """Each rank holds a shard of the optimizer's state, so all must make the call."""
+    if machine.shards and is_distributed():
+        torch.distributed.all_reduce(torch.zeros(1, device=f"{NAME}:{machine.current}"))
+    return original(*args, **kwargs)
 
 
 def _move_model(original: Callable[..., None], *args: object) -> None:
@@ -202,6 +210,8 @@ STAND_INS = (
     StandIn(CHECK_ARGUMENTS, _arguments),
     StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
     StandIn("accelerate.accelerator:Accelerator.prepare_model", _prepare_model),
+    StandIn("accelerate.accelerator:Accelerator.save_state", _save_or_load_state),
+    StandIn("accelerate.accelerator:Accelerator.load_state", _save_or_load_state),
     StandIn(MOVE_MODEL, _move_model, is_optional=True),
     StandIn(FROM_PRETRAINED, _load),
 )

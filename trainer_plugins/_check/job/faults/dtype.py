@@ -15,11 +15,6 @@ _ANYWHERE = (
         "float16 ends at 65504: use torch.finfo(tensor.dtype).min, not a constant such as -1e9",
     ),
     ("unsupported ScalarType BFloat16", "NumPy has no bfloat16: call .float() before .numpy()"),
-    (
-        "_amp_foreach_non_finite_check_and_unscale.* not implemented for 'BFloat16'",
-        "the cause is trainable weights in bfloat16 under fp16's gradient scaler. Use bf16, or "
-        "cast the trainable parameters to float32",
-    ),
 )
 _ON_THE_DEVICE = (
     (

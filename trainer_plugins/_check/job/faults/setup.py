@@ -22,9 +22,8 @@ _CAUSES = (
         "or ZeRO",
     ),
     (
-        "Your setup doesn't support bf16|tf32 requires Ampere|does not support bfloat16"
-        "|bf16 mixed precision requires",
-        "this GPU has neither bfloat16 nor TF32: use fp16, or take an Ampere card or a later one",
+        "tf32 requires Ampere",
+        "this GPU has no TF32: turn tf32 off, or take an Ampere card or a later one",
     ),
     (
         "invalid device ordinal",

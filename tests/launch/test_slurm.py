@@ -1,0 +1,50 @@
+"""A batch file runs here, with the ranks that its launcher would start."""
+
+import pytest
+
+import kit
+
+pytestmark = pytest.mark.slow
+RANK = """
+import os
+names = "WORLD_SIZE SLURM_PROCID SLURM_NTASKS SLURM_ARRAY_TASK_ID"
+os.write(1, f"rank {[os.environ.get(name) for name in names.split()]}\\n".encode())
+"""
+HEADER = """#!/bin/bash
+#SBATCH -N 4  # whole nodes
+#SBATCH --job-name="a name" --gres=gpu:a100:1 --exclusive --array=7-9
+set -e
+module load cuda
+nodes=($(scontrol show hostnames $SLURM_JOB_NODELIST))
+echo "${#nodes[@]} $SLURM_JOB_NAME $(srun --nodes=1 --ntasks=1 -w ${nodes[0]} echo once)"
+sbatch job.sh || true
+"""
+
+
+def ranks(done):
+    return sorted(line[5:] for line in done.stdout.splitlines() if line.startswith("rank"))
+
+
+@pytest.mark.parametrize(
+    ("start", "line", "expected"),
+    [
+        (
+            "sbatch",
+            "srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE rank.py",
+            [["2", "0", "4", "7"]] * 2,
+        ),
+        ("bash", "srun -l python rank.py", [["2", "0", "2", "7"], ["2", "1", "2", "7"]]),
+    ],
+)
+def test_several_nodes_run_as_two_ranks(start, line, expected, tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    (tmp_path / "job.sh").write_text(HEADER + line)
+    done = kit.command("check", start, "job.sh", cwd=tmp_path)
+    assert ranks(done) == list(map(str, expected)), done.stderr
+    assert done.stdout.startswith("4 a name once\n")
+
+
+def test_deepspeeds_include_sets_the_ranks(tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    done = kit.command("check", "deepspeed", "--include=localhost:0,2,3", "rank.py", cwd=tmp_path)
+    assert ranks(done) == [str(["3", None, None, None])] * 3, done.stderr
