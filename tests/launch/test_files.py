@@ -133,21 +133,24 @@ def test_a_trainer_with_workers_on_two_ranks_is_clean(machine, project):
 COMMIT = "c" * 40
 
 
+def etag_of(name):
+    return hashlib.sha256(name.encode()).hexdigest()
+
+
 def hub(method, path):
     name = path.partition("?")[0].rpartition("/")[2]
-    etag = hashlib.sha256(name.encode()).hexdigest()
     if "/api/" in path:
         return None, {}
-    return name.encode(), {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}
+    return name.encode(), {"ETag": f'"{etag_of(name)}"', "X-Repo-Commit": COMMIT}
 
 
 @slow
 @pytest.mark.parametrize("machine", ["this one", "docker", "unguarded"])
 def test_only_whole_and_unchanged_downloads_stay(machine, tmp_path):
     source = """
-        import os, pathlib, huggingface_hub as hub
+        import io, os, pathlib, huggingface_hub as hub
         fetch = lambda name, **options: hub.hf_hub_download("me/model", name, **options)
-        print(open(fetch("kept.bin")).read())
+        print(io.FileIO(fetch("kept.bin")).read().decode())  # as native code reads
         open(fetch("changed.bin"), "w").write("random weights"), fetch("changed.bin")
         fetch("local.bin", local_dir="here")
         pathlib.Path(fetch("kept.bin")).with_name("added.bin").touch()
@@ -159,9 +162,10 @@ def test_only_whole_and_unchanged_downloads_stay(machine, tmp_path):
     assert done.stdout.startswith("kept.bin\n"), done.stderr
     files = {name: entry[0] for name, entry in tree(tmp_path).items() if entry[0] is not False}
     repository = "cache/hub/models--me--model"
+    names = ["kept.bin"] if machine in VIEWS else ["kept.bin", "changed.bin"]  # as it came
     assert files == {
-        f"{repository}/blobs/{hashlib.sha256(b'kept.bin').hexdigest()}": b"kept.bin",
-        f"{repository}/snapshots/{COMMIT}/kept.bin": b"kept.bin",
+        **{f"{repository}/blobs/{etag_of(name)}": name.encode() for name in names},
+        **{f"{repository}/snapshots/{COMMIT}/{name}": name.encode() for name in names},
         f"{repository}/refs/main": COMMIT.encode(),
     }
 
@@ -193,15 +197,35 @@ def test_a_second_check_starts_from_the_same_files(tmp_path):
     assert [check_on("this one", tmp_path, source, "--gpu=t4").returncode for _ in "12"] == [0, 0]
 
 
-@slow
-def test_a_folder_with_a_mount_below_it_is_covered_too(project):
-    (project / "my data").mkdir()
-    (project / "job.sh").write_text('echo a >> train.log; touch "my data/b" c; cat train.log')
-    line = 'mount -t tmpfs none "my data" && trainer-plugins check job.sh; ls "my data"'
+def check_beside_a_mount(project, mount_point, source):
+    (project / mount_point).mkdir(parents=True)
+    (project / "job.sh").write_text(source)
+    line = 'mount -t tmpfs none "$0" && trainer-plugins check job.sh; ls "$0"'
     unshare = [shutil.which("unshare") or "false", "--map-root-user", "--mount"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces")
     before = tree(project)
-    done = subprocess.run([*unshare, "sh", "-c", line], cwd=project, capture_output=True, text=True)
+    command = [*unshare, "sh", "-c", line, mount_point]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert tree(project) == before
+    return done
+
+
+@slow
+def test_a_folder_with_a_mount_below_it_is_covered_too(project):
+    source = 'echo a >> train.log; touch "my data/b" c; cat train.log'
+    done = check_beside_a_mount(project, "my data", source)
     assert (done.stdout[:10], done.stdout.endswith("b\n")) == ("preciousa\n", False), done.stderr
-    assert (tree(project), "writes to c, my data, train.log (" in done.stderr) == (before, True)
+    assert "writes to c, my data, train.log (" in done.stderr
+
+
+@slow
+def test_a_view_that_fails_half_way_leaves_the_next_guard_nothing(project):
+    (project / "crowded").mkdir()
+    for number in range(2000):
+        (project / f"crowded/{number}").touch()
+    for name in "abcdefgh":  # whichever the view meets first gets an empty placeholder
+        (project / name).write_bytes(bytes(2**21))
+    source = """python -c "import os; print(min(map(os.path.getsize, 'abcdefgh')))" """
+    done = check_beside_a_mount(project, "crowded/mount", source)
+    assert done.stdout.startswith(f"{2**21}\n"), done.stderr

@@ -11,7 +11,8 @@ names = "WORLD_SIZE SLURM_PROCID SLURM_NTASKS SLURM_ARRAY_TASK_ID"
 os.write(1, f"rank {[os.environ.get(name) for name in names.split()]}\\n".encode())
 """
 HEADER = """#!/bin/bash
-#SBATCH -N 4  # whole nodes
+#SBATCH --mail-type END
+#SBATCH\t-N 4  # whole nodes
 #SBATCH --job-name="a name" --gres=gpu:a100:1 --exclusive --array=7-9
 set -e
 module load cuda
@@ -48,3 +49,12 @@ def test_deepspeeds_include_sets_the_ranks(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     done = kit.command("check", "deepspeed", "--include=localhost:0,2,3", "rank.py", cwd=tmp_path)
     assert ranks(done) == [str(["3", None, None, None])] * 3, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [(b"#SBATCH -N 2\r\n", "dos2unix"), (b"#SBATCH -J bob's\n", "quotation")]
+)
+def test_a_file_that_sbatch_would_refuse_is_refused(text, words, tmp_path):
+    (tmp_path / "job.sh").write_bytes(text)
+    done = kit.command("check", "job.sh", cwd=tmp_path)
+    assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (2, True, False)

@@ -43,6 +43,10 @@ class Coverage:
     cut: bool = False  # a loop ended early, and the script went on
     stopped: bool = False  # an endless loop was ended, and the script with it
 
+    @property
+    def is_short(self) -> bool:
+        return self.cut or 0 < self.steps < self.planned_steps
+
     @classmethod
     def of_all(cls, parts: list["Coverage"]) -> "Coverage":
         return cls(*map(max, zip(*map(dataclasses.astuple, [cls(), *parts]), strict=True)))

@@ -31,7 +31,7 @@ class Failure:
     message: str
     details: str = ""
     is_consequence: bool = False  # of another process's end, as a launcher's failure is
-    lines: tuple[tuple[str, int], ...] = ()  # the files and lines of the traceback
+    lines: tuple[tuple[str, int], ...] = ()  # the user's files and lines in the traceback
     status: int = 0  # for an EXIT
     time: float = dataclasses.field(default_factory=time.time, compare=False)
 
@@ -49,7 +49,8 @@ class JobError(Exception):
 
 def failure_of(error: BaseException) -> Failure:
     cause = Cause.ENVIRONMENT if isinstance(error, OSError | ImportError) else Cause.ERROR
-    lines = tuple((f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__))
+    stack = ((f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__))
+    lines = tuple((file, line) for file, line in stack if package_of(file) is None)
     message = f"the script raised {type(error).__name__}"
     return Failure(cause, message, _script_traceback(error), has_lost_a_peer(error), lines)
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from .._base.patching import Patches
 from . import inherited
-from .containment.downloads import keep_downloads
+from .containment.downloads import keep_awaited_downloads, keep_downloads
 from .containment.permissions import Permissions
-from .containment.start import Starter
 from .failures import Cause, Failure, JobError, death
 from .folder import MARK, RunFolder
 from .programs import add_programs, path_with_our_programs
@@ -61,6 +60,8 @@ def launch(
 
     Ends it early once `is_over()`. Returns the failure that caused any others.
     """
+    from .containment.start import Starter  # late: it needs POSIX, and `run` and `sft` do not
+
     with Patches() as patches:
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             patches.on_undo(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
@@ -109,6 +110,7 @@ def _wait(
             if status != 0 and (failure is None or status < 0):
                 return death("the script", status, stack_of(folder, child.pid))
             return failure
+        keep_awaited_downloads(folder)
         if is_over():
             return _first_failure(folder)
     message = (

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,3 +24,12 @@ def add_programs(folder: RunFolder, names: Iterable[str], module: str) -> None:
     for program in (folder.programs / name for name in names):
         program.unlink(missing_ok=True)
         program.symlink_to(script.name)
+
+
+def run_the_real_one(folder: RunFolder, words: list[str]) -> str:
+    """Becomes the program that a stand-in hides. Returns only to say why it could not."""
+    path = os.environ["PATH"].replace(str(folder.programs), os.devnull)
+    try:
+        os.execv(shutil.which(words[0], path=path) or words[0], words)
+    except OSError as error:
+        return f"{words[0]}: {error.strerror}"

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._base.notes import note
+from .._base.yaml_files import ConfigError
 from .folder import MARK, RunFolder
 from .programs import add_programs
 
-_DIRECTIVE = re.compile(r"^#SBATCH\s+(.*)", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^#SBATCH[ \t]+(.*)", re.MULTILINE)
 _LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.\w+|accelerate\s+launch|deepspeed\s)")
 _USES_PYTHON = re.compile(r"python|\.py\b|\.sh\b")
 # The options that have a value, of those that people write without "=".
@@ -41,12 +42,24 @@ def command_for(name: str, arguments: list[str]) -> list[str]:
     return [sys.executable, "-m", __spec__.name, "", name, *arguments]
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def _parse(words: list[str], earlier: argparse.Namespace | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="slurm", add_help=False, allow_abbrev=False)
     for flags in (*_COUNTS, *_OTHERS):
         parser.add_argument(*flags.split())
     parser.add_argument("command", nargs=argparse.REMAINDER)
-    return parser.parse_known_args(words)[0]
+    return parser.parse_known_args(words, earlier)[0]
+
+
+def _directives(path: Path) -> argparse.Namespace:
+    if b"\r\n" in (content := path.read_bytes()):
+        raise ConfigError(f"{path} has Windows line ends, which sbatch refuses: run dos2unix on it")
+    options = _parse([])
+    for line in _DIRECTIVE.findall(content.decode(errors="replace")):
+        try:  # each alone, so that an option which we do not know hides no later one
+            _parse(shlex.split(line, comments=True), options)
+        except ValueError as error:
+            raise ConfigError(f"{path}: #SBATCH {line}: {error}") from None
+    return options
 
 
 def _count(text: str | None) -> int:
@@ -67,9 +80,8 @@ def _allocation(options: argparse.Namespace, outer: Allocation) -> Allocation:
 def _sbatch(words: list[str]) -> None:
     command = _parse(words).command
     if not command or not Path(command[0]).is_file():
-        sys.exit(f"trainer-plugins: sbatch needs a batch file, and got {shlex.join(words)!r}")
-    lines = _DIRECTIVE.findall(Path(command[0]).read_text(errors="replace"))
-    options = _parse([*(w for line in lines for w in shlex.split(line, comments=True)), *words])
+        raise ConfigError(f"sbatch needs a batch file, and got {shlex.join(words)!r}")
+    options = _parse(words, _directives(Path(command[0])))
     job = _allocation(options, Allocation(1, 1, 0))
     variables = {
         **dict.fromkeys(("JOB_ID", "JOBID"), 1),

@@ -72,10 +72,8 @@ class Check:
             deadlock[:] = deadlock_in(folder)
             return bool(deadlock) or coverage.stopped
 
-        words, start = (
-            self.command.words(folder, settings.ranks),
-            functools.partial(join, settings, member),
-        )
+        words = self.command.words(folder, settings.ranks)
+        start = functools.partial(join, settings, member)
         failure = launch(words, start, folder, self.permissions, self.timeout, output, is_over)
         self.screen.clear()
         if deadlock:

@@ -13,10 +13,7 @@ from ..measurement import Measurement
 from ..messages import Coverage, Settings
 from .gathering import Reported
 
-_NOTHING_RAN = (
-    "nothing ran on the device, so nothing was checked. Does the script train, and without "
-    "use_cpu=True?"
-)
+_NOTHING_RAN = "nothing ran on the device: the script does not train, or has use_cpu=True"
 _IGNORED_AND_FATAL = "the run stopped at a finding that is ignored, and that cannot be repaired"
 
 
@@ -102,7 +99,7 @@ def _departures(ran: Coverage, settings: Settings) -> list[str]:
     wider = "" if settings.keep_width else "--keep-width, or "
     causes = {
         f"--shrink, which changes sizes and values: try {wider}without it": ran.shrunk,
-        "--steps, which cuts the run short: try more": ran.cut,
+        "--steps, which cuts the run short: try more": ran.is_short,
     }
     return [f"the error may come from {cause}" for cause, is_so in causes.items() if is_so]
 

@@ -40,7 +40,7 @@ def coverage(verdict: Verdict) -> str:
         bool(verdict.stand_ins) and f"{', '.join(verdict.stand_ins)} stood in",
     )
     flags = (
-        (ran.cut or ran.stopped) and "--steps N",
+        (ran.is_short or ran.stopped) and "--steps N",
         ran.ranks == 1 and "--ranks 2",
         ran.shrunk and not verdict.memory and "no --shrink",
     )

@@ -55,7 +55,7 @@ class CoverageLog(Progress):
     def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
         self._planned.append(_real_steps(args, rows, steps))
         total = sum(self._planned) if all(self._planned) else 0
-        self.update(planned_steps=total, cut=self.now.cut or taken < max(steps, self._planned[-1]))
+        self.update(planned_steps=total, cut=self.now.cut or (not total and taken < steps))
 
     def on_step(self) -> None:
         self.update(steps=self.now.steps + 1)

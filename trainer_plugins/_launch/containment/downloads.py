@@ -1,15 +1,17 @@
 """Keeps what the Hub's client and torch hub have fetched whole, and no more of their caches."""
 
-import functools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ..._base import stand_ins
 from ..._base.files import replacing
+from ..._base.foreign import Function
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
 from ..._base.upstream import TORCH_HUB_CHECKOUT
@@ -22,60 +24,71 @@ class Download(NamedTuple):
     """A message: files that belong together, each with its size and time when it was finished."""
 
     stamps: dict[str, tuple[int, int]]
-    repository: str | None = None  # its folder in the Hub's cache
+    repository: str | None  # its folder in the Hub's cache
 
 
-def notice_downloads(patches: Patches, folder: RunFolder) -> None:
-    table: dict[str, Callable[..., object]] = {
-        "huggingface_hub.file_download:hf_hub_download": _hub_file,
-        "torch.hub:download_url_to_file": _torch_hub_file,
-        TORCH_HUB_CHECKOUT: _torch_hub_checkout,
-    }
-    stand_ins.install(patches, [StandIn(t, functools.partial(f, folder)) for t, f in table.items()])
+class Awaited(NamedTuple):
+    """A message: the job waits until the command has kept the downloads so far."""
+
+    key: tuple[int, int]
 
 
-def _hub_file(
-    folder: RunFolder, original: Callable[..., object], /, *args: object, **kwargs: object
-) -> object:
-    result = original(*args, **kwargs)
-    if isinstance(result, str) and not kwargs.get("local_dir"):
-        link = os.path.join(os.path.realpath(os.path.dirname(result)), os.path.basename(result))
-        _notice(folder, [os.path.realpath(link), link], link.partition("/snapshots/")[0])
-    return result
+class Downloads:
+    """With `waits`, each gets to its real place at once, where native code can read it."""
+
+    def __init__(self, folder: RunFolder, *, waits: bool) -> None:
+        self._folder, self._waits = folder, waits
+        self._lstat = os.lstat  # before it is diverted, when a copy's path would show the real file
+
+    def install(self, patches: Patches) -> None:
+        hub = StandIn("huggingface_hub.file_download:hf_hub_download", self._hub_file)
+        file = StandIn("torch.hub:download_url_to_file", self._torch_hub_file)
+        stand_ins.install(patches, [hub, file, StandIn(TORCH_HUB_CHECKOUT, self._checkout)])
+
+    def _hub_file(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        if isinstance(result, str) and not kwargs.get("local_dir"):
+            link = os.path.join(os.path.realpath(os.path.dirname(result)), os.path.basename(result))
+            self._notice([os.path.realpath(link), link], link.partition("/snapshots/")[0])
+        return result
+
+    def _torch_hub_file(
+        self, original: Function, url: str, dst: str, *args: object, **kwargs: object
+    ) -> None:
+        original(url, dst, *args, **kwargs)
+        path = Path(dst).expanduser().resolve()
+        if path.is_relative_to(Path(sys.modules["torch.hub"].get_dir()).resolve()):
+            self._notice([str(path)])
+
+    def _checkout(self, original: Callable[..., str], /, *args: object, **kwargs: object) -> str:
+        checkout = original(*args, **kwargs)
+        paths = (path for path in Path(checkout).resolve().rglob("*") if not path.is_dir())
+        self._notice([str(path) for path in paths if "__pycache__" not in path.parts])
+        return checkout
+
+    def _notice(self, paths: list[str], repository: str | None = None) -> None:
+        """The first stamps stay, so a file that the job has changed cannot pass as a download."""
+        folder, key = self._folder, (os.getpid(), threading.get_ident())
+        stamps = {p: stamp for p in paths if (stamp := _stamp(f"{folder.files}{p}", self._lstat))}
+        folder.post_once(Download(stamps, repository if stamps else None), paths)
+        if stamps and self._waits:
+            folder.post(Awaited(key), key)
+            while folder.get(Awaited, key):
+                time.sleep(0.01)
 
 
-def _torch_hub_file(
-    folder: RunFolder,
-    original: Callable[..., None],
-    url: str,
-    dst: str,
-    *args: object,
-    **kwargs: object,
-) -> None:
-    original(url, dst, *args, **kwargs)
-    path = Path(dst).expanduser().resolve()
-    if path.is_relative_to(Path(sys.modules["torch.hub"].get_dir()).resolve()):
-        _notice(folder, [str(path)])
+def _stamp(path: str, lstat: Callable[[str], os.stat_result]) -> tuple[int, int] | None:
+    try:
+        return lstat(path).st_size, lstat(path).st_mtime_ns
+    except FileNotFoundError:
+        return None
 
 
-def _torch_hub_checkout(
-    folder: RunFolder, original: Callable[..., str], /, *args: object, **kwargs: object
-) -> str:
-    checkout = original(*args, **kwargs)
-    _notice(folder, (str(p) for p in Path(checkout).resolve().rglob("*") if not p.is_dir()))
-    return checkout
-
-
-def _notice(folder: RunFolder, paths: Iterable[str], repository: str | None = None) -> None:
-    """The first stamps stay, so a file that the job has changed cannot pass as a later download."""
-    copies = {path: f"{folder.files}{path}" for path in paths}
-    stamps = {path: _stamp(copy) for path, copy in copies.items() if os.path.lexists(copy)}
-    folder.post_once(Download(stamps, repository if stamps else None), [*copies])
-
-
-def _stamp(path: str) -> tuple[int, int]:
-    status = os.lstat(path)
-    return status.st_size, status.st_mtime_ns
+def keep_awaited_downloads(folder: RunFolder) -> None:
+    if waiting := folder.read(Awaited):
+        keep_downloads(folder)
+        for awaited in waiting:
+            folder.withdraw(Awaited, awaited.key)
 
 
 def keep_downloads(folder: RunFolder) -> None:
@@ -100,4 +113,5 @@ def keep_downloads(folder: RunFolder) -> None:
 
 
 def _is_as(folder: RunFolder, path: str, stamp: tuple[int, int]) -> bool:
-    return os.path.lexists(copy := f"{folder.files}{path}") and _stamp(copy) == stamp
+    now = _stamp(f"{folder.files}{path}", os.lstat)
+    return now == stamp or (now is None and os.path.lexists(path))  # it has been kept already

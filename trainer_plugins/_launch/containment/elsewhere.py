@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..folder import RunFolder
+from ..programs import run_the_real_one
 from .effects import withhold
 from .permissions import Host, Permissions
 
@@ -68,11 +69,10 @@ def names_to_stand_in_for(path: str, *, is_supervised: bool) -> set[str]:
     return installed - pythons - {*LOCAL}
 
 
-def main(folder: RunFolder, words: list[str]) -> int:
+def main(folder: RunFolder, words: list[str]) -> int | str:
     name, permissions = words[0], folder.get(Permissions) or Permissions()
     if name in READERS and not acts_elsewhere(words, permissions):
-        path = os.environ["PATH"].replace(str(folder.programs), os.devnull)
-        os.execv(shutil.which(name, path=path) or name, words)
+        return run_the_real_one(folder, words)
     host = next(_hosts(words[1:]), None) if name in READERS else None
     withhold(folder, f"`{name}`", host.name if host else None)
     if name in READERS or name in ACTORS:

@@ -17,7 +17,7 @@ from .diversion.files import divert_python
 from .diversion.native import divert_native_code
 from .diversion.overlay import Overlay
 from .diversion.unguarded import deny_what_is_not_diverted
-from .downloads import notice_downloads
+from .downloads import Downloads
 from .effects import Denied
 from .hub import HubUploads
 from .network import NetworkGuard
@@ -34,6 +34,7 @@ class Containment:
     folder: RunFolder
     permissions: Permissions
     guard: Guard | None
+    has_a_command: bool = False  # as a notebook's kernel has not
 
     def __call__(self) -> None:
         self.install(Patches())
@@ -47,7 +48,8 @@ class Containment:
             return
         NetworkGuard(self.folder, self.permissions).install(patches)
         HubUploads(self.folder, self.permissions).install(patches)
-        notice_downloads(patches, self.folder)
+        waits = self.has_a_command and self.guard is not Guard.VIEW
+        Downloads(self.folder, waits=waits).install(patches)
         if self.guard is Guard.VIEW:
             for name in ("rename", "replace"):
                 patches.wrap(os, name, _rename)

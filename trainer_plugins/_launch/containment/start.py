@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -39,6 +40,8 @@ class Starter(contextlib.ExitStack):
             if obstacle == entry.READY:
                 break
             self.process.wait()
+            shutil.rmtree(self._folder.files)  # a half-built view would pass for the job's writes
+            self._folder.files.mkdir()
             _logger.debug("this machine cannot give the guard %s: %s", guard, obstacle)
         else:
             raise JobError(Failure(Cause.ENVIRONMENT, f"the job could not be started: {obstacle}"))
@@ -66,7 +69,7 @@ class Starter(contextlib.ExitStack):
 
     def run(self, patches: Patches, command: list[str]) -> None:
         """The job gets this process's environment as it is now."""
-        containment = Containment(self._folder, self._permissions, self._guard)
+        containment = Containment(self._folder, self._permissions, self._guard, has_a_command=True)
         _prepare(patches, containment, is_supervised=self._is_supervised)
         if self._guard is Guard.NONE and not is_python(command[0]):
             message = (

@@ -5,6 +5,9 @@ import shutil
 import sys
 from pathlib import Path
 
+from ...folder import RunFolder
+from ...programs import run_the_real_one
+
 # Each program, and the flags that its stand-in knows.
 PROGRAMS = {"rm": "rRfv", "mv": "fnv", "cp": "rRafnpv", "tee": "ai", "mkdir": "pv", "touch": ""}
 _LONG_FLAGS = {"--recursive": "-r", "--force": "-f", "--append": "-a", "--no-clobber": "-n"}
@@ -53,8 +56,7 @@ def main(folder: str, name: str, *arguments: str) -> str | None:
     options = [_LONG_FLAGS.get(word, word) for word in arguments if word.startswith("-")]
     flags = "".join(word[1:] for word in options)
     if not set(flags) <= set(PROGRAMS[name]):  # the real one runs, and the guard denies its writes
-        path = os.environ["PATH"].replace(folder, os.devnull)
-        os.execv(shutil.which(name, path=path) or name, [name, *arguments])
+        return run_the_real_one(RunFolder(Path(folder)), [name, *arguments])
     try:
         _emulate(name, flags, [word for word in arguments if not word.startswith("-")])
     except OSError as error:

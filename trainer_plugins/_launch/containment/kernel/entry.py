@@ -25,7 +25,10 @@ def main(guard: Guard | None, folder: RunFolder, channel: socket.socket) -> None
         channel.sendall(repr(error).encode())
         return
     listeners = seccomp.install(on_writes=guard is not Guard.VIEW) if guard else []
-    socket.send_fds(channel, [READY.encode()], listeners)
+    if listeners:
+        socket.send_fds(channel, [READY.encode()], listeners)
+    else:
+        channel.sendall(READY.encode())
     with channel, channel.makefile("rb") as stream:
         if not (plan := stream.read()):  # the command has given up
             return

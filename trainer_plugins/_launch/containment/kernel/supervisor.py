@@ -54,7 +54,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                     question = Question.receive(self._listener)
                     try:
                         error = rules.get(question.call.name, self._change)(question)
-                    except (OSError, psutil.Error, struct.error):  # what we cannot see is denied
+                    except (OSError, ValueError, psutil.Error, struct.error):  # unseen, so denied
                         error = errno.EPERM
                     question.answer(self._listener, error)
         finally:
