@@ -39,6 +39,11 @@ def skip_on_hollow_cuda(device, what):
         pytest.skip(f"hollow CUDA has no values for {what}")
 
 
+def cases(values, in_ci):
+    """`values` as parameters, of which CI has time only for those in `in_ci`."""
+    return [pytest.param(v, marks=() if v in in_ci else pytest.mark.exhaustive) for v in values]
+
+
 def tokenizer():
     core = Tokenizer(models.WordLevel({s: i for i, s in enumerate(SYMBOLS)}, unk_token="[?]"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")

@@ -17,6 +17,7 @@ def test_a_mean_over_each_ranks_tokens_is_caught(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # the Hub's tests align stock losses too
 def test_the_stock_loss_is_aligned_in_spite_of_dropout(tmp_path):
     done = kit.command("align", EXAMPLE, "--stock", cwd=tmp_path)
     assert (done.returncode, "aligned over 3 steps" in done.stdout) == (0, True), done.stderr

@@ -17,6 +17,7 @@ from trainer_plugins._launch.command_line import CommandLine
 slow = pytest.mark.slow
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 32000}
+IN_CI = ("padded", "checkpointed", "experts", "evaluation", "ddp", "fsdp2", "zero3", "qlora")
 WEIGHTS = 311_445_504
 START = """
 import sys, torch, transformers
@@ -103,7 +104,7 @@ def test_an_unclear_card_is_refused(text, said, capsys):
 
 
 @slow
-@pytest.mark.parametrize("name", recorded.JOBS)
+@pytest.mark.parametrize("name", kit.cases(recorded.JOBS, IN_CI))
 def test_the_peak_is_that_of_cudas_own_allocator(name):
     assert recorded.compare(name)
 

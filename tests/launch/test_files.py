@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, VIEWS, check_on, server, tree
 
 slow = pytest.mark.slow
@@ -114,7 +115,7 @@ def test_allow_writes_lifts_it(project):
 
 
 @slow
-@pytest.mark.parametrize("machine", list(MACHINES)[1:])
+@pytest.mark.parametrize("machine", kit.cases(list(MACHINES)[1:], in_ci=["unprivileged", "docker"]))
 def test_a_trainer_with_workers_on_two_ranks_is_clean(machine, project):
     (project / "rows.jsonl").write_text('{"input_ids": [3, 4, 5]}\n' * 8)
     before = tree(project)
