@@ -51,8 +51,8 @@ def _parse(words: list[str], earlier: argparse.Namespace | None = None) -> argpa
 
 
 def _directives(path: Path) -> argparse.Namespace:
-    if b"\r\n" in (content := path.read_bytes()):
-        raise ConfigError(f"{path} has Windows line ends, which sbatch refuses: run dos2unix on it")
+    if b"\r" in (content := path.read_bytes()):
+        raise ConfigError(f"{path} has carriage returns, which sbatch refuses: run dos2unix on it")
     options = _parse([])
     for line in _DIRECTIVE.findall(content.decode(errors="replace")):
         try:  # each alone, so that an option which we do not know hides no later one

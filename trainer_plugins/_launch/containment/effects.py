@@ -12,7 +12,10 @@ from ..failures import Cause, Failure
 from ..folder import RunFolder
 from .permissions import Guard
 
-_BYPRODUCTS = re.compile(r"/(__pycache__|\.locks|(models|datasets|spaces|kernels)--[^/]+)/|\.lock$")
+# Files that nobody would miss, and the Hub's cache, whose downloads are kept.
+_BYPRODUCTS = re.compile(
+    r"/(__pycache__|\.locks|(models|datasets|spaces|kernels)--[^/]+)/|(\.lock|/CACHEDIR\.TAG)$"
+)
 
 
 class Withheld(NamedTuple):
