@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import random
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,10 @@ class ParallelRun:
             self._prepare(patches, directory, ranks.rank())
             self.script.run()
         self._finish()
+        # All is stored. Gloo's threads sometimes abort a process while Python shuts down.
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(0)
 
     def _prepare(self, patches: Patches, directory: Path, rank: int) -> None:
         import numpy

@@ -57,7 +57,8 @@ class Downloads:
     ) -> None:
         original(url, dst, *args, **kwargs)
         path = Path(dst).expanduser().resolve()
-        if path.is_relative_to(Path(sys.modules["torch.hub"].get_dir()).resolve()):
+        # A file right in the hub's folder is an archive that is about to be unpacked and deleted.
+        if Path(sys.modules["torch.hub"].get_dir()).resolve() in path.parent.parents:
             self._notice([str(path)])
 
     def _checkout(self, original: Callable[..., str], /, *args: object, **kwargs: object) -> str:
