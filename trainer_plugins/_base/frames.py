@@ -1,5 +1,6 @@
 """Tells the user's code from a library's."""
 
+import dis
 import functools
 import inspect
 import json
@@ -61,6 +62,17 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def raised_at(error: BaseException) -> tuple[str | None, str]:
+    """The package of the innermost frame of `error`, and the name of its instruction there."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    if entry is None:
+        return None, ""
+    code = entry.tb_frame.f_code
+    return package_of(code.co_filename), dis.opname[code.co_code[entry.tb_lasti]]
 
 
 def owner_of(frame: FrameType) -> Any:

@@ -79,12 +79,12 @@ class CheckedProcess:
         self._repair(patches, device)
 
     def _sizing(self, patches: Patches) -> list[StandIn]:
+        if (card := self._settings.card) is None:
+            return []
         from ...simulator import _interface as simulator
         from .sizing import small_batches
         from .sizing.run import FullSizeRun
 
-        if (card := self._settings.card) is None:
-            return []
         tracker = simulator.track_memory(patches, card, full_size=self._settings.is_full_size)
         if not self._settings.is_full_size:
             return [small_batches.STAND_IN]

@@ -80,9 +80,10 @@ class Downloads:
 
 def _stamp(path: str, lstat: Callable[[str], os.stat_result]) -> tuple[int, int] | None:
     try:
-        return lstat(path).st_size, lstat(path).st_mtime_ns
+        status = lstat(path)
     except FileNotFoundError:
         return None
+    return status.st_size, status.st_mtime_ns
 
 
 def keep_awaited_downloads(folder: RunFolder) -> None:

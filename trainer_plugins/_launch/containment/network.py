@@ -30,12 +30,31 @@ _HEAD_BYTES = 2**14
 Address = str | tuple[str, int]
 
 
+class OpenAddresses:
+    """Where anything may be sent: name servers, allowed hosts and the job's own servers."""
+
+    def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
+        self._folder, self._permissions = folder, permissions
+        self.own_servers: set[Address] = set()  # those that have been seen so far
+
+    def include(self, target: Address, peer: Address | None = None) -> bool:
+        """`peer` is the other end, which may be a proxy for `target`."""
+        if not isinstance(target, str):
+            host = Host(*target)
+            if host.port == 53 or self._permissions.allows(host):  # 53 is DNS
+                return True
+        peer = peer or target
+        if peer not in self.own_servers and self._folder.listens_at(peer):
+            self.own_servers.add(peer)
+        return peer in self.own_servers
+
+
 class NetworkGuard:
     """Reads pass, as does all that goes to the job's own servers or to an allowed host."""
 
     def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
         self._folder, self._permissions = folder, permissions
-        self._own_servers: set[Address] = set()
+        self._open = OpenAddresses(folder, permissions)
         self._passing: weakref.WeakSet[object] = weakref.WeakSet()  # their last request has passed
 
     def install(self, patches: Patches) -> None:
@@ -69,7 +88,7 @@ class NetworkGuard:
         return sum(map(len, parts))
 
     def _send_to(self, original: Method, sock: socket.socket, data: bytes, *args: object) -> object:
-        if self._is_open(address := _plain(args[-1])):
+        if self._open.include(address := _plain(args[-1])):
             _watch(sock)
             return original(sock, data, *args)
         self._withhold("a datagram", address)
@@ -80,7 +99,7 @@ class NetworkGuard:
         head = _head(data)
         if request := _REQUEST.match(head):
             host = _host_in(head, 443) or ("unknown", 443)
-            if not (_is_a_read(request, head) or self._is_open(host)):
+            if not (_is_a_read(request, head) or self._open.include(host)):
                 raise self._refusal(f"a {request[1].decode()}", host)
             self._passing.add(stream)
         elif stream not in self._passing and not getattr(stream, "server_side", False):
@@ -99,7 +118,7 @@ class NetworkGuard:
         peer = _plain(sock.getpeername())
         host = _host_in(head, 443 if hasattr(sock, "server_hostname") else 80) if request else None
         target = peer if host is None or isinstance(peer, str) else host
-        if is_harmless or self._is_open(target, peer):
+        if is_harmless or self._open.include(target, peer):
             self._passing.add(sock)
             return True
         if sock.type == socket.SOCK_DGRAM:
@@ -110,17 +129,6 @@ class NetworkGuard:
             self._withhold(f"a {request[1].decode()}", target)
             _answer_in_place_of_the_peer(sock)
         return False
-
-    def _is_open(self, target: Address, peer: Address | None = None) -> bool:
-        """`peer` is the other end, which may be a proxy for `target`."""
-        if not isinstance(target, str):
-            host = Host(target[0], target[1])
-            if host.port == 53 or self._permissions.allows(host):  # 53 is DNS
-                return True
-        peer = peer or target
-        if peer not in self._own_servers and self._folder.listens_at(peer):
-            self._own_servers.add(peer)
-        return peer in self._own_servers
 
     def _withhold(self, what: str, target: Address) -> None:
         host = None if isinstance(target, str) else target[0]

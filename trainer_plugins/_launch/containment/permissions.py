@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import os
 import re
 import socket
 from typing import NamedTuple
@@ -17,6 +18,7 @@ class Guard(enum.Enum):
     NONE = "Python diverts its writes, and starts no other program"
 
 
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # among the flags of os.open()
 # Devices, a process's own settings, and the shared memory of multiprocessing and of torch.
 NOT_FILES = re.compile(
     r"/dev/(?!shm/)|/dev/shm/(sem\.|psm_|pym-|torch_\d|__KMP_|nccl-)|/proc/(self|thread-self|\d+)/"

@@ -1,6 +1,5 @@
 """Libraries that need a real GPU, and so get a message in place of a stack trace."""
 
-import dis
 import linecache
 import re
 import traceback
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from ..._base.accelerators import VENDOR_PACKAGES
 from ..._base.foreign import Function, TrainingArguments
-from ..._base.frames import package_of
+from ..._base.frames import package_of, raised_at
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 from .._state import NAME, SimulatorError
 from .packages import NotStoodIn
@@ -76,16 +75,13 @@ def is_a_gap(error: BaseException) -> bool:
         return True
     if type(getattr(error, "obj", None)).__module__.startswith("trainer_plugins.simulator"):
         return True  # an attribute that the real class has
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
-    package = entry and package_of(entry.tb_frame.f_code.co_filename)
-    if entry is None or package != "trainer_plugins":
+    package, instruction = raised_at(error)
+    if package != "trainer_plugins":
         # torch words what it has to tell a user. A bare assertion is about its own state.
         is_bare = isinstance(error, AssertionError) and not error.args
         return (is_bare and package == "torch") or "INTERNAL ASSERT" in str(error)
     # A call that fails in our frame has only passed the script's arguments on to torch's C++.
-    is_a_call = "CALL" in dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]]
+    is_a_call = "CALL" in instruction
     bugs = AssertionError | AttributeError | KeyError | NameError | TypeError
     return isinstance(error, bugs) and not is_a_call
 

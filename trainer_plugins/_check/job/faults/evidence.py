@@ -1,14 +1,13 @@
 """What is known of an error: its text, its frames, and the tensors of the call that raised it."""
 
 import dataclasses
-import dis
 import re
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ...._base.frames import package_of
+from ...._base.frames import raised_at
 from ...._findings.finding import MAX_OPERANDS, describe
 from ...._findings.ledger import Explanation
 from ...._findings.site import Site
@@ -41,12 +40,7 @@ class Evidence:
         return any(not tensor.is_cpu for tensor in self.tensors or ())
 
     def is_raised_by_user(self) -> bool:
-        entry = self.error.__traceback__
-        while entry and entry.tb_next:
-            entry = entry.tb_next
-        if entry is None or package_of(entry.tb_frame.f_code.co_filename) is not None:
-            return False
-        return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+        return raised_at(self.error) == (None, "RAISE_VARARGS")
 
     def explained(self, fix: str, problem: str | None = None) -> Explanation:
         tensors = enumerate((self.tensors or [])[:MAX_OPERANDS])

@@ -18,12 +18,12 @@ from typing import Any, TypeGuard
 
 from ...._base.foreign import Function, Method
 from ...._base.patching import Patches
+from ..permissions import WRITING
 from .overlay import Overlay
 
 _WRITES = frozenset("wax+")  # in a mode of open()
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
 _EDITORS = ("chmod", "chown", "utime", "setxattr")
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 FilePath = str | bytes | os.PathLike[str]
 _local = threading.local()
 

@@ -9,7 +9,8 @@ import sys
 from ...._base.patching import Patches
 from ...folder import RunFolder
 from ..effects import Denied, withhold
-from .files import WRITING, is_path, stock_functions
+from ..permissions import WRITING
+from .files import is_path, stock_functions
 from .overlay import Overlay
 
 _STARTS = ("subprocess.Popen", "os.exec", "os.posix_spawn", "os.system")

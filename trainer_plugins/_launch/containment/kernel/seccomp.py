@@ -8,6 +8,7 @@ import struct
 import sys
 from typing import NamedTuple
 
+from ..permissions import WRITING
 from .libc import call
 
 Place = tuple[int | None, int | None]  # the arguments that hold a folder's descriptor, and a path
@@ -23,16 +24,16 @@ class Call(NamedTuple):
     only_if: tuple[int, int] | None = None
 
 
-_WRITING, _ANY = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC, 2**32 - 1
+_ANY = 2**32 - 1
 _FIRST, _SECOND, _AT, _OPEN_FILE = (None, 0), (None, 1), (0, 1), (0, None)
 _CALLS = (
     Call("connect", 42, 203),
     Call("sendto", 44, 206, only_if=(5, _ANY)),
     Call("execve", 59, 221),
     Call("kill", 62, 129, only_if=(1, _ANY)),
-    Call("open", 2, None, (_FIRST,), (1, _WRITING)),
+    Call("open", 2, None, (_FIRST,), (1, WRITING)),
     Call("creat", 85, None, (_FIRST,)),
-    Call("open", 257, 56, (_AT,), (2, _WRITING)),
+    Call("open", 257, 56, (_AT,), (2, WRITING)),
     *(Call("make", number, None, (_FIRST,)) for number in (83, 133)),  # mkdir, mknod
     *(Call("make", number, None, (_SECOND,)) for number in (86, 88)),  # link, symlink
     Call("make", 258, 34, (_AT,)),  # mkdirat

@@ -15,8 +15,8 @@ import psutil
 from ...folder import RunFolder, is_this_machine
 from ..effects import Denied, withhold
 from ..elsewhere import ACTORS, READERS, acts_elsewhere
-from ..network import WATCHED, Address
-from ..permissions import NOT_FILES, Host, Permissions
+from ..network import WATCHED, Address, OpenAddresses
+from ..permissions import NOT_FILES, Permissions
 from .seccomp import Question
 from .view import NAME_SERVICES
 
@@ -28,7 +28,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
 
     def __init__(self, listener: int, folder: RunFolder, permissions: Permissions) -> None:
         self._listener, self._folder, self._permissions = listener, folder, permissions
-        self._own_servers: set[Address] = set()
+        self._open = OpenAddresses(folder, permissions)
         self._refused_here: dict[Address, str] = {}  # a rank may only have come before its server
         self._stop, self._stopper = socket.socketpair()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -39,7 +39,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._thread.join()
         self._stop.close()
         for address, program in self._refused_here.items():
-            if address not in self._own_servers and _is_served(address):
+            if address not in self._open.own_servers and _is_served(address):
                 self._withhold(program, address)
 
     def _serve(self) -> None:
@@ -83,14 +83,8 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         return errno.ECONNREFUSED
 
     def _is_open(self, address: Address) -> bool:
-        if isinstance(address, str):
-            if os.path.realpath(address.strip("\0")).startswith(NAME_SERVICES):
-                return True
-        elif address[1] == 53 or self._permissions.allows(Host(*address)):  # 53 is DNS
-            return True
-        if address not in self._own_servers and self._folder.listens_at(address):
-            self._own_servers.add(address)
-        return address in self._own_servers
+        path = os.path.realpath(address.strip("\0")) if isinstance(address, str) else ""
+        return path.startswith(NAME_SERVICES) or self._open.include(address)
 
     def _only_reads(self, process: psutil.Process) -> bool:
         """git leaves its connections to helpers, such as git-remote-https."""
