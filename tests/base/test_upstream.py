@@ -23,6 +23,7 @@ from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
 SPANS = {
     "_attn_implementation": ("4.36", "99"),
     "_check_and_adjust_attn_implementation": ("4.54", "99"),
+    "_compatible_flash_implementations": ("5.27", "99"),
     "_prepare_backend": ("0.29", "99"),
     "_precompute_ref_logps": ("0.29", "99"),
     "_send_to_device": ("0", "0.20"),

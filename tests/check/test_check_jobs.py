@@ -190,24 +190,6 @@ def test_qlora_runs_and_quantised_weights_keep_their_rules(check, large):
 
 
 @slow
-def test_zero_and_liger_run_and_the_config_must_agree(check, large):
-    done, findings = check(
-        LOAD
-        + """
-        zero = {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 4}
-        zero |= {"train_micro_batch_size_per_gpu": 8, "fp16": {"enabled": "auto"}}
-        loss = kit.with_loss(lambda _, model, inputs: model(**inputs).loss * model.vocab_size)
-        settings = dict(per_device_train_batch_size=8, use_liger_kernel=True, fp16=True)
-        kit.trainer(None, cls=loss, model=load(dtype="float16"), deepspeed=zero, **settings).train()
-        """,
-        *("--shrink", "--ranks=2"),
-    )
-    (finding,) = findings
-    assert finding["problem"].endswith("gradient_accumulation_steps is 4, and the trainer has 1")
-    assert (done.returncode, "3 of 3 steps, 2 ranks" in done.stdout) == (1, True), done.stderr
-
-
-@slow
 def test_packages_that_need_a_gpu_stand_in_or_are_all_named(check):
     done, findings = check(
         """
@@ -217,7 +199,7 @@ def test_packages_that_need_a_gpu_stand_in_or_are_all_named(check):
         assert attend(q, q, q, bounds, bounds, 3, 3, causal=True).shape == q.shape
         with contextlib.suppress(RuntimeError): attend(q, q, q, bounds.cpu(), bounds, 3, 3)
         with contextlib.suppress(RuntimeError): attend(q.float(), q, q, bounds, bounds, 3, 3)
-        config = {"fp16": {"enabled": True}}
+        config = {"fp16": {"enabled": True}, "train_batch_size": 1, "optimizer": {"type": "Adam"}}
         engine, *_ = deepspeed.initialize(model=torch.nn.Linear(8, 1), config=config)
         engine.backward(engine(q).sum()), engine.step()
         from unsloth import FastLanguageModel

@@ -155,6 +155,7 @@ def test_only_whole_and_unchanged_downloads_stay(machine, tmp_path):
         open(fetch("changed.bin"), "w").write("random weights"), fetch("changed.bin")
         fetch("local.bin", local_dir="here")
         pathlib.Path(fetch("kept.bin")).with_name("added.bin").touch()
+        fetch("added.bin", local_files_only=True)  # which finds the job's own file
         pathlib.Path(os.environ["HF_HOME"], "token").touch()
     """
     with server(hub) as (url, _):

@@ -15,6 +15,7 @@ class Note(NamedTuple):
     time: float
     message: str
     stand_in: str | None
+    missing: str | None = None  # the package to install for it, if this machine lacks that
 
 
 def _print(note: Note) -> None:
@@ -26,12 +27,12 @@ _said: set[str] | None = None
 _say: Callable[[Note], None] = _print
 
 
-def note(message: str, *, stand_in: str | None = None) -> None:
+def note(message: str, *, stand_in: str | None = None, missing: str | None = None) -> None:
     if _said is not None:
         if message in _said:
             return
         _said.add(message)
-    _say(Note(time.time(), message, stand_in))
+    _say(Note(time.time(), message, stand_in, missing))
 
 
 def say_each_note_once(patches: Patches, say: Callable[[Note], None] | None = None) -> None:

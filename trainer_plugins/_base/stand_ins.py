@@ -11,12 +11,32 @@ from .patching import Patches
 # The targets that several stand-ins share.
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 CHECK_ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
-# The packages that the simulator stands in for: the version that each claims, and its submodules.
+
+
+class Package(NamedTuple):
+    """One that the simulator stands in for. `version` holds unless the real one is installed."""
+
+    name: str
+    version: str
+    submodules: str  # a verbose pattern
+
+
 STOOD_IN_PACKAGES = {
-    "bitsandbytes": ("0.49.0", {"nn", "nn.modules", "optim", "functional"}),
-    "deepspeed": ("0.18.0", {"zero", "ops", "ops.adam"}),
-    "flash_attn": ("2.8.0", {"flash_attn_interface", "bert_padding"}),
-    "liger_kernel": ("0.8.0", {"transformers", "transformers.monkey_patch"}),
+    "bitsandbytes": Package(
+        "bitsandbytes", "0.51.0", r"nn(\.modules)? | functional | optim(\.[a-z]+)?"
+    ),
+    "deepspeed": Package(
+        "DeepSpeed",
+        "0.20.4",
+        r"""zero | comm | accelerator | utils(\.logging)? | checkpoint(\.utils)?
+        | launcher(\.runner)? | ops(\.(adam|adagrad|lamb|lion)(\.(cpu|fused)_\w+)?)?
+        | runtime(\.(engine|utils|lr_schedules|zero|zero\.partition_parameters))?""",
+    ),
+    "flash_attn": Package("flash_attn", "2.8.0", "flash_attn_interface | bert_padding"),
+    "liger_kernel": Package("Liger", "0.8.7", r"transformers(\.monkey_patch)? | chunked_loss"),
+    "vllm": Package(
+        "vLLM", "0.30.0", r"sampling_params | (distributed|utils|lora)(\.[a-z]+(_[a-z]+)?)*"
+    ),
 }
 
 

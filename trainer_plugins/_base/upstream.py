@@ -36,7 +36,9 @@ BATCHES_YIELDED = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._num_yi
 NEXT_INDICES = _path("torch.utils.data.dataloader:_BaseDataLoaderIter._next_index")
 LOADER_DATASET = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._dataset")
 LOADER_SAMPLER = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._index_sampler")
-MOVE_MODEL = _path("transformers.trainer:Trainer._move_model_to_device")
+FLASH_CHOICES = _name(
+    "transformers.modeling_utils:PreTrainedModel._compatible_flash_implementations"
+)
 HUB_LOGINS = [_path(f"huggingface_hub._login:{n}_login") for n in ("notebook", "interpreter")]
 TORCH_HUB_CHECKOUT = _path("torch.hub:_get_cache_or_reload")
 OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")

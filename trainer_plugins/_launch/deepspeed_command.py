@@ -13,9 +13,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--include", "-i")
     parser.add_argument("--exclude", "-e")
     parser.add_argument("--num_nodes", type=int, default=1)
-    for flag in ("hostfile", "master_port", "master_addr"):
+    for flag in (
+        "hostfile",
+        "master_port",
+        "master_addr",
+        "launcher",
+        "launcher_args",
+        "node_rank",
+    ):
         parser.add_argument(f"--{flag}")
-    for flag in ("module", "no_local_rank"):
+    for flag in ("module", "no_local_rank", "no_ssh", "no_ssh_check", "force_multi"):
         parser.add_argument(f"--{flag}", action="store_true")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args(arguments)

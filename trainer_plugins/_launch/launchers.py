@@ -54,7 +54,7 @@ def _launch(
     **kwargs: object,
 ) -> object:
     count = ranks or config.nproc_per_node
-    os.environ[REAL_RANKS] = str(ranks or count * config.max_nodes)
+    os.environ[REAL_RANKS] = str(max(ranks or 0, config.nproc_per_node * config.max_nodes))
     if as_one:
         os.environ[PLAYED_RANKS], count = f"{count} {ranks or count * config.max_nodes}", 1
     if count > max(MOST_RANKS, devices) and ranks is None:

@@ -249,7 +249,7 @@ def _construct_hooks(
     """A pack hook runs inside a torch call, where every mode is off."""
 
     def pack(tensor: torch.Tensor) -> object:
-        with _DISGUISE:
+        with private.with_modes(), _DISGUISE:
             return pack_hook(tensor)
 
     is_checkpoints = getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"

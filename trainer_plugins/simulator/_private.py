@@ -210,6 +210,7 @@ def without_key(key: str) -> Any:
 
 
 without_modes: Any = getattr(_C, "DisableTorchFunction", None)
+with_modes: Any = getattr(_C, "_EnableTorchFunction", None)
 
 
 def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> Any:

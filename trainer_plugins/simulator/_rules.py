@@ -93,7 +93,7 @@ def result_dtypes(
     op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
 ) -> list[torch.dtype] | None:
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
-    if op == _UNSCALE and machine.shards:  # DeepSpeed and FSDP unscale copies of their own
+    if op == _UNSCALE and machine.has_left_out_fsdp:  # which unscales copies of its own
         return None
     answers = _recording()["dtypes"].get(op)
     answer = answers and answers.get(dtype_signature(operands, outputs, args))

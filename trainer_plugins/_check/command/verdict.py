@@ -37,6 +37,7 @@ class Verdict:
     effects: Effects = dataclasses.field(default_factory=Effects)
     memory: Measurement | None = None
     last_lines: str = ""
+    not_installed: tuple[str, ...] = ()  # of the packages that were stood in for
 
     @property
     def status(self) -> Status:
@@ -73,7 +74,8 @@ def decide(reported: Reported, settings: Settings) -> Verdict:
     if failure and failure.details and failure.cause in (Cause.ERROR, Cause.ENVIRONMENT):
         notes += _departures(coverage, settings)
     stand_ins = tuple(dict.fromkeys(note.stand_in for note in reported.notes if note.stand_in))
-    rest = reported.effects, reported.memory, reported.last_lines
+    missing = tuple(sorted({note.missing for note in reported.notes if note.missing}))
+    rest = reported.effects, reported.memory, reported.last_lines, missing
     return Verdict(report, failure, coverage, tuple(notes), stand_ins, *rest)
 
 
@@ -120,4 +122,5 @@ def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
         shrunk.effects.joined(full_size.effects),
         full_size.memory,
         (shrunk if shrunk.failure else full_size).last_lines,
+        tuple(sorted({*shrunk.not_installed, *full_size.not_installed})),
     )

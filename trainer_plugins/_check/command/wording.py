@@ -38,6 +38,8 @@ def coverage(verdict: Verdict) -> str:
         ran.stopped and "nothing after the endless loop",
         "memory at full size" if verdict.memory else "memory not checked",
         bool(verdict.stand_ins) and f"{', '.join(verdict.stand_ins)} stood in",
+        bool(verdict.not_installed)
+        and f"not installed here, and needed on the GPU: {', '.join(verdict.not_installed)}",
     )
     flags = (
         (ran.is_short or ran.stopped) and "--steps N",
@@ -58,6 +60,7 @@ def notes(verdict: Verdict) -> list[str]:
 def save(verdict: Verdict, path: Path) -> None:
     covered = dataclasses.asdict(verdict.coverage) | {
         "stand_ins": verdict.stand_ins,
+        "not_installed": verdict.not_installed,
         "diverted": verdict.effects.discarded,
         "guard": verdict.effects.guard and verdict.effects.guard.name.lower(),
         "withheld": [withheld.what for withheld in verdict.effects.withheld],

@@ -19,9 +19,14 @@ _has_capped: set[str] = set()
 
 def cap(args: TrainingArguments, name: str, value: int) -> None:
     """Change a trainer's argument, and remember the real run's."""
-    vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **vars(args).get(_AS_WRITTEN, {})}
+    vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **as_written(args)}
     _has_capped.add(name)
     setattr(args, name, value)
+
+
+def as_written(args: TrainingArguments) -> dict[str, int]:
+    """The real run's values of the arguments that we have changed."""
+    return vars(args).get(_AS_WRITTEN, {})
 
 
 class CoverageLog(Progress):
@@ -53,7 +58,7 @@ class CoverageLog(Progress):
             self.update(used_device=True)
 
     def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
-        self._planned.append(_real_steps(args, rows, steps))
+        self._planned.append(real_steps(args, rows, steps))
         total = sum(self._planned) if all(self._planned) else 0
         self.update(planned_steps=total, cut=self.now.cut or (not total and taken < steps))
 
@@ -67,9 +72,9 @@ class CoverageLog(Progress):
         self.update(resumed=True)
 
 
-def _real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
+def real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
     """The steps of the job as written, where ours has `steps`. 0 if we cannot be sure."""
-    written = vars(args).get(_AS_WRITTEN, {})
+    written = as_written(args)
     if args.max_steps > 0 or not (_has_capped or real_ranks() > args.world_size):
         return steps
     # Packing makes other rows at another length, and TRL's RewardTrainer drops the longer ones.

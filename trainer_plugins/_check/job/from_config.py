@@ -1,58 +1,67 @@
-"""Builds a `from_pretrained` model from its config alone, and fetches no weights."""
+"""Gives `from_pretrained` made-up weights, so that it fetches none and still applies its rules."""
 
 import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..._base.foreign import PretrainedConfig, PreTrainedModel
+from ..._base.foreign import Method, PretrainedConfig, PreTrainedModel
 from ..._base.notes import note
 from ..._base.upstream import ATTENTION
 
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+_FILE_OPTIONS = ("state_dict", "variant", "gguf_file", "use_safetensors", "adapter_kwargs")
 
 
 def from_config_alone(
     shrink: Callable[[PretrainedConfig], None] | None,
+    load: Method,
     cls: PreTrainedModel,
     pretrained_model_name_or_path: object,
     *args: object,
     **kwargs: Any,
 ) -> object:
-    """Takes `from_pretrained`'s arguments after `shrink`, which changes the config."""
-    import torch
-    import transformers
-
-    from ...simulator._interface import place_as_loaded
+    """`load` is `from_pretrained`, whose arguments follow. `shrink` changes the config."""
+    from ...simulator._interface import quantisation_for, simulable_device_map
 
     name = str(pretrained_model_name_or_path)
-    hub = {option: kwargs[option] for option in _HUB_OPTIONS if kwargs.get(option)}
-    config = kwargs.pop("config", None)
-    if not hasattr(config, "model_type"):
-        config = cls.config_class.from_pretrained(config or name, **hub)
-    config = copy.deepcopy(config)
-    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
-    own_arguments = {
-        n: kwargs.pop(n) for n in inspect.signature(cls.__init__).parameters if n in kwargs
-    }
-    for option, value in kwargs.items():
-        if option == "attn_implementation" and value:
-            setattr(config, ATTENTION, value)
-        elif hasattr(config, option):
-            setattr(config, option, value)
-    stored = vars(config).pop("quantization_config", None)
-    config.name_or_path = name
+    config = _config_for(cls, name, kwargs)
+    stored = vars(config).pop("quantization_config", None) or {}
     if shrink:
         shrink(config)
+    own = {n: kwargs[n] for n in inspect.signature(cls.__init__).parameters if n in kwargs}
+    donor = _random_model(cls, config, *args, **own)
+    how = f"--shrink built {name} as a random" if shrink else f"--gpu built {name} as an empty"
+    note(f"{how} {cls.__name__} of {donor.num_parameters():,} parameters")
 
+    options = {option: value for option, value in kwargs.items() if option not in _FILE_OPTIONS}
+    options["device_map"] = simulable_device_map(donor, kwargs.get("device_map"))
+    options["quantization_config"] = quantisation_for(stored, kwargs.get("quantization_config"))
+    result = load(cls, None, *args, config=config, state_dict=donor.state_dict(), **options)
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = name
+    return result
+
+
+def _config_for(cls: PreTrainedModel, name: str, kwargs: dict[str, Any]) -> PretrainedConfig:
+    """Takes from `kwargs` those that `from_pretrained` would give to the config's loader."""
+    hub = {option: value for option in _HUB_OPTIONS if (value := kwargs.pop(option, None))}
+    config = kwargs.pop("config", None)
+    if hasattr(config, "model_type"):
+        return copy.deepcopy(config)
+    config = cls.config_class.from_pretrained(config or name, **hub)
+    for option in kwargs.keys() - {"dtype", "torch_dtype", "quantization_config"}:
+        if hasattr(config, option):
+            setattr(config, option, kwargs.pop(option))
+    return config
+
+
+def _random_model(
+    cls: PreTrainedModel, config: PretrainedConfig, *args: object, **kwargs: object
+) -> PreTrainedModel:
+    import torch
+
+    setattr(config := copy.deepcopy(config), ATTENTION, "eager")
     with torch.random.fork_rng(devices=[]):  # a reference model equals its policy, as it would
         torch.manual_seed(0)
-        model = cls(config, *args, **own_arguments).eval()
-    if dtype == "auto" or (dtype is None and not transformers.__version__.startswith("4.")):
-        dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
-    if dtype is not None:
-        model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    how = f"--shrink built {name} as a random" if shrink else f"--gpu built {name} as an empty"
-    note(f"{how} {cls.__name__} of {model.num_parameters():,} parameters")
-    model = place_as_loaded(model, stored or {}, kwargs.get("device_map"))
-    return (model, {}) if kwargs.get("output_loading_info") else model
+        return cls(config, *args, **kwargs)

@@ -25,7 +25,7 @@ from ..._launch.folder import RunFolder
 from ..._launch.launchers import is_torchrun
 from ..._launch.member import Member
 from ..messages import DEFAULT_DEVICES, Settings
-from . import shrink
+from . import shrink, zero_config
 from .coverage import CoverageLog
 from .fault_log import FaultLog
 from .loops import Loops
@@ -71,6 +71,7 @@ class CheckedProcess:
 
         settings = self._settings
         stand_ins = [*self._sizing(patches), *self._cutting(), *self._shrinking()]
+        stand_ins += zero_config.STAND_INS
         is_data_parallel = bool(settings.devices and not settings.ranks)
         device = simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins)
         self.loops.install(patches)

@@ -50,7 +50,7 @@ def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> l
     def load(original: Function, *args: object, **kwargs: object) -> object:
         on_shrink()
         return from_config_alone(
-            functools.partial(shrink_config, keep_width=keep_width), *args, **kwargs
+            functools.partial(shrink_config, keep_width=keep_width), original, *args, **kwargs
         )
 
     generate = "transformers.generation.utils:GenerationMixin.generate"
@@ -65,7 +65,8 @@ def cap_arguments(args: TrainingArguments) -> None:
         cap(args, name, most)
     if hasattr(args, "num_generations"):  # these must divide by it, and are derived again if unset
         args.generation_batch_size = args.steps_per_generation = None
-        args.per_device_train_batch_size = args.per_device_eval_batch_size = BATCH_SIZE
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+            cap(args, name, BATCH_SIZE)
 
 
 def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:

@@ -46,36 +46,46 @@ class Downloads:
         stand_ins.install(patches, [hub, file, StandIn(TORCH_HUB_CHECKOUT, self._checkout)])
 
     def _hub_file(self, original: Function, /, *args: object, **kwargs: object) -> object:
-        result = original(*args, **kwargs)
+        start, result = _now(), original(*args, **kwargs)
         if isinstance(result, str) and not kwargs.get("local_dir"):
             link = os.path.join(os.path.realpath(os.path.dirname(result)), os.path.basename(result))
-            self._notice([os.path.realpath(link), link], link.partition("/snapshots/")[0])
+            self._notice([os.path.realpath(link), link], start, link.partition("/snapshots/")[0])
         return result
 
     def _torch_hub_file(
         self, original: Function, url: str, dst: str, *args: object, **kwargs: object
     ) -> None:
+        start = _now()
         original(url, dst, *args, **kwargs)
         path = Path(dst).expanduser().resolve()
         # A file right in the hub's folder is an archive that is about to be unpacked and deleted.
         if Path(sys.modules["torch.hub"].get_dir()).resolve() in path.parent.parents:
-            self._notice([str(path)])
+            self._notice([str(path)], start)
 
     def _checkout(self, original: Callable[..., str], /, *args: object, **kwargs: object) -> str:
-        checkout = original(*args, **kwargs)
+        start, checkout = _now(), original(*args, **kwargs)
         paths = (path for path in Path(checkout).resolve().rglob("*") if not path.is_dir())
-        self._notice([str(path) for path in paths if "__pycache__" not in path.parts])
+        self._notice([str(path) for path in paths if "__pycache__" not in path.parts], start)
         return checkout
 
-    def _notice(self, paths: list[str], repository: str | None = None) -> None:
-        """The first stamps stay, so a file that the job has changed cannot pass as a download."""
+    def _notice(self, paths: list[str], start: int, repository: str | None = None) -> None:
+        """Only what the call has made is a download, and not what the job had put there."""
         folder, key = self._folder, (os.getpid(), threading.get_ident())
-        stamps = {p: stamp for p in paths if (stamp := _stamp(f"{folder.files}{p}", self._lstat))}
-        folder.post_once(Download(stamps, repository if stamps else None), paths)
+        found = ((path, _stamp(f"{folder.files}{path}", self._lstat)) for path in paths)
+        stamps = {path: stamp for path, stamp in found if stamp and stamp[1] > start}
+        if stamps:
+            folder.post_once(Download(stamps, repository), paths)
         if stamps and self._waits:
             folder.post(Awaited(key), key)
             while folder.get(Awaited, key):
                 time.sleep(0.01)
+
+
+def _now() -> int:
+    """A time that any file from before precedes, and any file from now on follows."""
+    now = time.time_ns()
+    time.sleep(0.01)  # one tick of the clock that stamps files
+    return now
 
 
 def _stamp(path: str, lstat: Callable[[str], os.stat_result]) -> tuple[int, int] | None:

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.foreign import Function, Method
 from ..._base.patching import Patches
-from ..._base.ranks import plays_all_ranks
+from ..._base.ranks import local_rank, plays_all_ranks
 from ..._torch_compat import tensors_in
 from .. import _private as private
 from .._faults import noticing
@@ -28,7 +28,6 @@ _OPTIONS = "_simulated_options"
 def stand_in_for_the_reducer(patches: Patches) -> None:
     patches.wrap(DistributedDataParallel, "__init__", _construct)
     patches.wrap(DistributedDataParallel, "forward", _forward)
-    patches.set(DistributedDataParallel, "__getattr__", _attribute)
 
 
 def _construct(
@@ -42,26 +41,17 @@ def _construct(
     vars(ddp)[_OPTIONS] = options
 
 
-def _attribute(ddp: DistributedDataParallel, name: str) -> object:
-    try:
-        return torch.nn.Module.__getattr__(ddp, name)
-    except AttributeError:
-        if machine.shards and name != "module":  # DeepSpeed's and FSDP's wrappers pass it on
-            return getattr(ddp.module, name)
-        raise
-
-
 def _forward(
     original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object
 ) -> Any:
     options = vars(ddp).get(_OPTIONS, ())
     syncs = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-    if machine.shards or "static_graph" in options:  # a parameter may get several gradients
+    if "static_graph" in options:  # a parameter may get several gradients
         with ddp.no_sync():
             output = original(ddp, *args, **kwargs)
         if not syncs or plays_all_ranks():
             return output
-        return _tied(output, [], functools.partial(_average, ddp))
+        return _tied(output, [], lambda _: average_gradients(_trainable(ddp), ddp.process_group))
     output = noticing(original, ddp, *args, **kwargs)
     if not (options and syncs):
         return output
@@ -84,9 +74,11 @@ def _nodes_behind(output: object) -> set[Any]:
     return found
 
 
-def _on_any_rank(ddp: DistributedDataParallel, flags: list[bool]) -> list[int]:
-    counts = torch.tensor(flags, dtype=torch.int32, device=_trainable(ddp)[0].device)
-    dist.all_reduce(counts, group=ddp.process_group)
+def _on_any_rank(flags: list[bool], group: dist.ProcessGroup | None) -> list[int]:
+    counts = torch.tensor(
+        flags, dtype=torch.int32, device=f"{NAME}:{local_rank() or machine.current}"
+    )
+    dist.all_reduce(counts, group=group)
     return counts.tolist()
 
 
@@ -94,19 +86,18 @@ def _forget_unused(ddp: DistributedDataParallel, unused: set[int], had_gradient:
     """DDP leaves alone the gradient of a parameter that no rank has used."""
     parameters = _trainable(ddp)
     is_used = [id(p) not in unused or id(p) in had_gradient for p in parameters]
-    for parameter, users in zip(parameters, _on_any_rank(ddp, is_used), strict=True):
+    for parameter, users in zip(parameters, _on_any_rank(is_used, ddp.process_group), strict=True):
         parameter.grad = parameter.grad if users else None
 
 
 @torch.no_grad()
-def _average(ddp: DistributedDataParallel, had_gradient: set[int]) -> None:
-    parameters = _trainable(ddp)
-    users = _on_any_rank(ddp, [parameter.grad is not None for parameter in parameters])
+def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    users = _on_any_rank([parameter.grad is not None for parameter in parameters], group)
     used = [parameter for parameter, count in zip(parameters, users, strict=True) if count]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in used]
     if used:
         flat = torch.cat([gradient.flatten() for gradient in gradients])
-        dist.all_reduce(flat.div_(ddp.process_group.size()), group=ddp.process_group)
+        dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)
         for parameter, part in zip(used, flat.split([p.numel() for p in used]), strict=True):
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 

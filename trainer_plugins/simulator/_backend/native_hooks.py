@@ -74,7 +74,7 @@ def _unscale(
     original: Function, scaler: object, optimizer: torch.optim.Optimizer, *args: object
 ) -> object:
     *scales, allow_fp16 = args  # DeepSpeed and FSDP keep float32 copies of float16 weights
-    return noticing(original, scaler, optimizer, *scales, allow_fp16 or machine.shards)
+    return noticing(original, scaler, optimizer, *scales, allow_fp16 or machine.has_left_out_fsdp)
 
 
 def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: object) -> None:

@@ -22,7 +22,9 @@ def is_available() -> bool:
     return machine.devices > 0
 
 
-is_initialized = is_available
+def is_initialized() -> bool:
+    """Until then, a device mesh chooses this rank's device by itself."""
+    return machine.is_initialised
 
 
 def _is_in_bad_fork() -> bool:

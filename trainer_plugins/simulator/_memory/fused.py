@@ -10,6 +10,7 @@ from .._private import aten, composite
 from .._state import machine
 
 _HALVES = (torch.float16, torch.bfloat16)
+_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # of queries that share a key
 
 
 def attention(
@@ -42,6 +43,8 @@ def _has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
     is_flash = is_modern and query.dtype in _HALVES and mask is None and len(widths) == 1
     if is_flash and max(widths) <= 256 and torch.backends.cuda.flash_sdp_enabled():
         return True
+    if key.shape[1] != query.shape[1] and not _EFFICIENT_TAKES_GROUPS:
+        return False
     dtypes = (torch.float32, *(_HALVES if is_modern else [torch.float16]))
     is_aligned = all(width * query.element_size() % 16 == 0 for width in widths)
     return query.dtype in dtypes and is_aligned and torch.backends.cuda.mem_efficient_sdp_enabled()

@@ -1,53 +1,73 @@
-"""Runs transformers' flash and flex attention as SDPA."""
+"""Takes transformers' flash attention to flash_attn's stand-in, or else to SDPA, as flex goes."""
 
-from ..._base.foreign import Function
+import re
+
+from ..._base.foreign import Function, PreTrainedModel
 from ..._base.notes import note
+from ..._base.patching import Patches
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from ..._base.upstream import CHOOSE_ATTENTION
+from ..._base.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
 from ..._findings.finding import Kind
 from .._faults import refusal
 from .._state import doubt, machine
+from .packages import announce
 
-
-def _simulable(implementation: object) -> object:
-    if not any(kind in str(implementation) for kind in ("flash", "flex")):
-        return implementation
-    note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
-    if "flash" not in str(implementation):
-        doubt("flex attention is counted as SDPA, with a whole mask")
-        return "sdpa"
-    require_flash_attention("attn_implementation")
-    return _without_a_mask() if machine.full_size else "sdpa"
+# Any other name is left to transformers, which refuses a misspelt one.
+_FLASH = re.compile(r"(paged\|)?(flash_attention_[234]|.+/.*flash.*)")
+_FLASH_2 = "flash_attention_2"
 
 
 def require_flash_attention(operator: str) -> None:
-    if (
-        not machine.card.is_ampere_or_later
-    ):  # reported and not raised: the rest can still be checked
+    if not machine.card.is_ampere_or_later:  # not raised: the rest can still be checked
         message = (
             f"FlashAttention only supports Ampere GPUs or newer, and not the {machine.card.name}"
         )
         refusal(message, operator, kind=Kind.SETUP, fix='use attn_implementation="sdpa"')
 
 
-def _without_a_mask() -> str:
-    """Flash attention makes none, and transformers makes none for a name that it does not know."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+def _as_sdpa(implementation: object) -> object:
+    is_flash = _FLASH.fullmatch(str(implementation))
+    if not (is_flash or implementation == "flex_attention"):
+        return implementation
+    note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
+    doubt(f"{implementation} is counted as SDPA, with a whole mask")
+    if is_flash:
+        require_flash_attention("attn_implementation")
+    if implementation == _FLASH_2 and machine.offered_packages:
+        announce("flash_attn", "runs as SDPA")
+    return "sdpa"
 
-    type(ALL_ATTENTION_FUNCTIONS).register("unmasked", ALL_ATTENTION_FUNCTIONS["sdpa"])
-    return "unmasked"
 
-
-def _load(original: Function, *args: object, **kwargs: object) -> object:
-    if "attn_implementation" in kwargs:
-        kwargs["attn_implementation"] = _simulable(kwargs["attn_implementation"])
-    return original(*args, **kwargs)
+def _load(original: Function, cls: type, *args: object, **kwargs: object) -> object:
+    if "attn_implementation" in kwargs and not hasattr(cls, CHOOSE_ATTENTION.rpartition(".")[2]):
+        kwargs["attn_implementation"] = _as_sdpa(kwargs["attn_implementation"])
+    return original(cls, *args, **kwargs)
 
 
 def _choose(
-    original: Function, model: object, attn_implementation: object, *args: object, **kwargs: object
+    original: Function,
+    model: PreTrainedModel,
+    attn_implementation: object,
+    *args: object,
+    **kwargs: object,
 ) -> object:
-    return original(model, _simulable(attn_implementation), *args, **kwargs)
+    if not (machine.offered_packages and _FLASH.fullmatch(str(attn_implementation))):
+        return original(model, _as_sdpa(attn_implementation), *args, **kwargs)
+    from transformers.utils import is_flash_attn_2_available
+
+    if attn_implementation == _FLASH_2 and not machine.is_flash_attn_a_proxy:
+        announce("flash_attn", "runs as SDPA")
+    elif attn_implementation != _FLASH_2:
+        note(
+            f"attn_implementation={attn_implementation!r} runs as SDPA", stand_in="flash attention"
+        )
+        machine.patches.set(machine, "is_flash_attn_a_proxy", True)
+    require_flash_attention("attn_implementation")
+    machine.offered_packages.add("flash_attn")
+    getattr(is_flash_attn_2_available, "cache_clear", tuple)()
+    with Patches() as patches:
+        patches.set(model, FLASH_CHOICES, None)  # kernels from the Hub, which it would prefer
+        return original(model, _FLASH_2, *args, **kwargs)
 
 
 STAND_INS = (StandIn(FROM_PRETRAINED, _load), StandIn(CHOOSE_ATTENTION, _choose, is_optional=True))

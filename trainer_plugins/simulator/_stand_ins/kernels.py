@@ -1,40 +1,43 @@
-"""Turns off the options that need Liger or vLLM. The plain path gives the same tensors."""
+"""Steers TRL away from the parts of Liger and vLLM that their stand-ins lack."""
 
+import math
+import sys
 from collections.abc import Callable
 
 from ..._base.foreign import Trainer, TrainingArguments
 from ..._base.notes import note
-from ..._base.ranks import local_rank
+from ..._base.ranks import launched_ranks, real_ranks
 from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
-from .._memory.meter import Allocation, Use
-from .._state import doubt, machine
+from .packages import announce
 
 
-def stand_in_for_liger() -> None:
-    note("Liger's kernels run as the plain layers", stand_in="Liger")
-    if machine.tracker is not None:
-        machine.tracker.shares[Use.LOGITS] = 0
-        doubt(
-            "Liger's fused loss is taken to hold no logits, and its other savings are not counted"
-        )
+def _steer(args: TrainingArguments) -> None:
+    # Before TRL 1.20, its preference and RL trainers computed their own losses with Liger.
+    has_chunked_loss = hasattr(args, "beta") and "liger_kernel.chunked_loss" in sys.modules
+    for option in ("use_liger_loss", "use_liger_kernel") if has_chunked_loss else ():
+        if getattr(args, option, False):
+            from .packages.liger_kernel import hold_logits
+
+            hold_logits(False)
+            setattr(args, option, False)
+    if getattr(args, "use_vllm", False):
+        _steer_vllm(args)
 
 
-def _stand_in_for_vllm(args: TrainingArguments) -> None:
-    note("vLLM's part is done by the model's own generate(), with no server", stand_in="vLLM")
-    doubt("generate() is counted in vLLM's place, beside the share that vLLM takes when colocated")
-    if machine.full_size and getattr(args, "vllm_mode", "") == "colocate":
-        size = args.vllm_gpu_memory_utilization * machine.card.memory
-        _engines[:] = [machine.full_size.hold(local_rank() or 0, size, Use.OTHER)]
-
-
-_engines: list[Allocation] = []
+def _steer_vllm(args: TrainingArguments) -> None:
+    if not hasattr(args, "vllm_mode"):  # TRL before 0.18
+        announce("vllm", "is left out, and the model's own generate() does its part")
+        args.use_vllm = False
+    elif args.vllm_mode == "server":
+        note("no vLLM server is contacted: TRL's colocated path runs, and takes no GPU memory")
+        args.vllm_mode, args.vllm_gpu_memory_utilization = "colocate", 0
+        args.vllm_tensor_parallel_size = 1
+    elif real_ranks() % (size := args.vllm_tensor_parallel_size) == 0:
+        args.vllm_tensor_parallel_size = math.gcd(size, launched_ranks())
 
 
 def _arguments(original: Callable[[object], None], args: TrainingArguments) -> None:
-    for option in ("use_liger_kernel", "use_liger_loss", "use_liger", "use_vllm"):
-        if getattr(args, option, False):
-            _stand_in_for_vllm(args) if option == "use_vllm" else stand_in_for_liger()
-            setattr(args, option, False)
+    _steer(args)
     original(args)
 
 
@@ -43,7 +46,7 @@ def _construct(
 ) -> None:
     for value in (*args, *kwargs.values()):  # the script may have set one since it made them
         if hasattr(value, "per_device_train_batch_size"):
-            _arguments(lambda _: None, value)
+            _steer(value)
     original(trainer, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from ..._base.accelerators import VENDOR_PACKAGES
 from ..._base.foreign import Function, TrainingArguments
 from ..._base.frames import package_of, raised_at
 from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
-from .._state import NAME, SimulatorError
+from .._state import NAME, SimulatorError, machine
 from .packages import NotStoodIn
 
 _WAYS_AROUND = {
@@ -57,6 +57,8 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
         if (is_lacking and re.search(rf"\b{name}\b", str(error), re.I)) or name.lower() in packages:
             others = _also_imported({frame.filename for frame in frames}, name)
             more = f" Nor can {', '.join(others)}, which the script imports too." if others else ""
+            if is_lacking and name.lower() in machine.offered_packages:
+                return SimulatorError(f"{name} is simulated only in part: {error}.{more}")
             return SimulatorError(f"{_cannot_simulate(name)}{more}")
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]

@@ -1,11 +1,17 @@
 """A model or a process that is set up in a way that cannot train on GPUs."""
 
 import re
+from pathlib import Path
 
+from ...._base.frames import raised_at
 from ...._findings.ledger import Explanation
 from .evidence import Evidence
 
 _THROUGH_A_WRAPPER = re.compile(r"'(Distributed)?DataParallel' object has no attribute '(\w+)'")
+_LIBRARIES = ("transformers", "accelerate", "peft", "trl")
+_GPU_ONLY = re.compile(
+    r"(?i:deepspeed|fsdp|bitsandbytes|bnb|quantiz|flash.?att|attn_impl|liger|vllm)|ZeRO"
+)
 _CAUSES = (
     (
         r"loaded with `device_map|device_ids and output_device arguments only work"
@@ -47,6 +53,12 @@ _CAUSES = (
         "the dtype in from_pretrained()",
     ),
     (
+        "Cannot flatten integer dtype|Must flatten tensors with uniform",
+        "FSDP joins a module's weights into one tensor, so they need one floating dtype and, "
+        "without use_orig_params, one requires_grad. With QLoRA, set bnb_4bit_quant_storage to "
+        "the model's dtype",
+    ),
+    (
         "only Tensors of floating point.* can require grad",
         "quantised weights are frozen: set requires_grad on floating-point parameters only",
     ),
@@ -61,4 +73,18 @@ def explain(evidence: Evidence) -> Explanation | None:
             f"on more than one GPU the model is wrapped: read `{match[2]}` from self.model in a "
             "Trainer, or from accelerator.unwrap_model(model)"
         )
-    return evidence.first_match(_CAUSES)
+    return evidence.first_match(_CAUSES) or _refused_by_a_library(evidence)
+
+
+def _refused_by_a_library(evidence: Evidence) -> Explanation | None:
+    """A library's own rule for a feature that a laptop cannot run."""
+    package, instruction = raised_at(evidence.error)
+    is_refusal = package in _LIBRARIES and instruction == "RAISE_VARARGS"
+    if not is_refusal or isinstance(evidence.error, ImportError | OSError):
+        return None
+    code = evidence.frames()[-1][0].f_code
+    words = re.sub(r"\S*/\S*", "", evidence.text)  # a model's name or path may hold any of them
+    if not _GPU_ONLY.search(f"{Path(code.co_filename).stem} {code.co_name} {words}"):
+        return None
+    problem = " ".join(evidence.text.split())[:600]
+    return evidence.explained(f"change the settings that {package} names", problem)

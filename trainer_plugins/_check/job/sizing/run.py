@@ -43,7 +43,7 @@ class FullSizeRun:
     def _load(self, original: Function, *args: object, **kwargs: object) -> object:
         with Patches() as patches:
             patches.set(self, "_is_loading", True)
-            return from_config_alone(None, *args, **kwargs)
+            return from_config_alone(None, original, *args, **kwargs)
 
     def _count(self, module: object, name: str, parameter: Parameter) -> None:
         callers = itertools.islice(frames(), 8)  # not FSDP, which registers them again

@@ -1,6 +1,7 @@
 """Small packages that take the place of those that need a GPU, installed or not.
 
-Each is one flat module here, which all its listed submodules show.
+Each has one flat namespace here, which all its listed submodules show. Any other submodule comes
+from the real package, if that is installed.
 """
 
 import contextlib
@@ -8,17 +9,23 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+import os
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from ...._base.foreign import Function
 from ...._base.frames import STOCK, frames, package_of
+from ...._base.notes import note
 from ...._base.patching import Patches
 from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
+from ..._state import machine
 
-# The libraries that we plug into would take other paths if they found these.
-_HIDDEN = ("deepspeed", "flash_attn", "liger_kernel", "vllm", "triton")
+# The stand-ins carry these libraries' code. Another library would import parts that they lack.
+_CARRIED = (None, "transformers", "accelerate", "peft", "trl")
 
 
 class NotStoodIn(AttributeError):
@@ -26,49 +33,114 @@ class NotStoodIn(AttributeError):
 
 
 def hide_gpu_packages(patches: Patches) -> None:
+    """From libraries that look for one, and would take another path if they found it."""
     patches.wrap(importlib.util, "find_spec", _find_spec)
 
 
 def stand_in_for_packages(patches: Patches) -> None:
     patches.add_finder(_Finder())
-    patches.wrap(importlib.metadata, "version", _version)
+    sys.meta_path.append(versions := _Versions())
+    patches.on_undo(sys.meta_path.remove, versions)
+    # Some models take flash attention unasked, with kernels that the stand-in lacks.
+    patches.set(machine, "offered_packages", _PACKAGES.keys() - {"flash_attn"})
+
+
+def is_installed(package: str) -> bool:
+    return bool(_real_folders(package))
+
+
+def announce(package: str, how: str) -> None:
+    """Say that the job uses a package, and `how` that runs here."""
+    known = _PACKAGES[package]
+    missing = None if is_installed(package) else package.replace("_", "-")
+    note(f"{known.name} {how}", stand_in=known.name, missing=missing)
+
+
+def not_stood_in(package: str, name: str) -> type:
+    """For a name that a library imports before it knows whether the job needs it."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise NotStoodIn(f"the stand-in for {package} has no {name}")
+
+    return type(name, (), {"__new__": refuse})
 
 
 def _find_spec(original: Function, name: str, *args: object, **kwargs: object) -> object:
-    if name in _HIDDEN:
+    if name in _PACKAGES or name == "triton":
         callers = (package_of(frame.f_code.co_filename) for frame in frames())
-        if next(caller for caller in callers if caller != "trainer_plugins") in STOCK:
+        caller = next(caller for caller in callers if caller != "trainer_plugins")
+        if name in machine.offered_packages:
+            is_hidden = caller not in _CARRIED
+        else:
+            is_hidden = caller in STOCK if name == "triton" else caller is not None
+        if is_hidden:
             return None
     return original(name, *args, **kwargs)
 
 
-def _version(original: Callable[[str], str], distribution_name: str) -> str:
-    package = _PACKAGES.get(distribution_name.replace("-", "_"))
-    return package[0] if package else original(distribution_name)
+@functools.cache
+def _real_folders(package: str) -> list[str]:
+    spec = PathFinder.find_spec(package)
+    return list(spec.submodule_search_locations or ()) if spec and spec.origin else []
+
+
+def _is_listed(module: str) -> bool:
+    package, _, submodule = module.partition(".")
+    return package in _PACKAGES and bool(
+        not submodule or re.fullmatch(_PACKAGES[package].submodules, submodule, re.VERBOSE)
+    )
 
 
 class _Finder:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        package, _, submodule = name.partition(".")
-        if package not in _PACKAGES or (submodule and submodule not in _PACKAGES[package][1]):
+        if not _is_listed(name):
             return None
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        package, *parts = name.split(".")
+        spec = ModuleSpec(name, self)  # type: ignore[arg-type]
+        spec.submodule_search_locations = [os.path.join(f, *parts) for f in _real_folders(package)]
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        version = _PACKAGES[module.__name__.partition(".")[0]][0]
+        version = importlib.metadata.version(module.__name__.partition(".")[0])
         vars(module).update(
             __version__=version, __getattr__=functools.partial(_look_up, module.__name__)
         )
 
 
 def _look_up(module: str, name: str) -> object:
-    package, _, submodule = f"{module}.{name}".partition(".")
-    if submodule in _PACKAGES[package][1]:
+    package = module.partition(".")[0]
+    if _is_listed(f"{module}.{name}"):
         return importlib.import_module(f"{module}.{name}")
-    if not name.startswith("_"):
+    if not name.startswith("__"):
         with contextlib.suppress(AttributeError):
             return getattr(importlib.import_module(f"{__name__}.{package}"), name)
     raise NotStoodIn(f"the stand-in for {package} has no {name}")
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def __init__(self, package: str) -> None:
+        name, version = package.replace("_", "-"), _PACKAGES[package].version
+        self._files = {"METADATA": f"Name: {name}\nVersion: {version}\n", "top_level.txt": package}
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files.get(filename)
+
+    def locate_file(self, path: "str | os.PathLike[str]") -> Path:
+        return Path(path)
+
+
+class _Versions:
+    """Asked last, so that an installed package keeps its own version."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        return None
+
+    def find_distributions(
+        self, context: importlib.metadata.DistributionFinder.Context
+    ) -> Iterator[_Distribution]:
+        for package in _PACKAGES if context.path == sys.path else ():
+            if (context.name or package).lower().replace("-", "_") == package:
+                yield _Distribution(package)

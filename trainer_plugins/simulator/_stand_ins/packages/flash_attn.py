@@ -5,14 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._base.notes import note
 from ...._findings.finding import Kind
 from ..._faults import refusal
+from ..._state import machine
 from ..attention import require_flash_attention
+from . import announce, not_stood_in
+
+_NO_WINDOW = (-1, -1)
+flash_attn_with_kvcache = not_stood_in("flash_attn", "flash_attn_with_kvcache")
 
 
 def _check(name: str, values: dict[str, Tensor], bounds: dict[str, Tensor]) -> None:
-    note("flash_attn runs as SDPA", stand_in="flash_attn")
+    if not machine.is_flash_attn_a_proxy:
+        announce("flash_attn", "runs as SDPA")
     require_flash_attention(name)
     operands, dtypes = [*values.items(), *bounds.items()], {t.dtype for t in values.values()}
     for label, tensor in operands:
@@ -21,7 +26,10 @@ def _check(name: str, values: dict[str, Tensor], bounds: dict[str, Tensor]) -> N
             raise refusal(f"{label} must be on CUDA", name, operands, fix=fix)
     if dtypes not in ({torch.float16}, {torch.bfloat16}):
         message = "FlashAttention only support fp16 and bf16 data type"
-        fix = "cast q, k and v with .to(torch.bfloat16): autocast does not do it here"
+        fix = (
+            "with transformers, load the model in bfloat16 or set bf16=True. In a call of your "
+            "own, cast q, k and v: autocast does not do it there"
+        )
         raise refusal(message, name, operands, kind=Kind.DTYPE, fix=fix)
     for label, tensor in bounds.items():
         if tensor.dtype != torch.int32:
@@ -35,22 +43,34 @@ def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window: tuple[int, int],
+) -> Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    queries, keys, mask = q.shape[2], k.shape[2], None
+    left, right = (keys if size < 0 else size for size in window)
+    if not machine.full_size and (min(left, right) < keys or (causal and queries != keys)):
+        mask = q.new_ones(queries, keys, dtype=torch.bool)  # the last query meets the last key
+        mask = mask.tril(keys - queries + (0 if causal else right)).triu(keys - queries - left)
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p, causal and mask is None, scale=scale, enable_gqa=True
+    ).transpose(1, 2)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    *args: object,
+    window_size: tuple[int, int] = _NO_WINDOW,
     **options: object,
-) -> Any:
-    q, k, v = (tensor.transpose(-2, -3) for tensor in (q, k, v))
-    output = torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout_p, is_causal=causal, scale=softmax_scale, enable_gqa=True
-    )
-    return output.transpose(-2, -3).contiguous()
-
-
-def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> object:
+) -> Tensor:
     _check("flash_attn_func", {"q": q, "k": k, "v": v}, {})
-    return _attend(q, k, v, *args, **options)
+    return _attend(q, k, v, dropout_p, softmax_scale, causal, window_size).contiguous()
 
 
 def flash_attn_varlen_func(
@@ -61,28 +81,34 @@ def flash_attn_varlen_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    *args: object,
-    **options: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = _NO_WINDOW,
+    **options: object,
 ) -> Tensor:
     bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     _check("flash_attn_varlen_func", {"q": q, "k": k, "v": v}, bounds)
-    parts = (
-        t.tensor_split(b[1:-1].tolist())
-        for t, b in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
-    )
-    return torch.cat([_attend(*sample, *args, **options) for sample in zip(*parts, strict=True)])
+    rest = dropout_p, softmax_scale, causal, window_size
+    if machine.full_size:  # one sequence holds as much as all of them
+        return _attend(q[None], k[None], v[None], *rest)[0]
+    q_ends, k_ends = cu_seqlens_q[1:-1].tolist(), cu_seqlens_k[1:-1].tolist()
+    parts = (t[None].tensor_split(e, 1) for t, e in ((q, q_ends), (k, k_ends), (v, k_ends)))
+    return torch.cat([_attend(*sample, *rest)[0] for sample in zip(*parts, strict=True)])  # type: ignore[call-arg]
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *args: object, **options: Any) -> object:
-    return flash_attn_func(*qkv.unbind(2), *args, **options)
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> object:
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(q, k, v, *args, **options)
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: object, **options: Any) -> object:
-    return flash_attn_func(q, *kv.unbind(2), *args, **options)
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> object:
+    k, v = kv.unbind(2)
+    return flash_attn_func(q, k, v, *args, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: object, **options: object
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
 ) -> Tensor:
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(
@@ -99,7 +125,7 @@ def index_first_axis(values: Tensor, indices: Tensor) -> Tensor:
     return values.index_select(0, indices)
 
 
-def unpad_input(hidden_states: Tensor, attention_mask: Tensor) -> tuple[object, ...]:
+def unpad_input(hidden_states: Tensor, attention_mask: Tensor, *unused: None) -> tuple[object, ...]:
     lengths = attention_mask.sum(-1, dtype=torch.int32)
     indices = attention_mask.flatten().nonzero().flatten()
     bounds = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))

@@ -1,0 +1,1 @@
+"""Holds the stand-ins against the packages that they replace."""
