@@ -37,7 +37,7 @@ def from_config_alone(
     options = {option: value for option, value in kwargs.items() if option not in _FILE_OPTIONS}
     options["device_map"] = simulable_device_map(donor, kwargs.get("device_map"))
     options["quantization_config"] = quantisation_for(stored, kwargs.get("quantization_config"))
-    result = load(cls, None, *args, config=config, state_dict=donor.state_dict(), **options)
+    result = load(cls, None, *args, config=config, state_dict=dict(donor.state_dict()), **options)
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = name
     return result
