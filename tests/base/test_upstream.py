@@ -45,7 +45,9 @@ def test_a_name_held_as_text_exists(path):
     for parent in parents:
         owner = getattr(owner, parent)
     # A nested function and an instance's attribute show only in the source.
-    assert hasattr(owner, name) or re.search(rf"def {name}\(|\.{name} =", inspect.getsource(owner))
+    assert hasattr(owner, name) or re.search(
+        rf"def {name}\(|\.{name}(: [^=]+)? =", inspect.getsource(owner)
+    )
 
 
 def test_torchs_private_names_exist():

@@ -85,7 +85,7 @@ CUDA = "import os, signal, torch\nx = torch.ones(2).cuda() * 2\n"
         (CUDA + "raise SystemExit(0)", 0, "no device mismatches"),
         ("import torch\ntorch.ones(2) * 2", 2, "nothing ran on the device"),
         (CUDA + "os.kill(os.getpid(), signal.SIGSEGV)", 2, "died of signal SIGSEGV"),
-        ("import vllm", 2, "vLLM cannot be simulated"),
+        ("import sglang", 2, "SGLang cannot be simulated"),
         (CUDA + "os._exit(3)", 2, "exited with status 3"),
         ("def broken(:", 2, "SyntaxError"),
     ],

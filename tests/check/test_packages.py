@@ -47,7 +47,8 @@ def test_a_deepspeed_config_is_held_to_the_job_as_written(check, tmp_path):
         for total in (10, 11):
             decay = {"type": "WarmupDecayLR", "params": {"total_num_steps": total}}
             zero = {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 4}
-            zero |= {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 8, "scheduler": decay}
+            zero |= {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 8}
+            zero |= {"scheduler": decay}
             sizes = dict(per_device_train_batch_size=8, gradient_accumulation_steps=4, max_steps=-1)
             model = transformers.AutoModelForCausalLM.from_pretrained(".")
             options = dict(model=model, data=kit.examples(640), num_train_epochs=1, **sizes)
@@ -81,9 +82,8 @@ def test_flash_attention_liger_and_vllm_keep_their_packages_rules(check, tmp_pat
         with pytest.raises(ValueError, match="is not supported"):
             load(attn_implementation="flash_attention2")
         with pytest.raises(ValueError, match="does not support Flash"):
-            transformers.AutoModel.from_config(
-                transformers.MPNetConfig(num_hidden_layers=1), attn_implementation="flash_attention_2"
-            )
+            config = transformers.MPNetConfig(num_hidden_layers=1)
+            transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2")
 
         kit.trainer(None, model=(model := load()), use_liger_kernel=True, max_steps=1).train()
         assert model(ids, labels=ids).logits is None and model(ids).logits is not None

@@ -32,10 +32,10 @@ PREPARE_BACKEND = _path("accelerate.state:PartialState._prepare_backend")
 GATHER = _name("accelerate.utils.operations:_gpu_gather")
 SPAWNED_MAIN = _path("torch.multiprocessing.spawn:_wrap")
 LOADER_NEXT = _path("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__")
-BATCHES_YIELDED = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._num_yielded")
 NEXT_INDICES = _path("torch.utils.data.dataloader:_BaseDataLoaderIter._next_index")
-LOADER_DATASET = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._dataset")
-LOADER_SAMPLER = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._index_sampler")
+SAMPLER_ITERATOR = _name("torch.utils.data.dataloader:_BaseDataLoaderIter._sampler_iter")
+FINGERPRINT = _name("datasets.arrow_dataset:Dataset._fingerprint")
+ROW_INDICES = _name("datasets.arrow_dataset:Dataset._indices")
 FLASH_CHOICES = _name(
     "transformers.modeling_utils:PreTrainedModel._compatible_flash_implementations"
 )

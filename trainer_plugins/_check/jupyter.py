@@ -43,7 +43,8 @@ def load(shell: "InteractiveShell") -> None:
         if result is not None and isinstance(result.error_in_exec, Exception):
             process.log.explain_fatal(result.error_in_exec)
         process.finish()
-        process.loops.restart()
+        if process.loops is not None:
+            process.loops.restart()
         news = Report()
         for finding in findings_in(folder):
             if counts.get(finding._key) != finding.count and not is_ignored(finding):

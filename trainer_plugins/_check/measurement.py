@@ -43,7 +43,7 @@ class Measurement:
     context_bytes: int
     gpus: list[GpuPeak]
     lengths: list[int]
-    lengths_are: str
+    has_unseen_rows: bool
     uncertain: list[str]
     largest_batch_size: int | None = None
     savings: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -82,7 +82,9 @@ class Measurement:
         )
         if self.lengths:
             span = " to ".join(dict.fromkeys(f"{n:,}" for n in (self.lengths[0], self.lengths[-1])))
-            lines.append(f"Lengths seen: {span} tokens. {self.lengths_are}")
+            unseen = "Later batches may be longer: not every row was read."
+            seen = "They include the dataset's longest rows."
+            lines.append(f"Lengths seen: {span} tokens. {unseen if self.has_unseen_rows else seen}")
         return "\n".join([*lines, *(f"Uncertain: {reason}." for reason in self.uncertain)])
 
     def as_json(self) -> dict[str, object]:

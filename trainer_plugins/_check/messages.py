@@ -1,8 +1,8 @@
 """All that passes between the command and the job. Each message is a file in the run's folder.
 
-The job gets `Settings`. It posts `Coverage`, `Found`, `Waiting` and, under --gpu, a `Measurement`.
-As any launched job does, it also posts `Process`, `Note` and `Failure`, and its containment posts
-`Withheld`, `Denied` and `Download`.
+The job gets `Settings`. It posts `Coverage`, `Found`, `Waiting`, `Autopsy` and, under --gpu, a
+`Measurement`. As any launched job does, it also posts `Process`, `Note` and `Failure`, and its
+containment posts `Withheld`, `Denied` and `Download`.
 """
 
 import dataclasses
@@ -27,6 +27,9 @@ class Settings:
     config: DevicePlacementConfig | None = None
     card: Card | None = None
     is_full_size: bool = False
+    rows: float | None = None  # of each data set to go through. None goes by the time.
+    takes_cheap_steps: bool = True  # past `steps`, in a user's loop
+    is_gentle: bool = False  # no step is skipped, and evaluations run whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,16 @@ class Coverage:
     resumed: bool = False
     cut: bool = False  # a loop ended early, and the script went on
     stopped: bool = False  # an endless loop was ended, and the script with it
+    later_steps: int = 0  # on unusual batches, or to reach later code
+    rows: int = 0  # that were gone through
+    total_rows: int = 0  # that the real run reads, or 0 if that is not known
+    rows_being_read: int = 0
+    checkpoint_bytes: int = 0
+    checkpoints_kept: int = 0  # at most, or 0 if that is not known
+
+    @property
+    def has_unseen_rows(self) -> bool:
+        return self.rows != self.total_rows
 
     @property
     def is_short(self) -> bool:
@@ -65,3 +78,18 @@ class Waiting(NamedTuple):
     since: float
     ranks: int  # how many the job has
     finding: Finding  # which says where, should they all wait for good
+
+
+class Departure(NamedTuple):
+    """Why an error may be ours. A gentle run does without one that `is_avoidable`."""
+
+    reason: str
+    is_avoidable: bool = False
+
+
+class Autopsy(NamedTuple):
+    """Of the error behind the `Failure` of that `time`: a fault of the job's, or our doing."""
+
+    time: float
+    finding: Finding | None
+    departure: Departure | None

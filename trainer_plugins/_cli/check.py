@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import math
 import sys
 import time
 from pathlib import Path
@@ -38,6 +39,12 @@ def add_command(commands: Commands) -> None:
         type=positive,
         metavar="N",
         help="GPUs in sight (default: 2). Without --ranks, Trainer then uses nn.DataParallel",
+    )
+    parser.add_argument(
+        "--rows",
+        type=_rows,
+        metavar="N|all",
+        help="how many rows of each data set to go through (default: as many as 20 s allow)",
     )
     parser.add_argument(
         "--shrink",
@@ -80,6 +87,12 @@ def _card(text: str) -> Card:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _rows(text: str) -> float:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a count of rows nor 'all'")
+    return math.inf if text == "all" else int(text)
+
+
 def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     try:
         command = _command_line(options)
@@ -87,7 +100,6 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         _save(Verdict(Report(), Failure(Cause.ENVIRONMENT, str(error))), options.json)
         raise
     settings = Settings(
-        # Under --gpu the full-size run has a third step.
         steps=options.steps or (2 if options.gpu else Settings.steps),
         ranks=options.ranks,
         devices=options.devices,
@@ -95,6 +107,8 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         keep_width=options.keep_width,
         config=command.config,
         card=options.gpu,
+        rows=options.rows,
+        takes_cheap_steps=not (options.steps or options.gpu),
     )
     if options.verbose:
         logging.getLogger("trainer_plugins").setLevel(logging.DEBUG)

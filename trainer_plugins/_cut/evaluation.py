@@ -1,7 +1,8 @@
-"""Cuts a trainer's evaluation, without breaking a `compute_metrics` that knows the whole set."""
+"""Cuts a trainer's evaluation, and gives all that reads its results a row for each of the set's."""
 
 import functools
-from collections.abc import Iterator, Sized
+import itertools
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from .._base.foreign import EvalPrediction, Function, Trainer
@@ -12,58 +13,87 @@ WHOLE_UP_TO = 64  # batches
 _MAX_REPEATED_BYTES = 2**30
 
 
-def evaluate_briefly(trainer: Trainer, loader: Any, batches: int, evaluate: Function) -> object:
-    if trainer.compute_metrics is None or getattr(trainer.args, "batch_eval_metrics", False):
-        return evaluate(FirstBatches(loader, batches))
+def evaluate_briefly(
+    trainer: Trainer, loader: Any, evaluate: Function, on_repeat: Callable[[], object]
+) -> object:
+    """`loader` has been cut. `on_repeat` is called before a metric gets repeated rows."""
     dataset = getattr(loader, "dataset", None)
-    if not isinstance(dataset, Sized) or len(loader) <= WHOLE_UP_TO:
-        return evaluate(FirstBatches(loader, max(batches, WHOLE_UP_TO)))
+    rows = len(dataset) if isinstance(dataset, Sized) else 0
+    if rows and trainer.args.dataloader_drop_last:
+        rows -= rows % (getattr(loader, "total_batch_size", None) or 1)
+    by_batch = not getattr(trainer.args, "eval_do_concat_batches", True)
     with Patches() as patches:
-        metrics = functools.partial(on_repeated_rows, trainer.compute_metrics, len(dataset))
-        patches.set(trainer, "compute_metrics", metrics)
-        return evaluate(FirstBatches(loader, batches))
+        if trainer.compute_metrics and not getattr(trainer.args, "batch_eval_metrics", False):
+            metrics = functools.partial(_metrics, trainer, trainer.compute_metrics, on_repeat)
+            patches.set(
+                trainer, "compute_metrics", functools.partial(metrics, rows * (not by_batch))
+            )
+        output: Any = evaluate(loader)
+    predictions, labels, *rest = output
+    fill = functools.partial(_with_batches, len(loader)) if by_batch and rows else _with_rows
+    return type(output)(fill(predictions, rows), fill(labels, rows), *rest)
 
 
-def on_repeated_rows(compute_metrics: Function, rows: int, prediction: EvalPrediction) -> object:
-    import numpy
-    from accelerate.utils import recursively_apply
-
-    def repeat(array: numpy.ndarray) -> numpy.ndarray:
-        return numpy.resize(array, (rows, *array.shape[1:]))
-
-    def is_array(value: object) -> bool:
-        return isinstance(value, numpy.ndarray) and value.ndim > 0 and len(value) > 0
-
-    if any(is_too_large(part, rows) for part in prediction):
-        return _on_the_first_rows(compute_metrics, prediction)
-    note("compute_metrics gets the first batches, repeated to the size of the evaluation set")
-    for name in ("predictions", "label_ids", "inputs", "losses"):
-        setattr(
-            prediction,
-            name,
-            recursively_apply(repeat, getattr(prediction, name, None), test_type=is_array),
+def _metrics(
+    trainer: Trainer,
+    compute: Function,
+    on_repeat: Callable[[], object],
+    rows: int,
+    prediction: EvalPrediction,
+) -> object:
+    parts = {name: part for name, part in vars(prediction).items() if name != "elements"}
+    parts = {name: part for name, part in parts.items() if part is not None}
+    if not rows or all(len(array) == rows for array in _arrays_in(list(parts.values()))):
+        return compute(prediction)
+    if not is_too_large(list(parts.values()), rows):
+        note(
+            "compute_metrics gets the batches that ran, repeated to the size of the evaluation set"
         )
-    if hasattr(prediction, "elements"):
-        parts = prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses
-        prediction.elements = (*parts[:2], *(part for part in parts[2:] if part is not None))
-    return compute_metrics(prediction)
-
-
-def _on_the_first_rows(compute_metrics: Function, prediction: EvalPrediction) -> object:
+        on_repeat()
+        return compute(type(prediction)(**{n: _with_rows(p, rows) for n, p in parts.items()}))
+    if is_too_large(list(parts.values()), len(next(_arrays_in(list(parts.values()))))):
+        prediction = type(prediction)(**{n: _with_rows(p, 1) for n, p in parts.items()})
     try:
-        return compute_metrics(prediction)
+        return compute(prediction)
     except (ValueError, IndexError, AssertionError) as error:
         note(
             f"compute_metrics is not checked: on the first batches alone it raised {error!r}. "
             "Raise --steps to give it more"
         )
-        return {}
+        best = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
+        return {} if best == "loss" else {best: 0.0}
 
 
-def is_too_large(part: Any, rows: int) -> bool:
+def _arrays_in(part: Any) -> Iterator[Any]:
+    if isinstance(part, dict | tuple | list):
+        for item in part.values() if isinstance(part, dict) else part:
+            yield from _arrays_in(item)
+    elif getattr(part, "ndim", 0) and len(part):
+        yield part
+
+
+def is_too_large(part: object, rows: int) -> bool:
+    return any(array[:1].nbytes * rows > _MAX_REPEATED_BYTES for array in _arrays_in(part))
+
+
+def _with_rows(part: Any, rows: int) -> Any:
+    """Too large an array is its first row over and over, which takes no memory."""
+    import numpy
+
+    if isinstance(part, dict):
+        return {name: _with_rows(item, rows) for name, item in part.items()}
     if isinstance(part, tuple | list):
-        return any(is_too_large(item, rows) for item in part)
-    return getattr(part, "ndim", 0) > 0 and part[:1].nbytes * rows > _MAX_REPEATED_BYTES
+        return type(part)(_with_rows(item, rows) for item in part)
+    if not (rows and getattr(part, "ndim", 0) and len(part)) or len(part) == rows:
+        return part
+    shape = (rows, *part.shape[1:])
+    if is_too_large(part, rows):
+        return numpy.broadcast_to(part[:1], shape)
+    return numpy.resize(part[:rows], shape)
+
+
+def _with_batches(count: int, batches: list[object] | None, rows: int) -> object:
+    return batches and list(itertools.islice(itertools.cycle(batches), max(count, len(batches))))
 
 
 class FirstBatches:

@@ -17,22 +17,34 @@ from .._base.foreign import (
     TrainingArguments,
 )
 from .._base.notes import note
+from .._base.patching import Patches
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
 from .._base.upstream import CALL_EVENT
-from .evaluation import evaluate_briefly
+from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly
 
 
 class Progress:
-    """Hears what a short run does."""
+    """Hears what a short run does, and may take it further."""
 
-    def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
-        """Of the `steps` that a trainer plans over its data set, `taken` will run."""
+    def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
+        """Of the `steps` that a trainer plans over its data set, those up to `last` will run."""
 
-    def on_step(self) -> None: ...
+    def on_event(self, event: str, state: TrainerState) -> None:
+        """Before the callbacks hear of it."""
 
-    def on_evaluate(self) -> None: ...
+    def goes_on(self, state: TrainerState, control: TrainerControl) -> bool:
+        """After each step: whether there should be another, even past the last."""
+        return False
+
+    def after_train(self) -> None: ...
 
     def on_resume(self) -> None: ...
+
+    def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
+        """An evaluation's loader. With `for_all`, the job looks at each row's result."""
+        return FirstBatches(loader, max(batches, WHOLE_UP_TO * for_all))
+
+    def on_repeated_rows(self) -> None: ...
 
 
 class ShortRun:
@@ -51,6 +63,7 @@ class ShortRun:
         self._progress, self._resumes = progress, resumes
         self._steps_to_take, self._last_step = steps, steps
         self._must_save = False
+        self._trainer: Trainer = None  # the one that is training
         self._saved: set[str] = set()  # the checkpoints that this run has written
 
     def stand_ins(self) -> list[StandIn]:
@@ -92,7 +105,11 @@ class ShortRun:
             )
         if checkpoint:
             self._progress.on_resume()
-        return original(trainer, checkpoint, *args, **kwargs)
+        with Patches() as patches:
+            patches.set(self, "_trainer", trainer)
+            output = original(trainer, checkpoint, *args, **kwargs)
+        self._progress.after_train()
+        return output
 
     def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
         """The script's own may be on another machine, or of a model that we have shrunk."""
@@ -117,6 +134,7 @@ class ShortRun:
             self._begin(handler, args, state)
         elif event == "on_save":
             self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
+        self._progress.on_event(event, state)
         control = original(*call, **kwargs)
         if event == "on_step_end":
             self._end_step(args, state, control)
@@ -129,9 +147,9 @@ class ShortRun:
         if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
             args.num_total_batches = min(args.num_total_batches, self._steps)
         self._last_step = min(state.global_step + self._steps_to_take, state.max_steps)
-        if not self._must_save:  # else this run only makes a checkpoint for the next
+        if self._trainer is not None:  # else this run only makes a checkpoint for the next
             rows = getattr(handler.train_dataloader, "dataset", None)
-            self._progress.on_train(args, rows, state.max_steps, self._last_step)
+            self._progress.on_train(self._trainer, rows, state.max_steps, self._last_step)
 
     def _show_progress(self, original: Function, *call: Any, **kwargs: object) -> object:
         callback, args, state, *rest = call
@@ -141,8 +159,10 @@ class ShortRun:
     def _end_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl
     ) -> None:
-        self._progress.on_step()
-        if state.global_step >= self._last_step:
+        is_stopped = control.should_training_stop and state.global_step < state.max_steps
+        if self._progress.goes_on(state, control) and not is_stopped:
+            control.should_training_stop = False
+        elif state.global_step >= self._last_step:
             evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
             control.should_training_stop = control.should_log = True
             # The "epoch" strategies fire by themselves, since stopping ends the epoch.
@@ -155,10 +175,16 @@ class ShortRun:
         def evaluate(batches: object) -> object:
             return original(trainer, batches, *args, **kwargs)
 
-        self._progress.on_evaluate()
-        if kwargs.get("description", args[:1] and args[0]) == "Prediction":
-            return evaluate(loader)  # a script uses every row of what predict() returns
-        return evaluate_briefly(trainer, loader, self._steps, evaluate)
+        settings, progress = trainer.args, self._progress
+        has_a_metric = trainer.compute_metrics and not getattr(
+            settings, "batch_eval_metrics", False
+        )
+        predicts = kwargs.get("description", args[:1] and args[0]) == "Prediction"
+        for_all = (has_a_metric or predicts) and not getattr(
+            settings, "predict_with_generate", False
+        )
+        short = progress.shorten(trainer, loader, self._steps, for_all=bool(for_all))
+        return evaluate_briefly(trainer, short, evaluate, progress.on_repeated_rows)
 
 
 def _contain(args: TrainingArguments) -> None:

@@ -46,6 +46,7 @@ class Kind(str, enum.Enum):
     HANG = "hang", Outcome.HANG
     SETUP = "setup", Outcome.CRASH
     MEMORY = "memory", Outcome.CRASH
+    CRASH = "crash", Outcome.CRASH
 
     @property
     def is_a_mismatch(self) -> bool:

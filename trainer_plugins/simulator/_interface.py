@@ -27,8 +27,8 @@ from ._stand_ins.packages import stand_in_for_packages
 from ._stand_ins.quantisation import quantisation_for as quantisation_for
 from ._stand_ins.unsupported import as_simulator_error as as_simulator_error
 from ._stand_ins.unsupported import is_a_gap as is_a_gap
+from ._state import counts, machine
 from ._state import doubt as doubt
-from ._state import machine
 
 
 def rehearse(
@@ -65,3 +65,12 @@ def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
 def drop_the_values_of_large_tensors() -> None:
     """From now on, as at full size."""
     machine.blank_from = AT_FULL_SIZE
+
+
+def work_so_far() -> float:
+    """About the seconds that a laptop takes for it, whatever this machine has taken."""
+    return counts.kernels * 2e-4 + machine.elements * 5e-9
+
+
+def collectives_so_far() -> int:
+    return machine.collectives

@@ -52,8 +52,8 @@ class _Machine:
     patches = Patches()  # of the running simulation, for changes that a stand-in makes later
     keeps_the_cpus_bits = True  # else half-precision products run in float32, which is faster
     has_left_out_fsdp = False
+    elements = collectives = 0  # that kernels have read, and that this rank has joined
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
-    is_flash_attn_a_proxy = False  # for a kernel from the Hub, so the job does not need it
     card = ANY_CARD
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0

@@ -12,7 +12,7 @@ from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
 from ..._launch.member import notes_in
 from ..measurement import Measurement
-from ..messages import Coverage, Found, Waiting
+from ..messages import Autopsy, Coverage, Found, Waiting
 
 _IGNORE = re.compile(r"""#\s*trainer-plugins:\s*ignore\b[^"']*$""")
 _PATIENCE_SECONDS = 8  # for ranks that all wait
@@ -30,6 +30,8 @@ class Reported:
     effects: Effects = dataclasses.field(default_factory=Effects)
     memory: Measurement | None = None
     last_lines: str = ""  # of the job's output, if it was not shown
+    autopsy: Autopsy | None = None
+    is_autopsy_ignored: bool = False
 
 
 def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) -> Reported:
@@ -37,6 +39,7 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
     findings = [*findings_in(folder), *deadlock]
     if memory and memory.finding:
         findings.append(memory.finding)
+    autopsy = next((a for a in folder.read(Autopsy) if failure and a.time == failure.time), None)
     return Reported(
         failure,
         tuple(finding for finding in findings if not is_ignored(finding)),
@@ -46,6 +49,8 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
         Effects.of(folder),
         memory,
         folder.last_lines(),
+        autopsy,
+        bool(autopsy and autopsy.finding and is_ignored(autopsy.finding)),
     )
 
 

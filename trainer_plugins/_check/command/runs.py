@@ -19,9 +19,7 @@ from .gathering import deadlock_in, gather
 from .screen import Screen
 from .verdict import Verdict, decide, of_both_runs
 
-# The first step makes the optimizer's state. The second has only the longest rows, and the third
-# has one of them among shorter ones.
-_STEPS_AT_FULL_SIZE = 3
+_STEPS_AT_FULL_SIZE = 2  # the first makes the optimizer's state
 _NOT_SHRUNK = (
     "the model is not from from_pretrained(), so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
@@ -78,4 +76,12 @@ class Check:
         self.screen.clear()
         if deadlock:
             failure = Failure(Cause.FAULT, "the run was ended there")
-        return decide(gather(folder, failure, deadlock), settings)
+        reported = gather(folder, failure, deadlock)
+        departure = reported.autopsy and reported.autopsy.departure
+        if departure and departure.is_avoidable and not settings.is_gentle:
+            self.screen.announce(f"running again with fewer cuts: of an error, {departure.reason}")
+            gentle = self._run_once(root, dataclasses.replace(settings, is_gentle=True), output)
+            return gentle.with_notes(
+                "a second run skipped no steps, so later ones were not reached"
+            )
+        return decide(reported)

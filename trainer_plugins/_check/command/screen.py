@@ -10,12 +10,15 @@ from ..._launch.processes import Output
 from ..messages import Coverage
 from .gathering import findings_in
 
+_REPORT_SECONDS = 5  # between two lines of progress, among the job's output
+
 
 class Screen:
     """With `Output.HIDDEN`, one line of progress takes the place of the job's output."""
 
     def __init__(self, output: Output) -> None:
         self.output, self._doing, self._start = output, "checking", time.monotonic()
+        self._next_report = 0.0
 
     def announce(self, doing: str) -> None:
         self._doing = doing
@@ -26,8 +29,13 @@ class Screen:
         if self.output is Output.HIDDEN:
             found = counted(len({finding._key for finding in findings_in(folder)}), "finding")
             so_far = f"{time.monotonic() - self._start:.0f} s, {counted(coverage.steps, 'step')}"
+            so_far += f", reading row {coverage.rows_being_read:,}" * bool(coverage.rows_being_read)
             line = f"trainer-plugins: {so_far}, {found}: {self._doing}"
             self._draw(line[: shutil.get_terminal_size().columns - 1])
+
+        elif coverage.rows_being_read and time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
+            print(f"trainer-plugins: reading row {coverage.rows_being_read:,}", file=sys.stderr)
 
     def clear(self) -> None:
         if self.output is Output.HIDDEN:

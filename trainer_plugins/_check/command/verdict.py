@@ -1,19 +1,20 @@
 """Decides, from what the ranks have reported and from nothing else."""
 
-import copy
 import dataclasses
 import enum
 from collections.abc import Iterable
 
+from ..._base.cards import GIB, MIB, in_gib
 from ..._findings.finding import RANK_GONE, Finding, Kind, Outcome, counted
 from ..._findings.report import Report
 from ..._launch.containment.effects import Effects
 from ..._launch.failures import Cause, Failure
 from ..measurement import Measurement
-from ..messages import Coverage, Settings
+from ..messages import Coverage
 from .gathering import Reported
 
 _NOTHING_RAN = "nothing ran on the device: the script does not train, or has use_cpu=True"
+_DISK = ("checkpoint_bytes", "checkpoints_kept")
 _IGNORED_AND_FATAL = "the run stopped at a finding that is ignored, and that cannot be repaired"
 
 
@@ -55,7 +56,8 @@ class Verdict:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
 
-def decide(reported: Reported, settings: Settings) -> Verdict:
+def decide(reported: Reported) -> Verdict:
+    reported = _after_the_autopsy(reported)
     failure, coverage = reported.failure, reported.coverage
     if coverage.stopped and failure and failure.is_consequence:
         failure = None  # the other ranks have missed the one that we stopped
@@ -71,8 +73,8 @@ def decide(reported: Reported, settings: Settings) -> Verdict:
     notes = [note.message for note in reported.notes]
     if ignored:
         notes.append(f"{counted(len(ignored), 'finding')} ignored by a comment")
-    if failure and failure.details and failure.cause in (Cause.ERROR, Cause.ENVIRONMENT):
-        notes += _departures(coverage, settings)
+    if coverage.checkpoint_bytes:
+        notes.append(_on_the_disk(coverage))
     stand_ins = tuple(dict.fromkeys(note.stand_in for note in reported.notes if note.stand_in))
     missing = tuple(sorted({note.missing for note in reported.notes if note.missing}))
     rest = reported.effects, reported.memory, reported.last_lines, missing
@@ -80,9 +82,13 @@ def decide(reported: Reported, settings: Settings) -> Verdict:
 
 
 def _merged(findings: Iterable[Finding]) -> Report:
-    report = Report()
+    """Where one rank has found the row behind a fault, the others' findings join its own."""
+    findings, report = list(findings), Report()
+    with_a_row = {finding._key[:5]: finding for finding in findings if finding.subject}
     for finding in findings:
-        report._add(copy.copy(finding))
+        known = finding if finding.subject else with_a_row.get(finding._key[:5], finding)
+        words = {name: getattr(known, name) for name in ("subject", "problem", "fix")}
+        report._add(dataclasses.replace(finding, **words))
     return report
 
 
@@ -97,26 +103,50 @@ def _in_the_light_of(findings: list[Finding], failure: Failure) -> Failure:
     return failure
 
 
-def _departures(ran: Coverage, settings: Settings) -> list[str]:
-    wider = "" if settings.keep_width else "--keep-width, or "
-    causes = {
-        f"--shrink, which changes sizes and values: try {wider}without it": ran.shrunk,
-        "--steps, which cuts the run short: try more": ran.is_short,
-    }
-    return [f"the error may come from {cause}" for cause, is_so in causes.items() if is_so]
+def _after_the_autopsy(reported: Reported) -> Reported:
+    """An error is a finding unless something of ours may have caused it."""
+    failure, autopsy = reported.failure, reported.autopsy
+    if failure is None or autopsy is None:
+        return reported
+    if autopsy.departure:
+        message = f"{failure.message}, and {autopsy.departure.reason}"
+        failure = dataclasses.replace(failure, cause=Cause.DEPARTURE, message=message)
+        return dataclasses.replace(reported, failure=failure)
+    if autopsy.finding is None or reported.effects.may_have_caused(failure):
+        return reported
+    fault = Failure(
+        Cause.FAULT, "the run stopped at a crash, so there may be more", failure.details
+    )
+    if reported.is_autopsy_ignored:
+        return dataclasses.replace(reported, ignored=(*reported.ignored, autopsy.finding))
+    findings = (*reported.findings, autopsy.finding)
+    return dataclasses.replace(reported, failure=fault, findings=findings)
+
+
+def _on_the_disk(ran: Coverage) -> str:
+    words = f"a checkpoint takes {_in_units(ran.checkpoint_bytes)}"
+    if not ran.checkpoints_kept:
+        return f"{words}, and every one is kept"
+    total = _in_units(ran.checkpoint_bytes * ran.checkpoints_kept)
+    return f"{words}, and the disk holds up to {ran.checkpoints_kept:,} at once: {total}"
+
+
+def _in_units(size: int) -> str:
+    return in_gib(size) if size >= GIB / 10 else f"{size / MIB:.1f} MiB"
 
 
 def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
     """Where both runs of --gpu have a word on a fault, the one with real values counts."""
-    known = {finding._key for finding in shrunk.report.findings}
-    more = (finding for finding in full_size.report.findings if finding._key not in known)
+    known = {finding._key[:5] for finding in shrunk.report.findings}
+    more = (finding for finding in full_size.report.findings if finding._key[:5] not in known)
     failure = full_size.failure and full_size.failure.reworded("at full size, {}")
     steps = max(shrunk.coverage.steps, full_size.coverage.steps)
     planned = full_size.coverage.planned_steps or shrunk.coverage.planned_steps
+    disk = {name: getattr(full_size.coverage, name) for name in _DISK}
     return Verdict(
         _merged([*shrunk.report.findings, *more]),
         shrunk.failure or failure,
-        dataclasses.replace(shrunk.coverage, steps=steps, planned_steps=planned),
+        dataclasses.replace(shrunk.coverage, steps=steps, planned_steps=planned, **disk),
         tuple(dict.fromkeys((*full_size.notes, *shrunk.notes))),
         tuple(dict.fromkeys((*full_size.stand_ins, *shrunk.stand_ins))),
         shrunk.effects.joined(full_size.effects),

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from ..._findings.finding import Kind, counted
+from ..messages import Coverage
 from .verdict import Status, Verdict
 
 
@@ -14,7 +15,9 @@ def conclusion(verdict: Verdict) -> str:
         found = counted(len(findings), "device mismatch", "es")
     if failure is None:
         words = f"{found} found" if findings else "no device mismatches found, and no other fault"
-        return f"{words}; it fits" if verdict.memory and verdict.memory.fits else words
+        if not (verdict.memory and verdict.memory.fits):
+            return words
+        return f"{words}; it fits{' for the rows that were seen' * verdict.memory.has_unseen_rows}"
     if verdict.status is Status.FOUND:
         return f"{found} found; {failure.message}"
     earlier = f" ({found} found before that)" if findings else ""
@@ -27,7 +30,8 @@ def coverage(verdict: Verdict) -> str:
     if ran.planned_steps >= ran.steps > 0:
         steps = f"{ran.steps:,} of {ran.planned_steps:,} steps"
     facts = (
-        steps,
+        steps + f" and {ran.later_steps:,} later" * bool(ran.later_steps),
+        bool(ran.rows) and _rows(ran),
         counted(ran.ranks, "rank"),
         ran.shrunk and "shrunk",
         "evaluated" if ran.evaluated else "not evaluated",
@@ -43,10 +47,17 @@ def coverage(verdict: Verdict) -> str:
     )
     flags = (
         (ran.is_short or ran.stopped) and "--steps N",
+        ran.has_unseen_rows and "--rows all",
         ran.ranks == 1 and "--ranks 2",
         ran.shrunk and not verdict.memory and "no --shrink",
     )
     return _joined(". For more: ", (_joined("; ", parts), _joined(", ", flags)))
+
+
+def _rows(ran: Coverage) -> str:
+    if ran.total_rows:
+        return f"{ran.rows:,} of {ran.total_rows:,} rows"
+    return f"{ran.rows:,} rows of an unknown number"
 
 
 def _joined(separator: str, parts: tuple[str | bool, ...]) -> str:
@@ -66,6 +77,7 @@ def save(verdict: Verdict, path: Path) -> None:
         "withheld": [withheld.what for withheld in verdict.effects.withheld],
         "summary": coverage(verdict),
     }
+    del covered["rows_being_read"]
     verdict.report._save(
         path,
         status=verdict.status.name.lower(),

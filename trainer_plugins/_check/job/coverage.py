@@ -9,18 +9,17 @@ from collections.abc import Callable, Mapping, Sized
 from ..._base.foreign import TrainingArguments
 from ..._base.patching import Patches
 from ..._base.ranks import launched_ranks, real_ranks
-from ..._cut.trainers import Progress
 from ..._launch.folder import RunFolder
 from ..messages import Coverage
 
 _AS_WRITTEN = "_trainer_plugins_as_written"  # on a trainer's arguments: the values that we replaced
-_has_capped: set[str] = set()
+_has_capped: set[str] = set()  # the arguments that change the count of steps
 
 
 def cap(args: TrainingArguments, name: str, value: int) -> None:
     """Change a trainer's argument, and remember the real run's."""
     vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **as_written(args)}
-    _has_capped.add(name)
+    _has_capped.update({name} - {"save_total_limit"})
     setattr(args, name, value)
 
 
@@ -29,7 +28,7 @@ def as_written(args: TrainingArguments) -> dict[str, int]:
     return vars(args).get(_AS_WRITTEN, {})
 
 
-class CoverageLog(Progress):
+class CoverageLog:
     """Posts this process's coverage at each change, since the process may be killed."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -57,19 +56,13 @@ class CoverageLog(Progress):
         if counts.kernels:
             self.update(used_device=True)
 
-    def on_train(self, args: TrainingArguments, rows: object, steps: int, taken: int) -> None:
-        self._planned.append(real_steps(args, rows, steps))
+    def on_train(self, planned: int, *, is_cut: bool) -> None:
+        self._planned.append(planned)
         total = sum(self._planned) if all(self._planned) else 0
-        self.update(planned_steps=total, cut=self.now.cut or (not total and taken < steps))
+        self.update(planned_steps=total, cut=self.now.cut or (not total and is_cut))
 
     def on_step(self) -> None:
         self.update(steps=self.now.steps + 1)
-
-    def on_evaluate(self) -> None:
-        self.update(evaluated=True)
-
-    def on_resume(self) -> None:
-        self.update(resumed=True)
 
 
 def real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
@@ -77,11 +70,8 @@ def real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
     written = as_written(args)
     if args.max_steps > 0 or not (_has_capped or real_ranks() > args.world_size):
         return steps
-    # Packing makes other rows at another length, and TRL's RewardTrainer drops the longer ones.
-    shapes_rows = getattr(args, "packing", False) or hasattr(args, "center_rewards_coefficient")
-    is_reshaped = shapes_rows and written.keys() & {"max_length", "max_seq_length"}
     is_a_copy = _has_capped and not written  # of arguments that we have capped
-    if is_reshaped or is_a_copy or not isinstance(rows, Sized):
+    if is_a_copy or not isinstance(rows, Sized):
         return 0
 
     def count(values: Mapping[str, int], ranks: int) -> int:

@@ -13,7 +13,10 @@ from ..._base.patching import Patches
 class Evaluations:
     """A teacher runs without gradients too, so only a module that an optimizer trains counts."""
 
-    def __init__(self, patches: Patches, on_evaluate: Callable[[], None]) -> None:
+    def __init__(
+        self, patches: Patches, on_evaluate: Callable[[], None], on_forward: Callable[[], None]
+    ) -> None:
+        self._on_forward = on_forward
         self.forwards = 0  # of trained modules
         self._on_evaluate, self._trained = on_evaluate, set[int]()
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
@@ -28,6 +31,7 @@ class Evaluations:
         self._is_trained.clear()
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
+        self._on_forward()
         if not self._trained or type(module).__hash__ is None:
             return
         if module not in self._is_trained:

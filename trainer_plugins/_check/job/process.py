@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,8 @@ from ..._base.options import DevicePlacementConfig
 from ..._base.patching import Patches
 from ..._base.ranks import local_rank
 from ..._base.stand_ins import STOOD_IN_PACKAGES, StandIn
-from ..._cut.trainers import ShortRun
-from ..._findings.finding import RANK_GONE
+from ..._cut.trainers import Progress, ShortRun
+from ..._findings.finding import RANK_GONE, Finding
 from ..._findings.ledger import AS_CUDA, Ledger, rename_devices
 from ..._findings.report import Report
 from ..._launch.every_trainer import attach_to_every_trainer
@@ -24,14 +25,21 @@ from ..._launch.failures import Cause, Failure, failure_of
 from ..._launch.folder import RunFolder
 from ..._launch.launchers import is_torchrun
 from ..._launch.member import Member
-from ..messages import DEFAULT_DEVICES, Settings
-from . import shrink, zero_config
+from ..messages import DEFAULT_DEVICES, Autopsy, Settings
+from . import crashes, shrink, zero_config
 from .coverage import CoverageLog
+from .departures import Departures
 from .fault_log import FaultLog
-from .loops import Loops
+from .faults.evidence import Evidence
 
 if TYPE_CHECKING:
     import torch
+
+    from .loops import Loops
+    from .rows.passes import Pass
+    from .rows.reader import Rows
+    from .sizing.growth import Growth
+    from .trainers import TrainerRehearsal
 
 
 def join(settings: Settings, member: Member) -> None:
@@ -43,7 +51,15 @@ def join(settings: Settings, member: Member) -> None:
     if not is_torchrun():
         process.start(patches)
         atexit.register(process.finish)
+        patches.wrap(sys, "exit", _exit)
         patches.wrap(os, "_exit", functools.partial(_finish_and_exit, process))  # as a fork ends
+
+
+def _exit(exit: Callable[..., None], status: object = None) -> None:
+    """Hydra and its kin print an error themselves, and exit in its handler."""
+    if status and isinstance(error := sys.exc_info()[1], Exception) and "torch" in sys.modules:
+        sys.excepthook(type(error), error, error.__traceback__)
+    exit(status)
 
 
 def _finish_and_exit(process: "CheckedProcess", exit: Callable[[int], None], status: int) -> None:
@@ -59,7 +75,9 @@ class CheckedProcess:
     def __init__(self, settings: Settings, folder: RunFolder, stop: Callable[[], None]) -> None:
         self._settings, self._folder, self._stop = settings, folder, stop
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
-        self.loops = Loops(settings.steps, self._coverage, self._stop_endless_loop)
+        self._departures = Departures(settings.keep_width)
+        self._rows: Rows | None = None  # these two need torch
+        self.loops: Loops | None = None
         self._at_the_end = [self.log.finish]
 
     def start(self, patches: Patches) -> None:
@@ -68,43 +86,63 @@ class CheckedProcess:
     def _install(self, patches: Patches) -> None:
         """All that a check changes in a process, in order. Earlier stand-ins see a call first."""
         from ...simulator import _interface as simulator
+        from .loops import Loops
+        from .rows import origins
+        from .rows.reader import Rows
+        from .trainers import TrainerRehearsal
 
         settings = self._settings
-        stand_ins = [*self._sizing(patches), *self._cutting(), *self._shrinking()]
-        stand_ins += zero_config.STAND_INS
+        self._rows = rows = Rows(settings.rows, self._coverage)
+        self._at_the_end.append(rows.finish)
+        sizing, watch_growth = self._sizing(patches, rows)
+        parts = settings, rows, self._coverage, self._departures, watch_growth
+        trainers = TrainerRehearsal(*parts)
+        self.loops = Loops(*parts, is_taken=trainers.owns, stop=self._stop_endless_loop)
+        rows.drivers += trainers, self.loops
+        stand_ins = [*sizing, *self._cutting(trainers), *self._shrinking(rows, trainers)]
+        stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
         is_data_parallel = bool(settings.devices and not settings.ranks)
         device = simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins)
+        rows.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)
-        self._at_the_end.append(self._coverage.finish)
+        self._at_the_end += self.loops.finish, self._coverage.finish
         self._repair(patches, device)
 
-    def _sizing(self, patches: Patches) -> list[StandIn]:
+    def _sizing(
+        self, patches: Patches, rows: "Rows"
+    ) -> "tuple[list[StandIn], Callable[[], Growth] | None]":
         if (card := self._settings.card) is None:
-            return []
+            return [], None
         from ...simulator import _interface as simulator
-        from .sizing import small_batches
+        from .sizing.growth import Growth
         from .sizing.run import FullSizeRun
 
         tracker = simulator.track_memory(patches, card, full_size=self._settings.is_full_size)
         if not self._settings.is_full_size:
-            return [small_batches.STAND_IN]
-        run = FullSizeRun(patches, tracker, self._folder)
-        self._at_the_end.append(run.finish)
-        return run.stand_ins()
+            return [], None
+        run = FullSizeRun(patches, tracker, self._folder, rows)
+        self._at_the_end.append(lambda: run.finish(self._coverage.now))
+        return run.stand_ins(), functools.partial(Growth, tracker)
 
-    def _cutting(self) -> list[StandIn]:
+    def _cutting(self, progress: Progress) -> list[StandIn]:
         settings, scratch = self._settings, self._folder.path
         adjust = shrink.cap_arguments if settings.shrink else None
         resumes = not settings.is_full_size
-        return ShortRun(
-            settings.steps, scratch, adjust, self._coverage, resumes=resumes
-        ).stand_ins()
+        return ShortRun(settings.steps, scratch, adjust, progress, resumes=resumes).stand_ins()
 
-    def _shrinking(self) -> list[StandIn]:
+    def _shrinking(self, rows: "Rows", trainers: "TrainerRehearsal") -> list[StandIn]:
+        if not self._settings.shrink:
+            return []
+        from .small_batches import keep_small
+
+        def may_cut(current: "Pass") -> bool:
+            """Other code may count on a batch's length, unless --gpu has run it at full size."""
+            return bool(self._settings.card) or (trainers.owns(current) and trainers.limits_length)
+
+        rows.on_batch.append(functools.partial(keep_small, may_cut))
         on_shrink = functools.partial(self._coverage.update, shrunk=True)
-        stand_ins = shrink.stand_ins(keep_width=self._settings.keep_width, on_shrink=on_shrink)
-        return stand_ins if self._settings.shrink else []
+        return shrink.stand_ins(self._departures, on_shrink)
 
     def _repair(self, patches: Patches, device: "torch.device") -> None:
         from ..._hf.global_patches import accelerate_patches
@@ -147,6 +185,8 @@ class CheckedProcess:
         from ...simulator._interface import as_simulator_error, is_a_gap
 
         if fatal := self.log.explain_fatal(error):
+            if self._blame_a_row(fatal, error):
+                self.log.store(fatal)
             message = "the run stopped at one that cannot be repaired, so there may be more"
             return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
         if limit := as_simulator_error(error):
@@ -161,4 +201,31 @@ class CheckedProcess:
                 "That says nothing about the script on a GPU: please report it"
             )
             return Failure(Cause.SIMULATOR, message, details)
+        if not failure.is_consequence and isinstance(error, Exception):
+            self._folder.post(self._autopsy(error, failure.time), os.getpid())
         return dataclasses.replace(failure, details=details)
+
+    def _blame_a_row(self, finding: Finding, error: BaseException) -> bool:
+        """Returns whether the error arose in a batch."""
+        from .rows.blame import blame, failing_batch
+
+        stack = list(traceback.walk_tb(error.__traceback__))
+        if self._rows is None or (batch := failing_batch(self._rows, stack)) is None:
+            return False
+        if finding.subject is None:
+            try:
+                blame(self._rows, finding, *batch)
+            except Exception as failure:  # the finding must not be lost with it
+                note(f"the search for the row behind a fault failed with {failure!r}")
+        return True
+
+    def _autopsy(self, error: Exception, time: float) -> Autopsy:
+        departures = self._departures
+        finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
+        is_in_a_batch = self._blame_a_row(finding, error)
+        if not finding.subject and (ours := departures.behind(error, is_in_a_batch=is_in_a_batch)):
+            return Autopsy(time, None, ours)
+        # At full size an error may come from values that are made up, unless a row is its cause.
+        can_tell = departures.has_started and (finding.subject or not self._settings.is_full_size)
+        is_local = crashes.is_about_this_machine(error, has_learnt=departures.has_learnt)
+        return Autopsy(time, finding if can_tell and not is_local else None, None)

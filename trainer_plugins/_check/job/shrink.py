@@ -1,17 +1,17 @@
 """Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
 
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
 from ..._base.notes import note
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from .coverage import cap
+from .departures import Departures
 from .from_config import from_config_alone
 
-BATCH_SIZE, LENGTH, NEW_TOKENS = 2, 128, 8
+BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS = 64, 2
 _WIDTHS = (
     "hidden_size",
@@ -41,20 +41,34 @@ _CAPS = {
     **dict.fromkeys(("num_generations", "num_generations_eval"), BATCH_SIZE),
     "gradient_accumulation_steps": BATCH_SIZE,
     **dict.fromkeys(("max_completion_length", "response_length"), NEW_TOKENS),
-    **dict.fromkeys(("max_length", "max_seq_length"), LENGTH),
-    "max_prompt_length": 64,
 }
 
 
-def stand_ins(*, keep_width: bool, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
+def stand_ins(departures: Departures, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
+    def shrink(config: PretrainedConfig) -> None:
+        before = dict(_sizes_in(config))
+        shrink_config(config, keep_width=departures.keeps_width)
+        changed = [key for key, size in _sizes_in(config) if before.get(key, size) != size]
+        departures.sizes |= {before[key] for key in changed}
+
     def load(original: Function, *args: object, **kwargs: object) -> object:
         on_shrink()
-        return from_config_alone(
-            functools.partial(shrink_config, keep_width=keep_width), original, *args, **kwargs
-        )
+        return from_config_alone(shrink, original, *args, **kwargs)
 
-    generate = "transformers.generation.utils:GenerationMixin.generate"
-    return [StandIn(FROM_PRETRAINED, load), StandIn(generate, _generate)]
+    def generate(original: Function, *args: object, **kwargs: object) -> object:
+        departures.has_made_up_text |= bool(departures.sizes)
+        return _generate(original, *args, **kwargs)
+
+    target = "transformers.generation.utils:GenerationMixin.generate"
+    return [StandIn(FROM_PRETRAINED, load), StandIn(target, generate)]
+
+
+def _sizes_in(config: PretrainedConfig) -> Iterator[tuple[tuple[int, str], int]]:
+    for name, value in vars(config).items():
+        if hasattr(value, "model_type"):
+            yield from _sizes_in(value)
+        elif type(value) is int:
+            yield (id(config), name), value
 
 
 def cap_arguments(args: TrainingArguments) -> None:

@@ -73,6 +73,13 @@ class Effects:
             parts.append(f"withheld {listed(withheld.what for withheld in self.withheld)}")
         return f"{'; '.join(parts)} (see --allow-writes and --allow-host)" if parts else None
 
+    def may_have_caused(self, failure: Failure) -> bool:
+        return bool(self.denied) or self._hides_files_from(failure)
+
+    def _hides_files_from(self, failure: Failure) -> bool:
+        is_about_files = failure.cause in (Cause.ENVIRONMENT, Cause.EXIT)
+        return is_about_files and bool(self.discarded) and self.guard is not Guard.VIEW
+
     def explain(self, failure: Failure | None) -> Failure | None:
         """`failure`, with our part in it. After a denial, a job has not run as it would."""
         if failure and failure.cause in (Cause.FAULT, Cause.INTERRUPT, Cause.SIMULATOR):
@@ -88,8 +95,7 @@ class Effects:
             what = listed(withheld.what for withheld in self.withheld)
             flags = " ".join(dict.fromkeys(withheld.flag for withheld in self.withheld))
             return failure.reworded(f"{{}}, perhaps because we withheld {what}: try {flags}")
-        is_about_files = failure and failure.cause in (Cause.ENVIRONMENT, Cause.EXIT)
-        if failure and is_about_files and self.discarded and self.guard is not Guard.VIEW:
+        if failure and self._hides_files_from(failure):
             return failure.reworded(
                 "{}, perhaps because only Python sees the job's writes on this machine: "
                 "try --allow-writes"

@@ -90,6 +90,7 @@ class _Group(_ProcessGroup):
         return private.finished_work(args[0] if args else None)
 
     def _exchange(self, method: str, lowered: list[object]) -> None:
+        machine.collectives += 1
         with waiting(method):
             if not plays_all_ranks():
                 meet(self._gloo, method, lowered)

@@ -66,6 +66,7 @@ class _Kernel:
             device = call.device or device or call.operands[0][1].device
             if call.generator is not None:
                 require_device_generator(self.name, call.generator)
+            machine.elements += sum(tensor.numel() for _, tensor in call.operands)
             counts.syncs += _rules.syncs(self.name, call.operands, kwargs)
             if self.name in _rules.INDEXING:
                 counts.host_to_device += sum(n == "indices" and t.is_cpu for n, t in call.operands)

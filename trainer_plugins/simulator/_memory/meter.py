@@ -20,6 +20,7 @@ class Use(enum.IntEnum):
     ACTIVATIONS = enum.auto()
     LOGITS = enum.auto()
     PREDICTIONS = enum.auto()
+    KEPT = enum.auto()  # of each batch, by a loop
     COMMUNICATION = enum.auto()
     OTHER = enum.auto()
 
@@ -43,6 +44,7 @@ class Gpu:
         self.allocator, self.peak = Allocator(capacity), Peak()
         self.events, self.sizes, self.uses = array("q"), array("q"), bytearray()
         self.requested = 0  # as the allocator's `allocated`, without its rounding
+        self.companions: dict[int, Allocation] = {}  # each is freed with that allocation
         self.most_needed = 0
         self.most_allocated = self.most_reserved = 0  # since the script last reset them
 
@@ -127,6 +129,7 @@ class Meter:
 
 def _free(gpu: Gpu, number: int, block: Block | None) -> None:
     gpu.events.append(~number)
+    gpu.companions.pop(number, None)
     gpu.requested -= gpu.sizes[number]
     if block is not None:
         gpu.allocator.free(block)

@@ -55,13 +55,12 @@ def _choose(
         return original(model, _as_sdpa(attn_implementation), *args, **kwargs)
     from transformers.utils import is_flash_attn_2_available
 
-    if attn_implementation == _FLASH_2 and not machine.is_flash_attn_a_proxy:
-        announce("flash_attn", "runs as SDPA")
-    elif attn_implementation != _FLASH_2:
+    if attn_implementation != _FLASH_2:
         note(
             f"attn_implementation={attn_implementation!r} runs as SDPA", stand_in="flash attention"
         )
-        machine.patches.set(machine, "is_flash_attn_a_proxy", True)
+    elif "flash_attn" not in machine.offered_packages:  # else the name may be one that we have set
+        announce("flash_attn", "runs as SDPA")
     require_flash_attention("attn_implementation")
     machine.offered_packages.add("flash_attn")
     getattr(is_flash_attn_2_available, "cache_clear", tuple)()

@@ -8,13 +8,16 @@ from ...._findings.finding import Kind
 from ...._findings.ledger import Explanation, finding_at
 from ....simulator._interface import Tracker, Use
 from ...measurement import GpuPeak, Measurement
+from .batches import LongestRow
 from .forecast import Forecast
 from .observer import Observer, Stage
 
 _WORTH_SAYING = 0.03  # of the need, for a saving
 
 
-def conclude(tracker: Tracker, observer: Observer, lengths_are: str) -> Measurement | None:
+def conclude(
+    tracker: Tracker, observer: Observer, longest: dict[Stage, LongestRow], has_unseen_rows: bool
+) -> Measurement | None:
     """None if nothing was on a GPU."""
     used = [index for index in sorted(tracker.gpus) if tracker.gpu(index).peak.size]
     if not used:
@@ -25,11 +28,11 @@ def conclude(tracker: Tracker, observer: Observer, lengths_are: str) -> Measurem
         tracker.context,
         [_peak(tracker, observer, index) for index in used],
         sorted(tracker.lengths),
-        lengths_are,
+        has_unseen_rows,
         list(tracker.doubts),
     )
     if not measurement.fits:
-        _advise(measurement, tracker, observer)
+        _advise(measurement, tracker, observer, longest)
     return measurement
 
 
@@ -45,13 +48,20 @@ def _peak(tracker: Tracker, observer: Observer, index: int) -> GpuPeak:
     return GpuPeak(index, gpu.peak.size, gpu.most_needed - gpu.peak.size, parts, stage.name, *place)
 
 
-def _advise(measurement: Measurement, tracker: Tracker, observer: Observer) -> None:
+def _advise(
+    measurement: Measurement, tracker: Tracker, observer: Observer, longest: dict[Stage, LongestRow]
+) -> None:
     gpu = tracker.gpu(measurement.fullest.index)
     forecast = Forecast(tracker, observer, measurement.fullest.index)
-    advice = []
+    advice: list[str] = []
     for stage, need in sorted(forecast.needs().items(), key=lambda item: -item[1]):
+        if need > tracker.capacity and (row := longest.get(stage)):
+            advice += filter(None, [row.advice(forecast.most_that_fits(stage, row.length))])
         if need > tracker.capacity and stage.batch_size:
-            advice.append(_on_the_batch(measurement, stage, forecast.largest_batch_size(stage)))
+            largest = forecast.most_that_fits(stage, stage.batch_size)
+            advice.append(_on_the_batch(measurement, stage, largest))
+    if measurement.fullest.parts["kept"] > gpu.most_needed * _WORTH_SAYING:
+        advice[:] = ["the loop keeps tensors of each batch on the GPU: keep their .detach().cpu()"]
     if measurement.fullest.parts["predictions"] > gpu.most_needed * _WORTH_SAYING:
         advice.append(
             "evaluation keeps every batch's logits on the GPU: reduce them with "

@@ -43,16 +43,16 @@ class Forecast:
             needs[stage] = need
         return needs
 
-    def largest_batch_size(self, stage: Stage) -> int:
-        """0 if none fits."""
+    def most_that_fits(self, stage: Stage, now: int) -> int:
+        """Of a size that a batch's memory grows with, such as its rows. 0 if none fits."""
 
-        def is_too_large(batch_size: int) -> bool:
+        def is_too_large(size: int) -> bool:
             def scale(number: int, use: int) -> float:
-                return batch_size / stage.batch_size if use in _GROWS_WITH_THE_BATCH else 1
+                return size / now if use in _GROWS_WITH_THE_BATCH else 1
 
             return self.needs(scale, only=stage)[stage] > self._capacity
 
-        return bisect.bisect_left(range(1, stage.batch_size), True, key=is_too_large)
+        return bisect.bisect_left(range(1, now), True, key=is_too_large)
 
     def with_checkpointing(self) -> int:
         """The layers then hold what one of them holds now."""

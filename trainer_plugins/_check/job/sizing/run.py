@@ -14,8 +14,12 @@ from ...._base.patching import Patches
 from ...._base.stand_ins import FROM_PRETRAINED, StandIn
 from ...._launch.folder import RunFolder
 from ....simulator._interface import Tracker
+from ...messages import Coverage
 from ..from_config import from_config_alone
-from .batches import LongestRows
+from ..rows.passes import Pass
+from ..rows.reader import Rows
+from ..rows.traits import SIZES
+from .batches import LongestRow, longest_row
 from .conclusion import conclude
 from .generation import Generation
 from .observer import OUTSIDE_LOOPS, Observer, Stage
@@ -27,20 +31,23 @@ _AFFORDABLE = 2 * GIB  # a peak at which a job can run with values on a laptop
 class FullSizeRun:
     """Builds each `from_pretrained` model as blanks, and stores what the job then holds."""
 
-    def __init__(self, patches: Patches, tracker: Tracker, folder: RunFolder) -> None:
+    def __init__(self, patches: Patches, tracker: Tracker, folder: RunFolder, rows: Rows) -> None:
         self._tracker, self._folder, self._process = tracker, folder, os.getpid()
         self._observer = Observer(tracker)
-        self._trainers, self._rows = Trainers(tracker, self._observer), LongestRows(self._on_batch)
+        self._trainers, self._rows = Trainers(tracker, self._observer), rows
+        self._longest: dict[Stage, LongestRow] = {}
+        rows.on_batch.append(self._on_batch)
         self._parameters, self._is_loading = {True: 0, False: 0}, False  # by who has built them
         self._observer.install(patches)
         patches.on_undo(register_module_parameter_registration_hook(self._count).remove)
 
     def stand_ins(self) -> list[StandIn]:
-        parts = self._trainers, self._rows, Generation(self._tracker)
+        parts = self._trainers, Generation(self._tracker)
         own = [StandIn(FROM_PRETRAINED, self._load)]
         return [*own, *(stand_in for part in parts for stand_in in part.stand_ins())]
 
     def _load(self, original: Function, *args: object, **kwargs: object) -> object:
+        self._rows.measures = SIZES  # the shrunk run takes the batches that are unusual otherwise
         with Patches() as patches:
             patches.set(self, "_is_loading", True)
             return from_config_alone(None, original, *args, **kwargs)
@@ -50,17 +57,20 @@ class FullSizeRun:
         if any(f.f_code.co_name == "__init__" and owner_of(f) is module for f in callers):
             self._parameters[self._is_loading] += parameter.numel()
 
-    def _on_batch(self, size: int) -> None:
-        stage = self._observer.stage
+    def _on_batch(self, current: Pass, batch: object) -> None:
+        stage, size = self._observer.stage, current.first_size
         if not self._trainers.is_running and (
             stage.name == OUTSIDE_LOOPS or size > stage.batch_size
         ):
             self._observer.begin(Stage("a loop", batch_size=size))
+        if current.tail and (longest := longest_row(current)):
+            self._longest[self._observer.stage] = longest
 
-    def finish(self) -> None:
+    def finish(self, coverage: Coverage) -> None:
         if os.getpid() != self._process:  # a loader's worker has inherited the run
             return
-        if measurement := conclude(self._tracker, self._observer, self._rows.summary):
+        has_unseen_rows = coverage.has_unseen_rows or not coverage.rows
+        if measurement := conclude(self._tracker, self._observer, self._longest, has_unseen_rows):
             if self._trainers.finds_its_batch_size and measurement.largest_batch_size:
                 note(f"auto_find_batch_size must go down to {measurement.largest_batch_size}")
                 measurement.finding = None

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-from ...._base.foreign import EvalPrediction, Method, Trainer, TrainingArguments
+from ...._base.foreign import Method, Trainer
 from ...._base.stand_ins import StandIn
-from ...._cut.evaluation import FirstBatches, is_too_large, on_repeated_rows
+from ...._cut.evaluation import is_too_large
 from ...._torch_compat import tensors_in
 from ....simulator._interface import Allocation, Tracker, Use, doubt
 from ..coverage import cap
+from ..trainers import EVALUATED_AT_FULL_SIZE as _BATCHES
 from .observer import Observer, Stage
-
-_BATCHES = 2  # from the second on, each batch runs beside what the one before has left in memory
 
 
 class Trainers:
@@ -25,6 +24,7 @@ class Trainers:
         self._skipped = 0  # batches whose results would be on the GPU beside those that run
         self._rows = 0
         self._held: dict[int, Allocation] = {}  # for them, by the id of their container
+        self._sizes: dict[int, list[int]] = {}  # of the results of those that run
         self.is_running = self.finds_its_batch_size = False
 
     def stand_ins(self) -> list[StandIn]:
@@ -70,24 +70,19 @@ class Trainers:
         gathered = min(batches, settings.eval_accumulation_steps or batches)
         is_by_batch = getattr(settings, "batch_eval_metrics", False)
         self._skipped = 0 if is_by_batch else max(gathered - _BATCHES, 0)
-        stock = trainer.compute_metrics
-        if stock is not None and not is_by_batch:
-            trainer.compute_metrics = functools.partial(_metrics, stock, rows, settings)
+        call = functools.partial(original, trainer, loader, *args, **kwargs)
         try:
-            call = functools.partial(
-                original, trainer, FirstBatches(loader, _BATCHES), *args, **kwargs
-            )
-            output = self._in_stage("evaluation", "per_device_eval_batch_size", trainer, call)
+            return self._in_stage("evaluation", "per_device_eval_batch_size", trainer, call)
         finally:
-            trainer.compute_metrics = stock
             self._held.clear()
-        predictions, labels, *rest = output  # a script uses every row of what predict() returns
-        return type(output)(_with_rows(predictions, rows), _with_rows(labels, rows), *rest)
+            self._sizes.clear()
 
     def _gather(self, original: Method, container: Any, results: object) -> None:
         tensors = [tensor for tensor in tensors_in(results) if not tensor.is_cpu]
         self._tracker.label(tensors, Use.PREDICTIONS)
-        size = self._skipped * sum(tensor.nbytes for tensor in tensors)
+        sizes = self._sizes.setdefault(id(container), [])
+        sizes.append(sum(tensor.nbytes for tensor in tensors))
+        size = max(self._skipped - max(len(sizes) - _BATCHES, 0), 0) * max(sizes)  # all are padded
         allocate = functools.partial(
             self._tracker.hold, torch.cuda.current_device(), size, Use.PREDICTIONS
         )
@@ -101,30 +96,3 @@ class Trainers:
         if container.arrays is not None and is_too_large(container.arrays, self._rows):
             container.tensors = None  # NumPy would really join them
         original(container)
-
-
-def _metrics(
-    compute: Method, rows: int, settings: TrainingArguments, prediction: EvalPrediction
-) -> Any:
-    if any(is_too_large(part, rows) for part in prediction):
-        parts = {n: _with_rows(v, 1) for n, v in vars(prediction).items() if n != "elements"}
-        prediction = type(prediction)(**{n: v for n, v in parts.items() if v is not None})
-    metrics = on_repeated_rows(compute, rows, prediction) if rows else compute(prediction)
-    best = (settings.metric_for_best_model or "loss").removeprefix("eval_")
-    return metrics or ({} if best == "loss" else {best: 0.0})
-
-
-def _with_rows(arrays: Any, rows: int) -> Any:
-    """The first row over and over, which takes no memory."""
-    import numpy
-
-    if isinstance(arrays, tuple | list):
-        return type(arrays)(_with_rows(array, rows) for array in arrays)
-    if not (rows and getattr(arrays, "ndim", 0) and len(arrays)):
-        return arrays
-    shape = (rows, *arrays.shape[1:])
-    return (
-        numpy.broadcast_to(arrays[:1], shape)
-        if is_too_large(arrays, rows)
-        else numpy.resize(arrays, shape)
-    )

@@ -16,9 +16,9 @@ flash_attn_with_kvcache = not_stood_in("flash_attn", "flash_attn_with_kvcache")
 
 
 def _check(name: str, values: dict[str, Tensor], bounds: dict[str, Tensor]) -> None:
-    if not machine.is_flash_attn_a_proxy:
+    if "flash_attn" not in machine.offered_packages:  # else that was done where it was chosen
         announce("flash_attn", "runs as SDPA")
-    require_flash_attention(name)
+        require_flash_attention(name)
     operands, dtypes = [*values.items(), *bounds.items()], {t.dtype for t in values.values()}
     for label, tensor in operands:
         if tensor.is_cpu or tensor.device != values["q"].device:

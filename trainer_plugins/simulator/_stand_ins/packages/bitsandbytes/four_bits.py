@@ -139,7 +139,7 @@ class Linear4bit(nn.Linear):
             problem, fix = f"bitsandbytes has no quant_type {name!r}", 'take "nf4" or "fp4"'
             raise refusal(problem, "quantize_4bit", kind=Kind.SETUP, fix=fix, error_type=ValueError)
         super().__init__(input_features, output_features, bias, device)
-        self.weight = Params4bit(self.weight, module=self, **options)
+        self.weight = Params4bit(self.weight, False, module=self, **options)
         self.compute_dtype, self.quant_state = compute_dtype, None
 
     def _state(self) -> QuantState | None:

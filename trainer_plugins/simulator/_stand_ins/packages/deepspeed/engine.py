@@ -137,10 +137,18 @@ class DeepSpeedEngine(nn.Module):
             ours = {"module": weights, "states": states, "global_steps": self.global_steps}
             Path(save_dir, tag).mkdir(parents=True, exist_ok=True)
             torch.save(ours | (client_state or {}), Path(save_dir, tag, _STATES))
+            self._reserve_the_rest(Path(save_dir, tag, "optim_states.pt"))
             if save_latest:
                 Path(save_dir, "latest").write_text(tag)
         dist.barrier()
         return True
+
+    def _reserve_the_rest(self, path: Path) -> None:
+        """An empty file as large as the float32 state that DeepSpeed saves, and we have not."""
+        weights = getattr(self.optimizer, "weights", ())
+        saved = (2 * (w.element_size() if machine.full_size else 4) for w in weights)
+        with path.open("wb") as file:
+            file.truncate(sum(w.numel() * (12 - s) for w, s in zip(weights, saved, strict=True)))
 
     def load_checkpoint(
         self, load_dir: str, tag: object = None, load_module_strict: bool = True, **options: bool

@@ -1,0 +1,113 @@
+"""What we have done differently from the real run, and whether an error shows that it matters."""
+
+import dataclasses
+import os
+import re
+import traceback
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from types import FrameType
+
+from ..._base.frames import locals_of, package_of
+from ..._findings.site import source_line
+from ..messages import Departure
+
+_ABOUT_COUNTS = (IndexError, ValueError, AssertionError, RuntimeError, ZeroDivisionError)
+_ABOUT_SHAPES = re.compile("(?i)shape|size|dimension|divisible|heads|broadcast")
+_ABOUT_TEXT = (ValueError, IndexError, AttributeError, SyntaxError)
+_A_LATER_FILE = re.compile(r"(?i)(checkpoint|ckpt|step|epoch|iter)\w*?[-_=]?\d+|\bbest|_best")
+
+
+@dataclasses.dataclass
+class Departures:
+    """A count is of the rows or batches of a loop that we cut. A size is one that we shrank."""
+
+    keeps_width: bool
+    has_started: bool = False  # to train or to read batches
+    has_learnt: bool = False  # a backward pass has run
+    has_jumped: bool = False
+    has_cut_training: bool = False
+    has_made_up_text: bool = False
+    has_repeated_rows: bool = False
+    evaluation_counts: set[int] = dataclasses.field(default_factory=set)
+    training_counts: set[int] = dataclasses.field(default_factory=set)
+    sizes: set[int] = dataclasses.field(default_factory=set)
+
+    def behind(self, error: BaseException, *, is_in_a_batch: bool) -> Departure | None:
+        """The departure that `error` bears the marks of."""
+        text, frame = str(error), _users_frame(error)
+        numbers = {int(n) for n in re.findall(r"(?<![\w.])\d+(?![\w.]\d)", text[:2000])}
+        if numbers & self.sizes and _ABOUT_SHAPES.search(text):
+            wider = "" if self.keeps_width else "--keep-width, or "
+            size = min(numbers & self.sizes)
+            return Departure(
+                f"it names the size {size}, which --shrink changes: try {wider}without it"
+            )
+        if self.has_jumped and isinstance(error, IndexError | ZeroDivisionError):
+            return Departure("it may come from the steps that were skipped", is_avoidable=True)
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if self.has_repeated_rows and "_metrics" in functions and isinstance(error, _ABOUT_COUNTS):
+            return Departure("compute_metrics got repeated rows", is_avoidable=True)
+        if self.has_made_up_text and isinstance(error, _ABOUT_TEXT) and _reads_text(frame):
+            return Departure("it arose where the job reads generated text, which here is random")
+        if is_in_a_batch:
+            return None
+        if isinstance(error, _ABOUT_COUNTS):
+            numbers |= set(_lengths_on_the_line(frame))
+            for counts in (self.evaluation_counts, self.training_counts):
+                if numbers & counts:
+                    reason = (
+                        f"it involves the count {min(numbers & counts)}, of a loop that was cut"
+                    )
+                    return Departure(f"{reason}: raise --steps", is_avoidable=True)
+        if self.has_cut_training and _names_a_later_file(error):
+            return Departure("it names a file that a longer run may have written: raise --steps")
+        if (self.has_cut_training or self.sizes) and _tests_a_figure(error, frame):
+            return Departure("it tests a figure that a short run does not reach: raise --steps")
+        return None
+
+
+def _users_frame(error: BaseException) -> tuple[FrameType, int] | None:
+    stack = list(traceback.walk_tb(error.__traceback__))
+    return next((e for e in stack[::-1] if package_of(e[0].f_code.co_filename) is None), None)
+
+
+def _lengths_on_the_line(entry: tuple[FrameType, int] | None) -> Iterator[int]:
+    if entry is not None:
+        names = entry[0].f_globals | locals_of(entry[0])
+        for name in re.findall(r"\w+", source_line(entry[0].f_code.co_filename, entry[1])):
+            value = names.get(name)
+            if isinstance(value, list) or (
+                isinstance(value, Sized) and getattr(value, "shape", None)
+            ):
+                yield len(value)
+
+
+def _reads_text(entry: tuple[FrameType, int] | None) -> bool:
+    words = "completion|response|generat|decoded|answer|pred"
+    return entry is not None and any(re.search(words, name) for name in locals_of(entry[0]))
+
+
+def _names_a_later_file(error: BaseException) -> bool:
+    """Whether the first part of a path that is missing has a name such as checkpoint-500."""
+    text = str(error)
+    if not (isinstance(error, OSError) or re.search("(?i)find|found|repo id", text)):
+        return False
+    for path in map(Path, re.findall(r"[^\s'\"`]*(?:/|\.\w|-\d)[^\s'\"`]*", text[:2000])):
+        missing = next((p for p in (*reversed(path.parents), path) if not os.path.exists(p)), None)
+        if missing and _A_LATER_FILE.search(missing.name):
+            return True
+    return False
+
+
+def _tests_a_figure(error: BaseException, entry: tuple[FrameType, int] | None) -> bool:
+    """As in `assert accuracy > 0.9`, and in `if loss > 1: raise ...`."""
+    if entry is None or list(traceback.walk_tb(error.__traceback__))[-1][0] is not entry[0]:
+        return False
+    line, before = (source_line(entry[0].f_code.co_filename, entry[1] - n) for n in (0, 1))
+    if line.startswith("raise"):
+        line = before
+    elif not re.match(r"assert\b|if\b.*:\s*raise\b", line):
+        return False
+    figures = r"(?i)acc|loss|score|metric|f1|perplexity|ppl|reward|bleu|rouge|step|epoch"
+    return bool(re.search(r"[<>]|==", line) and re.search(figures, line) and "%" not in line)

@@ -1,0 +1,1 @@
+"""Takes a short run to what the real one does after many steps."""

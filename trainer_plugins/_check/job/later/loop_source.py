@@ -1,0 +1,187 @@
+"""Reads a user's loops in their source: how long they run, and what waits for a later step."""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Iterator, Sized
+from types import FrameType
+from typing import Any, NamedTuple
+
+import executing
+
+from ...._base.frames import frames, locals_of, package_of
+
+Loop = ast.For | ast.While
+_PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
+_PURE_CALLS = {"len": len, "int": int, "min": min, "max": max, "abs": abs, "range": range}
+_IMPURE = (ast.Await, ast.Yield, ast.YieldFrom, ast.NamedExpr, ast.Lambda)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_FARTHEST = 200_000  # values of a counter that are tried
+_COUNTER = "_trainer_plugins_counter"
+
+
+class Running(NamedTuple):
+    """A loop that a frame of the user's is in."""
+
+    frame: FrameType
+    node: Loop
+
+    @property
+    def lines(self) -> range:
+        return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
+
+    def value_of(self, node: ast.expr) -> Any:
+        """None if evaluating it could have an effect, or fails."""
+        if (function := self.as_function(node, None)) is None:
+            return None
+        return function(None)
+
+    def as_function(self, node: ast.expr, counter: str | None) -> Callable[[object], Any] | None:
+        """`node` for any value of the variable `counter`."""
+        parts = list(ast.walk(node))
+        calls = (part.func for part in parts if isinstance(part, ast.Call))
+        if any(isinstance(part, _IMPURE) for part in parts) or any(
+            getattr(call, "id", None) not in _PURE_CALLS for call in calls
+        ):
+            return None
+        body = _Replacing(counter).visit(ast.parse(ast.unparse(node), mode="eval").body)
+        code = f"lambda {_COUNTER}: ({ast.unparse(body)})"
+        function = eval(code, self.frame.f_globals | locals_of(self.frame) | _PURE_CALLS)
+
+        def value(at: object) -> Any:
+            try:
+                return function(at)
+            except Exception:  # as with a name that the loop has not bound yet
+                return None
+
+        return value
+
+    def length(self) -> float:
+        """Of its iterations, as far as its first line tells."""
+        return self._length(self.node.iter) if isinstance(self.node, ast.For) else math.inf
+
+    def _length(self, node: ast.expr) -> float:
+        name = _called(node)
+        if isinstance(node, ast.Call) and name in _PASSING_ON and node.args:
+            lengths = [self._length(arg) for arg in (node.args if name == "zip" else node.args[:1])]
+            stop = (
+                self.value_of(node.args[min(len(node.args) - 1, 2)]) if name == "islice" else None
+            )
+            return min(*lengths, stop if isinstance(stop, int) else math.inf)
+        if isinstance(node, ast.Call) and name == "trange":
+            node = ast.Call(ast.Name("range"), node.args, [])
+        value = self.value_of(node)
+        try:
+            return len(value) if isinstance(value, Sized) else math.inf
+        except TypeError:  # a loader over a stream
+            return math.inf
+
+    def counters(self) -> dict[str, int]:
+        """The integers that it counts with, by their source."""
+        targets: list[ast.expr] = [
+            node.target for node in body_of(self.node) if isinstance(node, ast.AugAssign)
+        ]
+        targets += [
+            node.targets[0]
+            for node in body_of(self.node)
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp)
+        ]
+        if own := self.own_counter():
+            targets.append(own)
+        values = {ast.unparse(target): self.value_of(target) for target in targets}
+        return {name: value for name, value in values.items() if type(value) is int}
+
+    def own_counter(self) -> ast.expr | None:
+        """The `i` of `for i in range(9)` and of `for i, batch in enumerate(loader)`."""
+        if not isinstance(self.node, ast.For):
+            return None
+        target, source = self.node.target, ast.unparse(self.node.iter)
+        if isinstance(target, ast.Tuple):
+            return target.elts[0] if "enumerate(" in source or "zip(range(" in source else None
+        return target
+
+    def first_value(self, test: ast.expr, counter: str, values: range) -> int | None:
+        """At which `test` holds."""
+        holds = self.as_function(test, counter) if counter in _sources(test) else None
+        return next((v for v in values[:_FARTHEST] if holds(v) is True), None) if holds else None
+
+    def exit_at(self, counter: str, now: int) -> float:
+        """The value of a counter at which a `break`, a `return` or the `while` ends it."""
+        tests = [
+            node.test
+            for node in body_of(self.node)
+            if isinstance(node, ast.If) and any(map(_is_an_exit, node.body))
+        ]
+        if isinstance(self.node, ast.While):
+            tests.append(ast.UnaryOp(ast.Not(), self.node.test))
+        found = (self.first_value(test, counter, range(now, now + _FARTHEST)) for test in tests)
+        return min((value for value in found if value is not None), default=math.inf)
+
+    def next_line(self) -> int | None:
+        """That of the statement after it, if a frame can be taken there."""
+        node: Any = self.node
+        while True:
+            blocks = (getattr(node.parent, name, []) for name in ("body", "orelse"))
+            block = next((block for block in blocks if node in block), [node])
+            if after := block[block.index(node) + 1 :]:
+                lines = (line for _, _, line in self.frame.f_code.co_lines() if line)
+                return min((line for line in lines if line >= after[0].lineno), default=None)
+            if not isinstance(node := node.parent, ast.If):
+                return None
+
+
+def running_loops() -> list[Running]:
+    """Those on the stack, innermost first."""
+    found = []
+    for frame in frames():
+        if package_of(frame.f_code.co_filename) is None:
+            found += [Running(frame, node) for node in _around(frame) if isinstance(node, Loop)]
+    return found
+
+
+def _around(frame: FrameType) -> Iterator[ast.AST]:
+    """The statements that hold the frame's line, from the inside out to its function."""
+    source = executing.Source.for_frame(frame)
+    node: Any = next(iter(source.statements_at_line(frame.f_lineno)), None) if source.tree else None
+    while node is not None and not isinstance(node, _SCOPES):
+        yield node
+        node = getattr(node, "parent", None)
+
+
+def expects_the_end(frame: FrameType) -> bool:
+    """Whether the `next()` that a frame is at has a default, or a handler for StopIteration."""
+    for node in _around(frame):
+        if isinstance(node, ast.Try) and any(
+            handler.type is None or "StopIteration" in ast.unparse(handler.type)
+            for handler in node.handlers
+        ):
+            return True
+    call = executing.Source.executing(frame).node
+    return isinstance(call, ast.Call) and (_called(call) != "next" or len(call.args) > 1)
+
+
+@functools.cache
+def body_of(loop: Loop) -> list[ast.AST]:
+    return [node for statement in loop.body for node in ast.walk(statement)]
+
+
+def _called(node: ast.AST) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+
+
+def _is_an_exit(node: ast.stmt) -> bool:
+    is_a_call = isinstance(node, ast.Expr) and _called(node.value) in ("exit", "quit")
+    return is_a_call or isinstance(node, ast.Break | ast.Return)
+
+
+def _sources(node: ast.AST) -> set[str]:
+    return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.expr)}
+
+
+class _Replacing(ast.NodeTransformer):
+    def __init__(self, counter: str | None) -> None:
+        self._counter = counter
+
+    def visit(self, node: ast.AST) -> Any:
+        is_it = isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) == self._counter
+        return ast.Name(_COUNTER) if is_it else self.generic_visit(node)

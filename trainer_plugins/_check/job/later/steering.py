@@ -1,0 +1,172 @@
+"""Steers a user's loops as a debugger would: into an `if step % 500 == 0`, and out at the end."""
+
+import ast
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from ...._base.notes import note
+from ...._findings.finding import short_path
+from ..departures import Departures
+from .loop_source import Running, body_of
+
+
+@dataclasses.dataclass
+class _Branch:
+    """An `if` that waits for `counter`, which the real run takes up to `last`."""
+
+    loop: Running
+    node: ast.If
+    counter: str
+    last: float
+    real_value: int | None = None  # while the counter has been set
+
+    @property
+    def lines(self) -> range:
+        return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
+
+    @property
+    def place(self) -> str:
+        return f"{short_path(self.loop.frame.f_code.co_filename)}:{self.node.lineno}"
+
+    def say_not_reached(self) -> None:
+        note(f"not reached: `if {ast.unparse(self.node.test)}` at {self.place}")
+
+
+class Steering:
+    """Python's line tracing is on only while something is left to do."""
+
+    def __init__(self, departures: Departures, must_stay: Callable[[], bool]) -> None:
+        self._departures, self._must_stay = departures, must_stay
+        self._branches: dict[tuple[FrameType, int], _Branch] = {}
+        self._seen: set[ast.AST] = set()
+        self._entered: _Branch | None = None
+        self._exits: dict[tuple[FrameType, int], list[int]] = {}  # a line to go to, and laps left
+        self._frames: set[FrameType] = set()
+        self._taken: dict[CodeType, set[int]] = {}  # the lines of those branches
+
+    def was_in_a_branch(self, stack: list[tuple[FrameType, int]]) -> bool:
+        """Whether an error arose in one that we had taken."""
+        return any(line in self._taken.get(frame.f_code, ()) for frame, line in stack)
+
+    @property
+    def is_possible(self) -> bool:
+        """Not under a debugger, or a tool that measures coverage."""
+        return sys.gettrace() in (None, _ignore_calls)
+
+    def enter_branches(self, loop: Running, lasts: dict[str, float | None]) -> bool:
+        """Take those that wait for one of these counters. Returns whether there are any.
+
+        `lasts` has the last value of each in the real run, or None if that is not known.
+        """
+        before = len(self._branches)
+        for node in body_of(loop.node):
+            if isinstance(node, ast.If) and node not in self._seen:
+                for counter, last in lasts.items():
+                    branch = _Branch(loop, node, counter, math.inf if last is None else last)
+                    if self._target(branch) is None:
+                        continue
+                    self._seen.add(node)
+                    if last is None or not self.is_possible:
+                        branch.say_not_reached()
+                    else:
+                        self._branches[loop.frame, node.lineno] = branch
+                        self._trace(loop.frame)
+        return len(self._branches) > before
+
+    def _target(self, branch: _Branch) -> int | None:
+        """The next value at which it is taken, unless it has been."""
+        loop, test, counter = branch.loop, branch.node.test, branch.counter
+        now = loop.value_of(ast.parse(counter, mode="eval").body)
+        leaves = any(isinstance(n, ast.Break | ast.Return | ast.Continue) for n in branch.node.body)
+        if type(now) is not int or leaves:
+            return None
+        # Beside the counter it may test the rank or call a function, which the job then does.
+        parts = (
+            test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+        )
+        tests = [part for part in parts if counter in map(ast.unparse, ast.walk(part))]
+        tests = [part for part in tests if loop.as_function(part, counter)]
+        if not tests:
+            return None
+        test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
+        if loop.first_value(test, counter, range(1, now + 1)) is not None:
+            return None
+        end = sys.maxsize if branch.last == math.inf else int(branch.last) + 1
+        return loop.first_value(test, counter, range(now + 1, end))
+
+    def leave(self, loop: Running) -> bool:
+        """End it after one more lap. Returns whether that can be done."""
+        if (line := loop.next_line()) is None or not self.is_possible:
+            return False
+        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), [line, 1])
+        self._trace(loop.frame)
+        return True
+
+    def _trace(self, frame: FrameType) -> None:
+        if self.is_possible:
+            self._frames.add(frame)
+            frame.f_trace = self._at_a_line
+            sys.settrace(_ignore_calls)
+
+    def _at_a_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        place, entered = (frame, frame.f_lineno), self._entered
+        if event == "exception":
+            return self._at_a_line
+        is_its_frame = entered is not None and entered.loop.frame is frame
+        if entered and is_its_frame and (event == "return" or frame.f_lineno not in entered.lines):
+            _assign(frame, entered.counter, entered.real_value)
+            self._entered = None
+        if event == "return":
+            self.forget(frame)
+        elif place in self._exits and not self._must_stay() and self._is_last_lap(place):
+            note(f"the loop at {short_path(frame.f_code.co_filename)}:{place[1] - 1} ends early")
+            self._departures.has_jumped = self._departures.has_cut_training = True
+            frame.f_lineno = self._exits[place][0]  # type: ignore[misc]
+        elif self._entered is None and (branch := self._branches.pop(place, None)):
+            self._enter(branch)
+        if not (self._branches or self._exits or self._entered):
+            self.forget()
+        return self._at_a_line if frame in self._frames else None
+
+    def _is_last_lap(self, place: tuple[FrameType, int]) -> bool:
+        self._exits[place][1] -= 1
+        is_last = self._exits[place][1] < 0
+        self._exits[place][1] = (
+            1 if is_last else self._exits[place][1]
+        )  # an outer lap starts it anew
+        return is_last
+
+    def _enter(self, branch: _Branch) -> None:
+        if (value := self._target(branch)) is not None:
+            note(f"{branch.counter} is set to {value:,} for the branch at {branch.place}")
+            branch.real_value = branch.loop.value_of(ast.parse(branch.counter, mode="eval").body)
+            self._entered, self._departures.has_jumped = branch, True
+            self._taken.setdefault(branch.loop.frame.f_code, set()).update(branch.lines)
+            _assign(branch.loop.frame, branch.counter, value)
+
+    def forget(self, frame: FrameType | None = None) -> None:
+        """One frame, or all. A branch that was never come to is named."""
+        gone = set(self._frames) if frame is None else {frame}
+        for (owner, line), branch in list(self._branches.items()):
+            if owner in gone:
+                del self._branches[owner, line]
+                branch.say_not_reached()
+        self._exits = {place: way for place, way in self._exits.items() if place[0] not in gone}
+        self._frames -= gone
+        if not self._frames and sys.gettrace() is _ignore_calls:
+            sys.settrace(None)
+
+
+def _ignore_calls(frame: FrameType, event: str, argument: object) -> None:
+    return None
+
+
+def _assign(frame: FrameType, target: str, value: object) -> None:
+    """Python keeps a change to a frame's variables that a trace function makes."""
+    is_global = target.isidentifier() and target not in frame.f_locals
+    scope = frame.f_globals if is_global else frame.f_locals
+    exec(f"{target} = {value!r}", frame.f_globals, scope)

@@ -1,0 +1,269 @@
+"""Takes a trainer past its first steps: to its unusual batches, and to its later step numbers."""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch.utils.data import DataLoader
+
+from ..._base.foreign import Trainer, TrainerControl, TrainerState
+from ..._base.notes import note
+from ..._base.ranks import launched_ranks, real_ranks
+from ..._cut.evaluation import WHOLE_UP_TO
+from ..._cut.trainers import Progress
+from ..messages import Settings
+from .coverage import CoverageLog, as_written, cap, real_steps
+from .departures import Departures
+from .later import checkpoints
+from .later.counter import Questions
+from .rows import agreement
+from .rows.passes import Pass, Plan, Stack, length_of
+from .rows.reader import Rows
+
+if TYPE_CHECKING:
+    from .sizing.growth import Growth
+
+# From the second on, each batch runs beside what the one before has left in memory.
+EVALUATED_AT_FULL_SIZE = 2
+_EVALUATED_GENTLY = 1024  # batches
+_MOST_JUMPS = 8
+_ENDS_A_BATCH = ("on_substep_end", "on_step_end")
+_numbers = itertools.count()  # of the runs, which every rank makes in the same order
+
+
+class _Run:
+    """One call of `train()`. `jumps` are the later step numbers that it has yet to take."""
+
+    def __init__(self, trainer: Trainer, steps: int, planned: int) -> None:
+        self.trainer, self.steps, self.planned = trainer, steps, planned
+        self.key = f"run {next(_numbers)}"
+        self.questions, self.jumps = Questions(), list[int]()
+        self.current: Pass | None = None
+        self.taken = self.consumed = 0  # steps of the run, and batches of the epoch
+        self.head = 0  # batches of the epoch after which the first steps are done
+        self.has_epochs = False  # PPO's loop fires no such event, and is left as it is
+        self.growth: Growth | None = None
+        self.later: list[bool] | None = None  # for each batch after those: whether it is unusual
+
+
+class TrainerRehearsal(Progress):
+    """`watch_growth` is for the full-size run, which takes no later step numbers."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        rows: Rows,
+        coverage: CoverageLog,
+        departures: Departures,
+        watch_growth: "Callable[[], Growth] | None",
+    ) -> None:
+        self._settings, self._rows, self._coverage = settings, rows, coverage
+        self._departures, self._watch_growth = departures, watch_growth
+        self._jumps = not (settings.is_full_size or settings.is_gentle)
+        self._run: _Run | None = None
+        self._expected: tuple[object, Plan, float] | None = None  # a data set, its first batches
+        self._heads: weakref.WeakKeyDictionary[Pass, float] = weakref.WeakKeyDictionary()
+        self._evaluated = 0  # batches of the current evaluation
+        self.limits_length = False  # whether the trainer has a max_length, as TRL's do
+
+    def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
+        planned = real_steps(trainer.args, rows, steps)
+        self._coverage.on_train(planned, is_cut=last < steps)
+        self._departures.has_started = True
+        self._departures.has_cut_training |= last < steps
+        self._run = run = _Run(trainer, last - trainer.state.global_step, planned)
+        if self._watch_growth is not None:
+            run.growth = self._watch_growth()
+            run.growth.tick()
+        if self._jumps and planned > last:
+            trainer.state.global_step = run.questions.counter(trainer.state.global_step)
+
+    def after_train(self) -> None:
+        run, self._run, self._expected = self._run, None, None
+        if run is not None:
+            run.trainer.state.global_step = int(run.trainer.state.global_step)
+        self._rows.forget(self.owns)  # a collator may hold the model
+
+    def on_resume(self) -> None:
+        self._coverage.update(resumed=True)
+
+    def on_event(self, event: str, state: TrainerState) -> None:
+        self._evaluated += event == "on_prediction_step"
+        if event == "on_step_end" and (self._run is None or self._run.taken < self._run.steps):
+            self._coverage.on_step()
+        elif event == "on_step_end":
+            self._coverage.update(later_steps=self._coverage.now.later_steps + 1)
+        if (run := self._run) is None:
+            return
+        is_before_the_count = event in ("on_step_begin", "on_substep_end") or "optimizer" in event
+        run.questions.phase = "on_step_begin" if is_before_the_count else event
+        run.consumed += event in _ENDS_A_BATCH
+        run.taken += event == "on_step_end"
+        if event in _ENDS_A_BATCH and run.growth:
+            run.growth.tick()
+        if event == "on_epoch_begin":
+            self._begin_epoch(run)
+        elif event == "on_step_begin" and run.jumps and self._is_ordinary_step(run):
+            self._jump(run, state)
+        elif event == "on_save":
+            self._weigh_checkpoint(run, state)
+
+    def _begin_epoch(self, run: _Run) -> None:
+        args, loader = run.trainer.args, run.trainer.callback_handler.train_dataloader
+        run.current, run.consumed, run.has_epochs = None, 0, True
+        run.head = max(run.steps - run.taken, 0) * args.gradient_accumulation_steps
+        run.later = None if run.later is None else []
+        plan = _plan_for(run.trainer, loader, is_training=True)
+        if args.max_steps > 0 or args.num_train_epochs < 1:
+            plan.reach = math.ceil((run.planned or run.trainer.state.max_steps) * plan.per_step)
+        # After a whole epoch, every row has run.
+        self._expect(run.trainer, loader, plan, math.inf if run.taken else run.head)
+
+    def _expect(self, trainer: Trainer, loader: object, plan: Plan, batches: float) -> None:
+        self._expected = getattr(loader, "dataset", None), plan, batches * _dealt_to(loader)
+        self.limits_length = any(hasattr(trainer.args, n) for n in ("max_length", "max_seq_length"))
+
+    def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
+        self._coverage.update(evaluated=True)
+        self._departures.has_started, self._evaluated = True, 0
+        if self._settings.is_full_size:
+            batches, for_all = EVALUATED_AT_FULL_SIZE, False
+        elif self._settings.is_gentle:
+            batches = max(batches, _EVALUATED_GENTLY if for_all else WHOLE_UP_TO)
+        if not isinstance(loader, DataLoader) or getattr(loader, "use_stateful_dataloader", False):
+            return super().shorten(trainer, loader, batches, for_all=for_all)
+        plan = _plan_for(trainer, loader, is_training=False)
+        self._expect(trainer, loader, plan, max(batches, WHOLE_UP_TO * for_all))
+        return loader
+
+    def on_repeated_rows(self) -> None:
+        self._departures.has_repeated_rows = not self._settings.is_gentle
+
+    def owns(self, current: Pass) -> bool:
+        return current in self._heads
+
+    def begin(self, current: Pass) -> None:
+        if self._expected is None or self._expected[0] is not current.loader.dataset:
+            return
+        (_, current.plan, self._heads[current]), self._expected = self._expected, None
+        current.running = functools.partial(self._running, current.plan)
+        if current.plan.is_training and self._run:
+            self._run.current = current
+
+    def _running(self, plan: Plan, stack: Stack) -> int | None:
+        method = "training_step" if plan.is_training else "prediction_step"
+        if not any(frame.f_code.co_name == method for frame, _ in stack):
+            return None
+        done = self._run.consumed if plan.is_training and self._run else self._evaluated
+        return done * (plan.copies if plan.is_dealt_out else 1)
+
+    def before_a_batch(self, current: Pass) -> None:
+        head = self._heads.get(current, math.inf)
+        left = (length_of(current.loader) or math.inf) - current.count
+        if current.tail is None and current.count >= head and left > 0:
+            if current.plan.is_training and (run := self._run):
+                jumps = () if current.plan.is_dealt_out else run.jumps
+                current.plan.pauses = [(step - 1) * current.plan.per_step for step in jumps]
+            self._rows.cut(current)
+
+    def goes_on(self, state: TrainerState, control: TrainerControl) -> bool:
+        if (run := self._run) is None:
+            return False
+        args = run.trainer.args
+        if run.taken == 1 and args.logging_strategy == "steps" and self._jumps:
+            control.should_log = True  # which shows what the callbacks ask there
+        if run.taken == min(max(run.steps - 1, 1), 2) and run.has_epochs:
+            self._choose_jumps(run, state)
+            self._save_early(run, control)
+        if run.taken < run.steps:
+            return False
+        if run.later is None:
+            run.later = self._later_batches(run)
+        if any(run.later[run.consumed - run.head :]) or run.jumps:
+            return True
+        passes = as_written(args).get(
+            "gradient_accumulation_steps", args.gradient_accumulation_steps
+        )
+        skipped = max(run.planned * passes - run.taken * args.gradient_accumulation_steps, 0)
+        if run.growth and run.growth.needs_more(skipped):
+            return True
+        if run.growth:
+            run.growth.extend(skipped)
+        return False
+
+    def _choose_jumps(self, run: _Run, state: TrainerState) -> None:
+        args = run.trainer.args
+        periods = {"on_log": max(int(getattr(state, "logging_steps", args.logging_steps)), 1)}
+        last_of_the_first = int(state.global_step) - run.taken + run.steps
+        own = run.questions.steps_that_differ(last_of_the_first, run.planned, periods)
+        own |= {state.max_steps} if run.questions.mention(state.max_steps) else set()
+        steps = sorted(set().union(*agreement.share(f"{run.key}/jumps", own, with_all=True)))
+        run.jumps = steps[:_MOST_JUMPS]
+        if steps[_MOST_JUMPS:]:
+            note(f"what the job does at step {steps[_MOST_JUMPS]:,} is not reached")
+
+    def _save_early(self, run: _Run, control: TrainerControl) -> None:
+        """So that the last save has a checkpoint to delete."""
+        args = run.trainer.args
+        limit = as_written(args).get("save_total_limit", args.save_total_limit)
+        if self._jumps and limit and checkpoints.saves_in(args, run.planned) > limit:
+            cap(args, "save_total_limit", 1)
+            evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
+            control.should_save, control.should_evaluate = True, evaluation != "no"
+
+    def _later_batches(self, run: _Run) -> list[bool]:
+        current, later = run.current, []
+        if current is not None:
+            self.before_a_batch(current)  # a loader that does not read ahead has not been cut yet
+            ranks = current.plan.copies if current.plan.is_dealt_out else 1
+            later = [position is not None for position in (current.tail or [])[::ranks]]
+        return max(agreement.share(f"{run.key}/later", later, with_all=True), key=len)
+
+    def _is_ordinary_step(self, run: _Run) -> bool:
+        start, size = run.consumed - run.head, run.trainer.args.gradient_accumulation_steps
+        return run.later is not None and not any(run.later[start : start + size])
+
+    def _jump(self, run: _Run, state: TrainerState) -> None:
+        step = max(run.jumps.pop(0), int(state.global_step) + 1)
+        note(f"the step counter jumps to {step:,}, which the job's code waits for")
+        state.global_step, self._departures.has_jumped = step - 1, True
+
+    def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:
+        args = run.trainer.args
+        if args.should_save and not self._coverage.now.shrunk:
+            limit = as_written(args).get("save_total_limit", args.save_total_limit)
+            kept = checkpoints.most_kept(args, checkpoints.saves_in(args, run.planned), limit)
+            size = checkpoints.size_of(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            self._coverage.update(checkpoint_bytes=size, checkpoints_kept=kept)
+
+
+def _dealt_to(loader: object) -> int:
+    """The ranks that this loader reads for. For a stream, accelerate's first reads for all."""
+    is_dealing = hasattr(loader, "slice_fn") and not getattr(loader, "split_batches", False)
+    return launched_ranks() if is_dealing else 1
+
+
+def _plan_for(trainer: Trainer, loader: object, *, is_training: bool) -> Plan:
+    args, written, ranks = trainer.args, as_written(trainer.args), _dealt_to(loader)
+    option = f"per_device_{'train' if is_training else 'eval'}_batch_size"
+    is_dealing = hasattr(loader, "slice_fn") and agreement.has_peers()
+    plan = Plan(is_training, is_in_lockstep=not is_dealing, is_dealt_out=is_dealing or ranks > 1)
+    plan.copies, plan.ends = ranks, not is_training
+    # GRPO and its kin read a batch at each pass, and generate from one of so many.
+    repeats = (getattr(args, "steps_per_generation", None) or 0) * getattr(
+        args, "num_iterations", 1
+    )
+    if option in written and not repeats:
+        plan.real_size = written[option] * max(args.n_gpu, 1)
+    if is_training:
+        passes = args.gradient_accumulation_steps
+        plan.step_size, plan.copies = passes * ranks, (repeats or 1) * ranks
+        plan.per_step = written.get("gradient_accumulation_steps", passes) * ranks
+        plan.per_step *= max(real_ranks() / launched_ranks(), 1)
+        if option in written and (repeats or length_of(loader) is None):  # read at the capped size
+            plan.per_step *= written[option] / getattr(args, option)
+    return plan
