@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._findings.errors import DeviceMismatchError
     from ._findings.finding import Finding
     from ._findings.report import Report
+    from ._sanity import SanityCheckCallback
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "DevicePlacementConfig",
     "Finding",
     "Report",
+    "SanityCheckCallback",
     "alignment",
     "attach",
     "losses",

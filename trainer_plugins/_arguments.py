@@ -1,9 +1,16 @@
-"""The `device_placement` key, for a script's own argument parser."""
+"""Our YAML keys, for a script's own argument parser."""
 
 import dataclasses
-from typing import Any, Optional
+from typing import Optional
 
-from ._base.options import KEY, DevicePlacementConfig, config_from_value
+from ._base.options import (
+    KEY,
+    SANITY_KEY,
+    DevicePlacementConfig,
+    Sanity,
+    config_from_value,
+    sanity_from_value,
+)
 from ._base.pickles import pickled_by_public_name
 from ._base.yaml_files import parse_yaml
 from ._callback import DevicePlacementCallback, callback_for
@@ -12,7 +19,7 @@ from ._callback import DevicePlacementCallback, callback_for
 @pickled_by_public_name
 @dataclasses.dataclass
 class DevicePlacementArguments:
-    """Adds the `device_placement` key to a `TrlParser` or `HfArgumentParser`."""
+    """Adds `device_placement` and `sanity_check` to a `TrlParser` or `HfArgumentParser`."""
 
     # Typed for the command line. From a file it arrives as a boolean or a mapping.
     device_placement: Optional[str] = dataclasses.field(  # noqa: UP045 (old parsers need Optional)
@@ -23,16 +30,22 @@ class DevicePlacementArguments:
             "const": "true",
         },
     )
+    sanity_check: Optional[str] = dataclasses.field(  # noqa: UP045
+        default=None,
+        metadata={"help": "true, false, or '{strict: false}'.", "nargs": "?", "const": "true"},
+    )
 
     def __post_init__(self) -> None:
         self._read()  # a bad value fails while parsing, not at the first use
 
-    def _read(self) -> DevicePlacementConfig | None:
-        value: Any = self.device_placement
-        if isinstance(value, str):
-            value = parse_yaml(value, f"--{KEY}")
-        return None if value is None else config_from_value(value)
+    def _read(self) -> tuple[DevicePlacementConfig | None, Sanity | None]:
+        return config_from_value(self._value(KEY)), sanity_from_value(self._value(SANITY_KEY))
+
+    def _value(self, key: str) -> object:
+        value = getattr(self, key)
+        value = parse_yaml(value, f"--{key}") if isinstance(value, str) else value
+        return False if value is None else value
 
     def callback(self) -> DevicePlacementCallback:
-        """The callback that these arguments ask for: an inert one if the key is false or absent."""
-        return callback_for(self._read())
+        """The callback that these arguments ask for: an inert one if both keys are off."""
+        return callback_for(*self._read())

@@ -10,11 +10,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ._base.foreign import Trainer, TrainerControl, TrainerState, TrainingArguments
-from ._base.options import KEY, ConfigFile, DevicePlacementConfig, config_from_options
+from ._base.options import KEY, ConfigFile, DevicePlacementConfig, Sanity, config_from_options
 from ._base.pickles import pickled_by_public_name
 from ._findings.report import Report
 from ._hf import discovery
 from ._hf.plugin import Plugin, plug
+from ._sanity import SanityCheckCallback, add_once
 
 
 def _combined(
@@ -44,11 +45,15 @@ class DevicePlacementCallback(TrainerCallback):
         self.config: DevicePlacementConfig | None = _combined(config, options)
         self.report = Report()
         self._has_options = config is not None or bool(options)
+        self._sanity: SanityCheckCallback | None = None  # which a YAML file has asked for
         self._join(discovery.trainer_adding_a_callback)  # if the handler was given our class
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "DevicePlacementCallback":
-        """Configure from a file's `device_placement` key. False or absent makes it inert."""
+        """Configure from a file's `device_placement` key. False or absent makes it inert.
+
+        The file's `sanity_check` key adds a `SanityCheckCallback` to the same trainer.
+        """
         file = ConfigFile.read(path)
         if not file.has_key:
             logging.getLogger("trainer_plugins").warning(
@@ -56,6 +61,7 @@ class DevicePlacementCallback(TrainerCallback):
             )
         callback = cls()
         callback.config = file.config if file.has_key else None
+        callback._sanity = file.sanity and SanityCheckCallback(file.sanity.strict)
         return callback
 
     @property  # type: ignore[misc]
@@ -92,6 +98,8 @@ class DevicePlacementCallback(TrainerCallback):
         control: TrainerControl,
         **kwargs: object,
     ) -> None:
+        if self._sanity is not None and (found := discovery.trainer_firing_an_event()):
+            add_once(found[1], self._sanity)  # the handler then tells it of this event too
         if self._join(discovery.trainer_firing_an_event) is None and self.config is not None:
             warnings.warn(
                 "DevicePlacementCallback cannot find its trainer, so nothing is protected. "
@@ -110,9 +118,11 @@ class DevicePlacementCallback(TrainerCallback):
             plugin.runner.summarise()
 
 
-def callback_for(config: DevicePlacementConfig | None) -> DevicePlacementCallback:
+def callback_for(
+    config: DevicePlacementConfig | None, sanity: Sanity | None
+) -> DevicePlacementCallback:
     callback = DevicePlacementCallback()
-    callback.config = config
+    callback.config, callback._sanity = config, sanity and SanityCheckCallback(sanity.strict)
     return callback
 
 

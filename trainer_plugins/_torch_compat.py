@@ -99,3 +99,10 @@ def default_store() -> Any:
 def is_coalescing() -> bool:
     """Whether collectives are being batched, as under `batch_isend_irecv`."""
     return bool(_torch.distributed.distributed_c10d._world.pg_coalesce_state)
+
+
+# Autograd
+def saved_target_of(node: Any) -> Any:
+    """Of a cross entropy's node. None if a hook has packed it, since unpacking has effects."""
+    is_plain = getattr(node._raw_saved_target, "unpack_hook", True) is None
+    return node._saved_target if is_plain else None

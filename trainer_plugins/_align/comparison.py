@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from .._findings.finding import counted
+from .._findings.finding import Finding, counted
 from .._launch.child import command_for
 from .._launch.containment.effects import Effects
 from .._launch.containment.permissions import Permissions
@@ -26,8 +26,8 @@ def compare(
     timeout: float,
     permissions: Permissions,
     announce: Callable[[str], None],
-) -> Comparison:
-    """Raises `JobError` if a run fails."""
+) -> tuple[Comparison, list[Finding]]:
+    """With findings about the ranks, nothing is compared. Raises `JobError` if a run fails."""
     if ranks < 2:
         raise JobError(Failure(Cause.ENVIRONMENT, "--ranks must be 2 or more"))
     import torch
@@ -44,10 +44,11 @@ def compare(
             command = on_ranks(count, command_for(functools.partial(run, folder.path), folder))
             failure = launch(command, Member(folder, None, ranks), folder, permissions, timeout)
             notes |= dict.fromkeys(note.message for note in notes_in(folder))
-            if failure := (effects := Effects.of(folder)).explain(failure):
+            findings = list({f.operation: f for f in parallel.shared.read(Finding)}.values())
+            if (failure := (effects := Effects.of(folder)).explain(failure)) or findings:
                 break
         for text in filter(None, (*notes, effects.describe())):
             announce(f"note: {text}")
         if failure:
             raise JobError(failure)
-        return parallel.shared.read(Comparison)[0]
+        return (Comparison() if findings else parallel.shared.read(Comparison)[0]), findings

@@ -14,7 +14,7 @@ from .._base.accelerators import hide_other_accelerators
 from .._base.foreign import PreTrainedModel, Trainer, TrainingArguments
 from .._base.patching import Patches
 from .._base.upstream import GPU_COUNT
-from .._cut.trainers import Progress, ShortRun
+from .._cut.trainers import ShortRun
 from .._launch.every_trainer import attach_to_every_trainer, on_every_trainer
 from .._launch.failures import Cause, Failure, JobError
 from .._launch.folder import RunFolder
@@ -71,12 +71,13 @@ class ParallelRun:
         import torch
 
         from . import recording
+        from .ranks import RanksWatch
 
         for seed in (random.seed, numpy.random.seed, torch.manual_seed):
             seed(0)  # for what a script draws before its trainer seeds
         self._rank, self._step, self._runs = rank, 0, itertools.count()
         recorder = recording.Recorder(self._before_step, self._after_backward)
-        short_run = ShortRun(self.steps, directory, self._adjust_arguments, Progress())
+        short_run = ShortRun(self.steps, directory, self._adjust_arguments, RanksWatch(self.shared))
         stand_ins.install(patches, short_run.stand_ins())
         recording.without_functional_dropout(patches)
         # Only on request: the script is to be compared as it is.

@@ -5,14 +5,15 @@ import difflib
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from .pickles import pickled_by_public_name
 from .yaml_files import ConfigError, read_yaml
 
-KEY = "device_placement"
+KEY, SANITY_KEY = "device_placement", "sanity_check"
 REDUCTIONS = ("token", "sample", "square")
+Options = TypeVar("Options")
 _FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -36,7 +37,7 @@ class DevicePlacementConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keep_on_host", as_patterns(self.keep_on_host))
-        object.__setattr__(self, "strict", _as_boolean("strict", self.strict, "true or false"))
+        object.__setattr__(self, "strict", as_boolean("strict", self.strict))
         object.__setattr__(self, "max_copy_mib", _as_size(self.max_copy_mib))
         if self.loss_reduction is not None and self.loss_reduction not in REDUCTIONS:
             raise ConfigError(
@@ -67,7 +68,7 @@ def as_patterns(value: object) -> tuple[str, ...]:
     raise ConfigError(f"keep_on_host must be a glob or a list of globs, got {value!r}")
 
 
-def _as_boolean(name: str, value: object, expected: str) -> bool:
+def as_boolean(name: str, value: object, expected: str = "true or false") -> bool:
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
@@ -95,9 +96,29 @@ def config_from_options(options: Mapping[Any, Any]) -> DevicePlacementConfig:
 
 def config_from_value(value: object) -> DevicePlacementConfig | None:
     """The options that the YAML key's value stands for, or None if it turns the plugin off."""
+    return _from_value(KEY, value, config_from_options)
+
+
+class Sanity(NamedTuple):
+    """The options of `SanityCheckCallback`."""
+
+    strict: bool = True
+
+
+def sanity_from_value(value: object) -> Sanity | None:
+    def build(options: Mapping[Any, Any]) -> Sanity:
+        if problem := unknown_names("option", options, Sanity._fields):
+            raise ConfigError(problem)
+        return Sanity(as_boolean("strict", options.get("strict", True)))
+
+    return _from_value(SANITY_KEY, value, build)
+
+
+def _from_value(
+    key: str, value: object, build: Callable[[Mapping[Any, Any]], Options]
+) -> Options | None:
     if not isinstance(value, Mapping):
-        is_on = _as_boolean(KEY, value, "true, false or a mapping of options")
-        return DevicePlacementConfig() if is_on else None
+        return build({}) if as_boolean(key, value, "true, false or a mapping of options") else None
     options = dict(value)
     try:
         if str(version := options.pop("version", _FORMAT_VERSION)) != str(_FORMAT_VERSION):
@@ -105,18 +126,19 @@ def config_from_value(value: object) -> DevicePlacementConfig | None:
                 f"version is {version!r}, but this release reads {_FORMAT_VERSION}; "
                 "upgrade trainer-plugins"
             )
-        return config_from_options(options)
+        return build(options)
     except ConfigError as error:
-        raise ConfigError(f"{KEY}: {error}") from None
+        raise ConfigError(f"{key}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class ConfigFile:
-    """A YAML file, split into our key and the rest."""
+    """A YAML file, split into our keys and the rest."""
 
     has_key: bool
     config: DevicePlacementConfig | None  # None if the key is false; the defaults if it is absent
     others: dict[Any, Any]
+    sanity: Sanity | None = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
@@ -124,7 +146,8 @@ class ConfigFile:
         has_key = KEY in others
         try:
             _refuse_misplaced_keys(path, others)
-            return cls(has_key, config_from_value(others.pop(KEY, True)), others)
+            sanity = sanity_from_value(others.pop(SANITY_KEY, False))
+            return cls(has_key, config_from_value(others.pop(KEY, True)), others, sanity)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
 
@@ -134,15 +157,20 @@ def _refuse_misplaced_keys(path: object, keys: Iterable[object]) -> None:
     problems = []
     for key in keys:
         parent, dot, option = str(key).rpartition(".")
-        if (dot and parent == KEY) or key in ("strict", "loss_reduction"):  # or the script's own
+        if (dot and parent in (KEY, SANITY_KEY)) or key in (
+            "strict",
+            "loss_reduction",
+        ):  # or the script's own
             warnings.warn(
                 f"{path}: trainer-plugins does not read {key!r}. To set its option, indent "
-                f"'{option}:' under '{KEY}:'.",
+                f"'{option}:' under '{parent or KEY}:'.",
                 stacklevel=2,
             )
         elif key in options:
             problems.append(f"key {key!r} must be indented under {KEY!r}")
         elif key != KEY and difflib.get_close_matches(str(key).lower(), [KEY], cutoff=0.85):
             problems.append(f"unknown key {key!r}; did you mean {KEY!r}?")
+        elif key != SANITY_KEY and re.sub(r"[-_ ]|s$", "", str(key).lower()) == "sanitycheck":
+            problems.append(f"unknown key {key!r}; did you mean {SANITY_KEY!r}?")
     if problems:
         raise ConfigError("; ".join(problems))

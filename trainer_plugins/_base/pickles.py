@@ -15,11 +15,12 @@ HOMES = {
     "Finding": "_findings.finding",
     "Operand": "_findings.finding",
     "Report": "_findings.report",
+    "SanityCheckCallback": "_sanity",
 }
 # Older pickles name the module that defined a class. The package answers for those that are gone.
 FORMER_MODULES = ("_config", "_report")
 # What older pickles lack, beside a dataclass's fields that have defaults.
-_LATER_ATTRIBUTES = {"DevicePlacementCallback": {"_has_options": False}}
+_LATER_ATTRIBUTES = {"DevicePlacementCallback": {"_has_options": False, "_sanity": None}}
 Class = TypeVar("Class", bound=type)
 
 

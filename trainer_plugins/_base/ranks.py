@@ -5,6 +5,12 @@ import re
 
 PLAYED_RANKS = "TRAINER_PLUGINS_PLAYED_RANKS"  # the counts on one machine and on all
 REAL_RANKS = "TRAINER_PLUGINS_REAL_RANKS"
+REHEARSAL = "TRAINER_PLUGINS_REHEARSAL"
+
+
+def is_rehearsal() -> bool:
+    """Whether `check` has this process."""
+    return REHEARSAL in os.environ
 
 
 def rank() -> int:

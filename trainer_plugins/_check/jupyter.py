@@ -7,11 +7,12 @@ from .._base.accelerators import hide_other_accelerators
 from .._base.notes import say_each_note_once
 from .._base.patching import Patches
 from .._findings.report import Report
+from .._findings.site import is_ignored
 from .._launch.containment.effects import Withheld
 from .._launch.containment.start import contain_this_process
 from .._launch.folder import RunFolder
 from .._launch.keeper import workspace
-from .command.gathering import findings_in, is_ignored
+from .command.gathering import findings_in
 from .job.process import CheckedProcess
 from .messages import Settings
 

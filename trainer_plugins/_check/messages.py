@@ -13,6 +13,7 @@ from .._base.options import DevicePlacementConfig
 from .._findings.finding import Finding
 
 DEFAULT_DEVICES = 2
+STEPS_FOR_MEMORY = 2  # the first makes the optimizer's state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Settings:
     is_full_size: bool = False
     rows: float | None = None  # of each data set to go through. None goes by the time.
     takes_cheap_steps: bool = True  # past `steps`, in a user's loop
+    is_shallow: bool = False  # shrunk models have a few layers
+    traces_nans: bool = False  # in a loop that is no trainer's, which is slow
     is_gentle: bool = False  # no step is skipped, and evaluations run whole
 
 
@@ -45,6 +48,7 @@ class Coverage:
     resumed: bool = False
     cut: bool = False  # a loop ended early, and the script went on
     stopped: bool = False  # an endless loop was ended, and the script with it
+    is_shallow: bool = False  # a model has lost layers
     later_steps: int = 0  # on unusual batches, or to reach later code
     rows: int = 0  # that were gone through
     total_rows: int = 0  # that the real run reads, or 0 if that is not known

@@ -34,7 +34,7 @@ def add_command(commands: Commands) -> None:
 def _align(options: argparse.Namespace) -> int:
     script = Script.find(options.script, options.arguments, options.config)
     try:
-        steps = compare(
+        steps, findings = compare(
             script,
             ranks=options.ranks,
             steps=options.steps,
@@ -51,6 +51,9 @@ def _align(options: argparse.Namespace) -> int:
         return UNCOMPARED
 
     print()
+    if findings:
+        print(*findings, "trainer-plugins: not aligned", sep="\n\n")
+        return DIFFERENT
     for number, (losses, problems) in enumerate(steps, start=1):
         print(f"step {number}: {losses}: {'DIFFERENT' if problems else 'aligned'}")
         print("".join(f"  {problem}\n" for problem in problems), end="")

@@ -15,7 +15,7 @@ from .._check.command import fixing, wording
 from .._check.command.runs import Check
 from .._check.command.screen import Screen
 from .._check.command.verdict import Status, Verdict
-from .._check.messages import Settings
+from .._check.messages import STEPS_FOR_MEMORY, Settings
 from .._findings.report import Report
 from .._launch.command_line import CommandLine
 from .._launch.failures import Cause, Failure
@@ -100,7 +100,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         _save(Verdict(Report(), Failure(Cause.ENVIRONMENT, str(error))), options.json)
         raise
     settings = Settings(
-        steps=options.steps or (2 if options.gpu else Settings.steps),
+        steps=options.steps or (STEPS_FOR_MEMORY if options.gpu else Settings.steps),
         ranks=options.ranks,
         devices=options.devices,
         shrink=options.shrink or options.keep_width,

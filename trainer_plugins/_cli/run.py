@@ -25,7 +25,7 @@ def _run(options: argparse.Namespace) -> int:
 def run_with_plugin(script: Script, simulate: bool) -> int:
     try:
         with Patches() as patches:
-            protect(patches, script.config, simulate=simulate)
+            protect(patches, script.config_file, simulate=simulate)
             script.run()
     except Exception as error:
         if simulate and (status := simulator_limit(error)):

@@ -12,6 +12,7 @@ from .edit import Edit
 MAX_OPERANDS = 6  # the rows shown of a list of tensors
 
 RANK_GONE = "wait for a finished rank"  # the operation of such a hang
+NOT_FINITE, UNTRACED = "not finite", "not finite, untraced"  # the operations of such a weight
 
 
 class Outcome(str, enum.Enum):
@@ -21,6 +22,7 @@ class Outcome(str, enum.Enum):
     REFUSED = "not repaired"
     CRASH = "would crash"
     HANG = "would hang"
+    SILENT = "would not learn"
 
 
 class Kind(str, enum.Enum):
@@ -47,6 +49,7 @@ class Kind(str, enum.Enum):
     SETUP = "setup", Outcome.CRASH
     MEMORY = "memory", Outcome.CRASH
     CRASH = "crash", Outcome.CRASH
+    LEARNING = "learning", Outcome.SILENT
 
     @property
     def is_a_mismatch(self) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -9,7 +10,9 @@ from typing import NamedTuple
 
 from .._base.foreign import Function
 from .._base.frames import PLUMBING, frames, layers_of, package_of
-from .finding import short_path
+from .finding import Finding, short_path
+
+_IGNORE = re.compile(r"""#\s*trainer-plugins:\s*ignore\b[^"']*$""")
 
 
 class Site(NamedTuple):
@@ -63,6 +66,10 @@ class Site(NamedTuple):
 
 def source_line(file: str, line: int) -> str:
     return linecache.getline(file, line).strip()
+
+
+def is_ignored(finding: Finding) -> bool:
+    return any(map(_IGNORE.search, (finding.source, source_line(*finding._users_line))))
 
 
 def library_of(file: str) -> str | None:

@@ -5,25 +5,34 @@ import os
 import sys
 
 from .._base.accelerators import hide_other_accelerators
-from .._base.options import DevicePlacementConfig
+from .._base.options import ConfigFile, DevicePlacementConfig, Sanity
 from .._base.patching import Patches
 from .._findings.ledger import AS_CUDA, Ledger
 from .._findings.report import Report
 from .._findings.reporter import Reporter
-from .every_trainer import attach_to_every_trainer
+from .every_trainer import attach_to_every_trainer, on_every_trainer
 from .folder import MARK
 
 
-def protect(patches: Patches, config: DevicePlacementConfig | None, *, simulate: bool) -> None:
-    """Repair what runs until `patches` is undone. With no `config`, only simulate."""
+def protect(patches: Patches, file: ConfigFile, *, simulate: bool) -> None:
+    """Do what the file asks for, until `patches` is undone."""
     if simulate and MARK not in os.environ:  # else `check` simulates already
         hide_other_accelerators(patches)
         from .. import simulator
 
         patches.enter(simulator.simulate(as_cuda=True))
-    if config is not None:
+    if file.sanity is not None:
+        on_every_trainer(patches, functools.partial(_check_sanity, file.sanity))
+    if (config := file.config) is not None:
         attach_to_every_trainer(patches, config)
         patches.when_torch_is_imported(functools.partial(_watch, patches, config, simulate))
+
+
+def _check_sanity(sanity: Sanity, trainer: object, handler: object) -> None:
+    from .._sanity import SanityCheckCallback, add_once
+
+    if handler is not None:
+        add_once(handler, SanityCheckCallback(sanity.strict))
 
 
 def _watch(patches: Patches, config: DevicePlacementConfig, simulate: bool, _: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._base.files import replacing
 from .._base.foreign import Function
-from .._base.options import DevicePlacementConfig
+from .._base.options import ConfigFile
 from .._base.patching import Patches
 from . import inherited, trl_scripts
 from .programs import path_with_our_programs
@@ -33,7 +33,7 @@ def run_trl(script: Script, simulate: bool) -> int:
         settings, source = script.config_file.others, str(script.config_path)
         arguments = trl_scripts.arguments_for(patches, source, settings, is_launcher=True)
         copies = {Path(path): Path(path).read_bytes() for path in arguments[1:]}
-        inherited.pass_on(patches, _InScript(script.path, script.config, simulate, copies))
+        inherited.pass_on(patches, _InScript(script.path, script.config_file, simulate, copies))
         # Old versions look for `accelerate` there.
         patches.set_environment("PATH", path_with_our_programs())
         patches.set(sys, "argv", ["trl", script.path.stem, *arguments, *script.arguments])
@@ -48,7 +48,7 @@ class _InScript:
     """Turns the plugin on in the process that runs `path`, and in no launcher or worker."""
 
     path: Path
-    config: DevicePlacementConfig | None
+    file: ConfigFile
     simulate: bool
     files: dict[Path, bytes]  # for a launcher that starts ranks on other machines
 
@@ -63,7 +63,7 @@ class _InScript:
                     draft.write_bytes(content)
         patches = Patches()
         atexit.register(patches.undo)
-        protect(patches, self.config, simulate=self.simulate)
+        protect(patches, self.file, simulate=self.simulate)
         if self.simulate:
             patches.wrap(sys, "excepthook", _say_what_cannot_be_simulated)
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from .._base.foreign import Function
-from .._base.options import KEY, unknown_names
+from .._base.options import KEY, SANITY_KEY, unknown_names
 from .._base.patching import Patches
 from .._base.yaml_files import ConfigError
 
@@ -57,7 +57,7 @@ def arguments_for(
     def check_keys(parser: Any) -> None:
         known = _keys_of(parser)
         if "output_dir" in known:  # else it is the parser above the one for the script
-            known |= {"env", KEY, *PROCESS_COUNT_KEYS}
+            known |= {"env", KEY, SANITY_KEY, *PROCESS_COUNT_KEYS}
             if is_launcher and settings.keys() - known:
                 known |= _launcher_keys()
             if problem := unknown_names("key", settings, known):

@@ -74,3 +74,17 @@ def work_so_far() -> float:
 
 def collectives_so_far() -> int:
     return machine.collectives
+
+
+def has_blanks() -> bool:
+    """Whether tensors of a usual size have no values."""
+    return machine.blank_from == AT_FULL_SIZE
+
+
+def has_made_up_text() -> bool:
+    return machine.has_made_up_text
+
+
+def has_replaced_attention() -> bool:
+    """Whether SDPA runs under its own name, where the job has asked for another kind."""
+    return machine.has_replaced_attention

@@ -1,12 +1,11 @@
 """Reads what the processes of one run have reported."""
 
 import dataclasses
-import re
 import time
 
 from ..._base.notes import Note
 from ..._findings.finding import Finding
-from ..._findings.site import source_line
+from ..._findings.site import is_ignored
 from ..._launch.containment.effects import Effects
 from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
@@ -14,7 +13,6 @@ from ..._launch.member import notes_in
 from ..measurement import Measurement
 from ..messages import Autopsy, Coverage, Found, Waiting
 
-_IGNORE = re.compile(r"""#\s*trainer-plugins:\s*ignore\b[^"']*$""")
 _PATIENCE_SECONDS = 8  # for ranks that all wait
 
 
@@ -56,10 +54,6 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
 
 def findings_in(folder: RunFolder) -> list[Finding]:
     return [found.finding for found in sorted(folder.read(Found), key=lambda found: found.order)]
-
-
-def is_ignored(finding: Finding) -> bool:
-    return any(map(_IGNORE.search, (finding.source, source_line(*finding._users_line))))
 
 
 def deadlock_in(folder: RunFolder) -> list[Finding]:

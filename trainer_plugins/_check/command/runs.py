@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from ..._findings.finding import Finding
+from ..._findings.finding import NOT_FINITE, UNTRACED, Finding
 from ..._launch.command_line import CommandLine
 from ..._launch.containment.permissions import Permissions
 from ..._launch.failures import Cause, Failure
@@ -14,12 +14,11 @@ from ..._launch.launchers import MOST_RANKS
 from ..._launch.member import Member
 from ..._launch.processes import Output, launch
 from ..job.process import join
-from ..messages import DEFAULT_DEVICES, Coverage, Settings
+from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Settings
 from .gathering import deadlock_in, gather
 from .screen import Screen
 from .verdict import Verdict, decide, of_both_runs
 
-_STEPS_AT_FULL_SIZE = 2  # the first makes the optimizer's state
 _NOT_SHRUNK = (
     "the model is not from from_pretrained(), so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
@@ -49,14 +48,21 @@ class Check:
             settings = dataclasses.replace(self.settings, shrink=True, ranks=ranks)
             # Standard output then has the script's own figures once, and at full size.
             output = Output.HIDDEN if self.screen.output is Output.HIDDEN else Output.ON_STDERR
-            return of_both_runs(self._run_once(root, settings, output), full_size)
+            # The full-size run has had every layer. A fault counts only once it shows with all.
+            shrunk = self._run_once(root, dataclasses.replace(settings, is_shallow=True), output)
+            known = {finding._key for finding in full_size.report.findings}
+            is_news = shrunk.failure or any(f._key not in known for f in shrunk.report.findings)
+            if is_news and shrunk.coverage.is_shallow and not shrunk.is_interrupted:
+                self.screen.announce("running shrunk again, with every layer")
+                shrunk = self._run_once(root, settings, output)
+            return of_both_runs(shrunk, full_size)
 
     def measure(self, root: Path) -> Verdict:
         """The full-size run."""
         self.screen.announce(
             "running at full size, for memory; losses and other values mean nothing"
         )
-        steps = max(self.settings.steps, _STEPS_AT_FULL_SIZE)
+        steps = max(self.settings.steps, STEPS_FOR_MEMORY)
         settings = dataclasses.replace(self.settings, is_full_size=True, shrink=False, steps=steps)
         return self._run_once(root, settings, self.screen.output)
 
@@ -84,4 +90,9 @@ class Check:
             return gentle.with_notes(
                 "a second run skipped no steps, so later ones were not reached"
             )
+        if not settings.traces_nans and any(f.operation == UNTRACED for f in reported.findings):
+            self.screen.announce("running again, to find the operation that makes a NaN")
+            traced = self._run_once(root, dataclasses.replace(settings, traces_nans=True), output)
+            if any(finding.operation == NOT_FINITE for finding in traced.report.findings):
+                return traced
         return decide(reported)

@@ -66,7 +66,9 @@ def decide(reported: Reported) -> Verdict:
         # A rank has gone for a reason of its own, so those that wait for it are not at fault.
         findings = tuple(finding for finding in findings if finding.operation != RANK_GONE)
     report, ignored = _merged(findings), _merged(reported.ignored).findings
-    has_run = coverage.used_device or any(f.kind != Kind.MEMORY for f in (*findings, *ignored))
+    has_run = coverage.used_device or any(
+        f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored)
+    )
     if failure is None and not has_run:
         failure = Failure(Cause.ENVIRONMENT, _NOTHING_RAN)
     failure = reported.effects.explain(failure and _in_the_light_of(report.findings, failure))
@@ -94,7 +96,10 @@ def _merged(findings: Iterable[Finding]) -> Report:
 
 def _in_the_light_of(findings: list[Finding], failure: Failure) -> Failure:
     # Under `check`, a generator on the wrong device is replaced, and the job goes on.
-    is_fatal = any(f.outcome is not Outcome.REPAIRED and f.kind != Kind.GENERATOR for f in findings)
+    is_fatal = any(
+        f.outcome not in (Outcome.REPAIRED, Outcome.SILENT) and f.kind != Kind.GENERATOR
+        for f in findings
+    )
     if failure.cause is Cause.EXIT and failure.status == 1 and is_fatal:
         # Hydra and the like print the error themselves, and exit.
         return Failure(Cause.FAULT, f"{failure.message}, so there may be more")

@@ -77,7 +77,7 @@ def save(verdict: Verdict, path: Path) -> None:
         "withheld": [withheld.what for withheld in verdict.effects.withheld],
         "summary": coverage(verdict),
     }
-    del covered["rows_being_read"]
+    del covered["rows_being_read"], covered["is_shallow"]
     verdict.report._save(
         path,
         status=verdict.status.name.lower(),

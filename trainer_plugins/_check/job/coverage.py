@@ -23,6 +23,10 @@ def cap(args: TrainingArguments, name: str, value: int) -> None:
     setattr(args, name, value)
 
 
+def has_capped() -> bool:
+    return bool(_has_capped)
+
+
 def as_written(args: TrainingArguments) -> dict[str, int]:
     """The real run's values of the arguments that we have changed."""
     return vars(args).get(_AS_WRITTEN, {})

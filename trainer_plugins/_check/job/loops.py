@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ... import _peers
 from ..._base.foreign import Function
 from ..._base.frames import PLUMBING, frames, package_of
 from ..._base.groups import world_size
@@ -28,7 +29,6 @@ from .evaluations import Evaluations
 from .later import lightning
 from .later.loop_source import Running, expects_the_end, running_loops
 from .later.steering import Steering
-from .rows import agreement
 from .rows.passes import Pass, Stack, length_of
 from .rows.reader import Rows
 
@@ -92,7 +92,7 @@ class Loops:
         patches.on_undo(self.finish)
 
     def restart(self) -> None:
-        self._steps = self._backwards = 0
+        self._steps = self._backwards = self._planned = 0
         self._done_at: tuple[float, int] | None = None  # the work and steps at which --steps ended
         self._by_optimizer.clear()
 
@@ -107,6 +107,10 @@ class Loops:
         for current in list(self._rows.recent)[-1:]:
             if (start := self._starts.get(current)) and start.ahead is None:
                 start.ahead = current.count - 1
+                # A loop that does not run the model is in a helper that only reads.
+                running = [(loop.frame.f_code, loop.lines) for loop in running_loops()]
+                start.is_for &= all(lines in running for lines in (start.lines or [])[:1])
+                start.lines = [lines for lines in start.lines or () if lines in running]
 
     def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if _is_in_a_trainer():
@@ -121,8 +125,27 @@ class Loops:
                 self._coverage.on_step()
             else:
                 self._coverage.update(later_steps=self._coverage.now.later_steps + 1)
+            if self._steps == 2:
+                self._planned = self._count_real_steps()
             if self._steps >= self._settings.steps:
                 self._steer()
+
+    def planned_steps(self) -> int:
+        """At least so many, or 0 if the source of the loops does not tell."""
+        return self._planned
+
+    def _count_real_steps(self) -> int:
+        loops = [
+            loop
+            for loop in running_loops()
+            if not isinstance(getattr(loop.node, "iter", None), ast.List | ast.Tuple)
+        ]
+        passes = max(self._backwards / self._steps, 1)
+        steps = math.prod(self._laps(loop) or 1 for loop in loops[:2]) / passes
+        for loop in loops:
+            for name, now in loop.counters().items():
+                steps = min(steps, loop.exit_at(name, now) / (1 if now <= self._steps else passes))
+        return int(steps) if loops and steps < math.inf else 0
 
     def _backward(self, original: Function, *args: object, **kwargs: object) -> object:
         self._departures.has_started = self._departures.has_learnt = True
@@ -137,7 +160,7 @@ class Loops:
         if self._done_at is None:
             return False
         steps = self._steps + self._backwards * (not self._steps) - self._done_at[1]
-        if agreement.has_peers():
+        if _peers.has_peers():
             return steps >= steps_on_ranks
         return work_so_far() - self._done_at[0] >= work
 
@@ -252,7 +275,8 @@ class Loops:
         return not self._has_spent(_CHEAP_STEPS, 0)
 
     def _cut(self, current: Pass, start: _Start, ends: bool) -> None:
-        plan, loops, trainer = current.plan, running_loops(), lightning.running_trainer()
+        plan, trainer, own = current.plan, lightning.running_trainer(), start.lines or ()
+        loops = [loop for loop in running_loops() if (loop.frame.f_code, loop.lines) in own]
         plan.ends, plan.step_size = ends, int(plan.per_step)
         plan.is_in_lockstep = collectives_so_far() > start.collectives
         plan.reach = lightning.reach_of(trainer) if trainer else _reach(loops, current.count)

@@ -14,7 +14,7 @@ from ..._base.accelerators import hide_other_accelerators
 from ..._base.notes import note
 from ..._base.options import DevicePlacementConfig
 from ..._base.patching import Patches
-from ..._base.ranks import local_rank
+from ..._base.ranks import REHEARSAL, local_rank
 from ..._base.stand_ins import STOOD_IN_PACKAGES, StandIn
 from ..._cut.trainers import Progress, ShortRun
 from ..._findings.finding import RANK_GONE, Finding
@@ -35,6 +35,7 @@ from .faults.evidence import Evidence
 if TYPE_CHECKING:
     import torch
 
+    from .learning import Learning
     from .loops import Loops
     from .rows.passes import Pass
     from .rows.reader import Rows
@@ -76,7 +77,8 @@ class CheckedProcess:
         self._settings, self._folder, self._stop = settings, folder, stop
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
         self._departures = Departures(settings.keep_width)
-        self._rows: Rows | None = None  # these two need torch
+        self._rows: Rows | None = None  # these three need torch
+        self._learning: Learning | None = None
         self.loops: Loops | None = None
         self._at_the_end = [self.log.finish]
 
@@ -86,6 +88,7 @@ class CheckedProcess:
     def _install(self, patches: Patches) -> None:
         """All that a check changes in a process, in order. Earlier stand-ins see a call first."""
         from ...simulator import _interface as simulator
+        from .learning import Learning
         from .loops import Loops
         from .rows import origins
         from .rows.reader import Rows
@@ -101,6 +104,12 @@ class CheckedProcess:
         rows.drivers += trainers, self.loops
         stand_ins = [*sizing, *self._cutting(trainers), *self._shrinking(rows, trainers)]
         stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
+        patches.set_environment(REHEARSAL, "1")
+        if not settings.is_full_size:  # where no tensor of any size has values
+            self._learning = trainers.learning = Learning(settings, rows, self._coverage, self.log)
+            self._learning.own_loops_steps = self.loops.planned_steps
+            stand_ins[:0] = self._learning.stand_ins()
+            self._at_the_end.insert(0, self._learning.finish)
         is_data_parallel = bool(settings.devices and not settings.ranks)
         device = simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins)
         rows.install(patches)
@@ -108,6 +117,8 @@ class CheckedProcess:
         self._coverage.install(patches)
         self._at_the_end += self.loops.finish, self._coverage.finish
         self._repair(patches, device)
+        if self._learning is not None:
+            self._learning.install(patches)
 
     def _sizing(
         self, patches: Patches, rows: "Rows"
@@ -129,7 +140,9 @@ class CheckedProcess:
         settings, scratch = self._settings, self._folder.path
         adjust = shrink.cap_arguments if settings.shrink else None
         resumes = not settings.is_full_size
-        return ShortRun(settings.steps, scratch, adjust, progress, resumes=resumes).stand_ins()
+        # At full size the last step comes after the cut, so that it can have the largest batch.
+        steps = settings.steps - settings.is_full_size
+        return ShortRun(steps, scratch, adjust, progress, resumes=resumes).stand_ins()
 
     def _shrinking(self, rows: "Rows", trainers: "TrainerRehearsal") -> list[StandIn]:
         if not self._settings.shrink:
@@ -141,8 +154,8 @@ class CheckedProcess:
             return bool(self._settings.card) or (trainers.owns(current) and trainers.limits_length)
 
         rows.on_batch.append(functools.partial(keep_small, may_cut))
-        on_shrink = functools.partial(self._coverage.update, shrunk=True)
-        return shrink.stand_ins(self._departures, on_shrink)
+        is_shallow = self._settings.is_shallow
+        return shrink.stand_ins(self._departures, self._coverage, is_shallow=is_shallow)
 
     def _repair(self, patches: Patches, device: "torch.device") -> None:
         from ..._hf.global_patches import accelerate_patches
@@ -168,9 +181,14 @@ class CheckedProcess:
 
     def _stop_endless_loop(self) -> None:
         note("a loop that goes on past --steps is stopped, so the code after it is not checked")
+        self._has_ended_early()
         self.finish()
         self._coverage.update(stopped=True)
         self._stop()
+
+    def _has_ended_early(self) -> None:
+        if self._learning is not None:
+            self._learning.has_failed = True
 
     def finish(self) -> None:
         for step in self._at_the_end:
@@ -179,6 +197,7 @@ class CheckedProcess:
     def failure(self, error: BaseException) -> Failure:
         """Why the script ended: at a fault, at a limit of the simulator, or at its own error."""
         failure = failure_of(error)
+        self._has_ended_early()
         if "torch" not in sys.modules and not isinstance(error, ImportError):
             return failure
         importlib.import_module("torch")  # first, since that sets the simulator up

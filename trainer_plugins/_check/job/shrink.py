@@ -1,18 +1,18 @@
 """Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
 from ..._base.notes import note
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from .coverage import cap
+from .coverage import CoverageLog, cap
 from .departures import Departures
 from .from_config import from_config_alone
 
 BATCH_SIZE, NEW_TOKENS = 2, 8
-_WIDTH, _HEADS = 64, 2
+_WIDTH, _HEADS, _DEPTH = 64, 2, 2
 _WIDTHS = (
     "hidden_size",
     "n_embd",
@@ -44,15 +44,17 @@ _CAPS = {
 }
 
 
-def stand_ins(departures: Departures, on_shrink: Callable[[], object] = tuple) -> list[StandIn]:
+def stand_ins(departures: Departures, coverage: CoverageLog, *, is_shallow: bool) -> list[StandIn]:
     def shrink(config: PretrainedConfig) -> None:
         before = dict(_sizes_in(config))
         shrink_config(config, keep_width=departures.keeps_width)
         changed = [key for key, size in _sizes_in(config) if before.get(key, size) != size]
         departures.sizes |= {before[key] for key in changed}
+        if is_shallow and _drop_layers(config):
+            coverage.update(is_shallow=True)
 
     def load(original: Function, *args: object, **kwargs: object) -> object:
-        on_shrink()
+        coverage.update(shrunk=True)
         return from_config_alone(shrink, original, *args, **kwargs)
 
     def generate(original: Function, *args: object, **kwargs: object) -> object:
@@ -61,6 +63,19 @@ def stand_ins(departures: Departures, on_shrink: Callable[[], object] = tuple) -
 
     target = "transformers.generation.utils:GenerationMixin.generate"
     return [StandIn(FROM_PRETRAINED, load), StandIn(target, generate)]
+
+
+def _drop_layers(config: PretrainedConfig) -> bool:
+    """Keep the first few, if those have every type of layer. Returns whether any went."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    depth = vars(text).get("num_hidden_layers", 0)
+    by_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
+    firsts = [values.index(value) for values in by_layer.values() for value in values]
+    if depth <= (kept := max(_DEPTH, *(first + 1 for first in firsts), 0)):
+        return False
+    vars(text).update({name: values[:kept] for name, values in by_layer.items()})
+    text.num_hidden_layers = kept
+    return True
 
 
 def _sizes_in(config: PretrainedConfig) -> Iterator[tuple[tuple[int, str], int]]:

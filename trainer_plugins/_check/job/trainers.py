@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
+from ... import _peers
 from ..._base.foreign import Trainer, TrainerControl, TrainerState
 from ..._base.notes import note
 from ..._base.ranks import launched_ranks, real_ranks
@@ -20,11 +21,11 @@ from .coverage import CoverageLog, as_written, cap, real_steps
 from .departures import Departures
 from .later import checkpoints
 from .later.counter import Questions
-from .rows import agreement
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
 
 if TYPE_CHECKING:
+    from .learning import Learning
     from .sizing.growth import Growth
 
 # From the second on, each batch runs beside what the one before has left in memory.
@@ -68,6 +69,7 @@ class TrainerRehearsal(Progress):
         self._expected: tuple[object, Plan, float] | None = None  # a data set, its first batches
         self._heads: weakref.WeakKeyDictionary[Pass, float] = weakref.WeakKeyDictionary()
         self._evaluated = 0  # batches of the current evaluation
+        self.learning: Learning | None = None
         self.limits_length = False  # whether the trainer has a max_length, as TRL's do
 
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
@@ -79,6 +81,8 @@ class TrainerRehearsal(Progress):
         if self._watch_growth is not None:
             run.growth = self._watch_growth()
             run.growth.tick()
+        if self.learning is not None:
+            self.learning.begin_training(trainer, planned)
         if self._jumps and planned > last:
             trainer.state.global_step = run.questions.counter(trainer.state.global_step)
 
@@ -86,6 +90,8 @@ class TrainerRehearsal(Progress):
         run, self._run, self._expected = self._run, None, None
         if run is not None:
             run.trainer.state.global_step = int(run.trainer.state.global_step)
+        if self.learning is not None:
+            self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
 
     def on_resume(self) -> None:
@@ -118,6 +124,7 @@ class TrainerRehearsal(Progress):
         run.head = max(run.steps - run.taken, 0) * args.gradient_accumulation_steps
         run.later = None if run.later is None else []
         plan = _plan_for(run.trainer, loader, is_training=True)
+        plan.ends_steps = self._settings.is_full_size
         if args.max_steps > 0 or args.num_train_epochs < 1:
             plan.reach = math.ceil((run.planned or run.trainer.state.max_steps) * plan.per_step)
         # After a whole epoch, every row has run.
@@ -188,8 +195,9 @@ class TrainerRehearsal(Progress):
         passes = as_written(args).get(
             "gradient_accumulation_steps", args.gradient_accumulation_steps
         )
-        skipped = max(run.planned * passes - run.taken * args.gradient_accumulation_steps, 0)
-        if run.growth and run.growth.needs_more(skipped):
+        planned = run.planned or state.max_steps
+        skipped = max(planned * passes - run.taken * args.gradient_accumulation_steps, 0)
+        if run.growth and (run.growth.needs_more(skipped) or (run.taken == run.steps and skipped)):
             return True
         if run.growth:
             run.growth.extend(skipped)
@@ -201,7 +209,7 @@ class TrainerRehearsal(Progress):
         last_of_the_first = int(state.global_step) - run.taken + run.steps
         own = run.questions.steps_that_differ(last_of_the_first, run.planned, periods)
         own |= {state.max_steps} if run.questions.mention(state.max_steps) else set()
-        steps = sorted(set().union(*agreement.share(f"{run.key}/jumps", own, with_all=True)))
+        steps = sorted(set().union(*_peers.share(f"{run.key}/jumps", own, with_all=True)))
         run.jumps = steps[:_MOST_JUMPS]
         if steps[_MOST_JUMPS:]:
             note(f"what the job does at step {steps[_MOST_JUMPS]:,} is not reached")
@@ -221,7 +229,7 @@ class TrainerRehearsal(Progress):
             self.before_a_batch(current)  # a loader that does not read ahead has not been cut yet
             ranks = current.plan.copies if current.plan.is_dealt_out else 1
             later = [position is not None for position in (current.tail or [])[::ranks]]
-        return max(agreement.share(f"{run.key}/later", later, with_all=True), key=len)
+        return max(_peers.share(f"{run.key}/later", later, with_all=True), key=len)
 
     def _is_ordinary_step(self, run: _Run) -> bool:
         start, size = run.consumed - run.head, run.trainer.args.gradient_accumulation_steps
@@ -250,7 +258,7 @@ def _dealt_to(loader: object) -> int:
 def _plan_for(trainer: Trainer, loader: object, *, is_training: bool) -> Plan:
     args, written, ranks = trainer.args, as_written(trainer.args), _dealt_to(loader)
     option = f"per_device_{'train' if is_training else 'eval'}_batch_size"
-    is_dealing = hasattr(loader, "slice_fn") and agreement.has_peers()
+    is_dealing = hasattr(loader, "slice_fn") and _peers.has_peers()
     plan = Plan(is_training, is_in_lockstep=not is_dealing, is_dealt_out=is_dealing or ranks > 1)
     plan.copies, plan.ends = ranks, not is_training
     # GRPO and its kin read a batch at each pass, and generate from one of so many.

@@ -14,6 +14,7 @@ from .blanks import Layout
 
 _INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}
 _TYPICAL = 1e-6  # what a blank compares as: positive, and within most ranges
+_MOST_VARIED = 2**12  # elements. Drawing more takes time, and a job looks at none of them.
 _generator = torch.Generator()  # the script's own random stream is left alone
 
 
@@ -29,6 +30,8 @@ def is_made_up(tensor: Tensor) -> bool:
 def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
     result, name = mark_made_up(layout.empty("cpu")), op.overloadpacket.__name__
     if layout.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+        if result.numel() > _MOST_VARIED:
+            return result.fill_(0.5)
         return result.uniform_(0.1, 0.9, generator=_generator)
     if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
         typical = private.map_tensors(

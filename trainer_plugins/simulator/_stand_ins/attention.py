@@ -31,6 +31,7 @@ def _as_sdpa(implementation: object) -> object:
         return implementation
     note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
     doubt(f"{implementation} is counted as SDPA, with a whole mask")
+    machine.patches.set(machine, "has_replaced_attention", True)
     if is_flash:
         require_flash_attention("attn_implementation")
     if implementation == _FLASH_2 and machine.offered_packages:

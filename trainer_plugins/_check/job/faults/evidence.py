@@ -29,7 +29,7 @@ class Evidence:
         """One line. A worker's or a replica's error quotes a traceback, and has it last."""
         lines = self.text.strip().splitlines() or [""]
         line = lines[-1] if "Traceback" in self.text else lines[0]
-        return re.sub(r"^([\w.]+(Error|Exception): )+", "", line)[:300]
+        return re.sub(r"^([\w.]+(Error|Exception): )+|\x1b\[\d*m", "", line)[:300].strip()
 
     def frames(self) -> list[tuple[FrameType, int]]:
         """Outermost first."""

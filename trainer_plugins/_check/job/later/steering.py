@@ -36,6 +36,20 @@ class _Branch:
         note(f"not reached: `if {ast.unparse(self.node.test)}` at {self.place}")
 
 
+@dataclasses.dataclass
+class _Exit:
+    """The way out of the loop at the line `start`, after so many more laps."""
+
+    start: int
+    after: int
+    laps: int
+
+    def is_due(self) -> bool:
+        is_due = self.laps == 0
+        self.laps = 1 if is_due else self.laps - 1  # a lap of an outer loop starts it anew
+        return is_due
+
+
 class Steering:
     """Python's line tracing is on only while something is left to do."""
 
@@ -44,7 +58,7 @@ class Steering:
         self._branches: dict[tuple[FrameType, int], _Branch] = {}
         self._seen: set[ast.AST] = set()
         self._entered: _Branch | None = None
-        self._exits: dict[tuple[FrameType, int], list[int]] = {}  # a line to go to, and laps left
+        self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
         self._taken: dict[CodeType, set[int]] = {}  # the lines of those branches
 
@@ -93,16 +107,20 @@ class Steering:
         if not tests:
             return None
         test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
-        if loop.first_value(test, counter, range(1, now + 1)) is not None:
+        if loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
             return None
         end = sys.maxsize if branch.last == math.inf else int(branch.last) + 1
         return loop.first_value(test, counter, range(now + 1, end))
 
     def leave(self, loop: Running) -> bool:
-        """End it after one more lap. Returns whether that can be done."""
+        """End it once a second lap and its branches have run. Returns whether that can be done."""
         if (line := loop.next_line()) is None or not self.is_possible:
             return False
-        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), [line, 1])
+        own = loop.own_counter()
+        is_in_its_first_lap = own is not None and loop.value_of(own) == 0
+        has_branches = any(branch.loop == loop for branch in self._branches.values())
+        way = _Exit(loop.node.lineno, line, laps=int(is_in_its_first_lap or has_branches))
+        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), way)
         self._trace(loop.frame)
         return True
 
@@ -122,23 +140,16 @@ class Steering:
             self._entered = None
         if event == "return":
             self.forget(frame)
-        elif place in self._exits and not self._must_stay() and self._is_last_lap(place):
-            note(f"the loop at {short_path(frame.f_code.co_filename)}:{place[1] - 1} ends early")
+        elif place in self._exits and not self._must_stay() and self._exits[place].is_due():
+            way = self._exits[place]
+            note(f"the loop at {short_path(frame.f_code.co_filename)}:{way.start} ends early")
             self._departures.has_jumped = self._departures.has_cut_training = True
-            frame.f_lineno = self._exits[place][0]  # type: ignore[misc]
+            frame.f_lineno = way.after  # type: ignore[misc]
         elif self._entered is None and (branch := self._branches.pop(place, None)):
             self._enter(branch)
         if not (self._branches or self._exits or self._entered):
             self.forget()
         return self._at_a_line if frame in self._frames else None
-
-    def _is_last_lap(self, place: tuple[FrameType, int]) -> bool:
-        self._exits[place][1] -= 1
-        is_last = self._exits[place][1] < 0
-        self._exits[place][1] = (
-            1 if is_last else self._exits[place][1]
-        )  # an outer lap starts it anew
-        return is_last
 
     def _enter(self, branch: _Branch) -> None:
         if (value := self._target(branch)) is not None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
+from .... import _peers
 from ...._findings.finding import Finding, Kind, counted, listed
-from . import agreement
 from .origins import origin_of
 from .passes import Delivery, Pass, Stack
 from .reader import Rows
@@ -16,6 +16,7 @@ from .sources import Stream
 from .traits import ERROR, FEWEST_ROWS, Measure, Trait, Traits, beyond, by_weight
 
 _MOST_SEARCHED = 32  # batches whose rows are read one by one
+_AHEAD = 2  # batches that a reader may hold beyond a step's
 _PLAIN_CAUSES = (Measure.ERROR, Measure.FORM, Measure.NOT_FINITE, Measure.FEWEST_ROWS)
 _BY_NUMBER = (Measure.HIGHEST, Measure.LOWEST, Measure.LONGEST)
 
@@ -53,6 +54,20 @@ def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> None:
             if current.survey is None:
                 current.look(rows.budget(current), ran)
             _describe(finding, current, given, *cause)
+
+
+def blame_a_value(rows: Rows, finding: Finding) -> None:
+    """Add the row to a finding of weights that are not finite, if a recent batch was not either."""
+    for current in list(rows.recent)[-1:]:
+        start = max(len(current.delivered) - current.plan.step_size - _AHEAD, 0)
+        for number, given in enumerate(current.delivered[start:], start):
+            for trait in (t for t in given.traits if t.measure is Measure.NOT_FINITE):
+                if current.survey is None:  # the pass goes on, so nothing may be read from it
+                    rows_named = name_rows(current, given.rows)
+                    finding.problem += f". The cause is {rows_named}, which {trait.describe(1)}"
+                elif trait not in current.traits_before(number):
+                    _describe(finding, current, given, trait, 1)
+                return
 
 
 def _cause(given: Delivery, ran: Traits, finding: Finding) -> tuple[Trait, float] | None:
@@ -146,8 +161,9 @@ def _describe(finding: Finding, current: Pass, given: Delivery, trait: Trait, le
     what = trait.describe(alone.get(trait, given.traits[trait]))
     count = f"{'' if found.is_exact else 'at least '}{found.total:,}"
     finding.subject = name_rows(current, found.rows)
+    fate = "meets it" if finding.kind == Kind.LEARNING else "dies"
     finding.problem += (
-        f". The cause is {finding.subject}, which {what}. The real run dies "
+        f". The cause is {finding.subject}, which {what}. The real run {fate} "
         f"{moment_of(current, found.position)}. Rows like it: {count}"
-        f"{' on this rank' * (agreement.has_peers() and not current.plan.is_dealt_out)}"
+        f"{' on this rank' * (_peers.has_peers() and not current.plan.is_dealt_out)}"
     )

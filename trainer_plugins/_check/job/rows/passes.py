@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from . import agreement
+from .... import _peers
 from .sources import MOST_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
 from .survey import Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
@@ -30,6 +30,7 @@ class Plan:
     copies: int = 1  # of each unusual batch, for a reader that uses one of so many
     pauses: Sequence[float] = ()  # positions before which a whole step of ordinary batches runs
     ends: bool = True  # else ordinary batches follow the unusual ones
+    ends_steps: bool = False  # each unusual batch ends a step, and so runs beside the gradients
     is_in_lockstep: bool = False  # with other ranks, which must then run the same positions
     is_dealt_out: bool = False  # this rank reads for all
 
@@ -98,7 +99,7 @@ class Pass:
         size, is_last = self.plan.real_size, len(self._issued) + 1 == length_of(self.loader)
         if size and is_last and isinstance(self.loader.batch_sampler, BatchSampler):
             is_single = len(self.loader.dataset) % size == 1 and not self.loader.drop_last  # type: ignore[arg-type]
-            if not agreement.has_peers():
+            if not _peers.has_peers():
                 indices = indices[:1] if is_single else (indices * 2)[: max(len(indices), 2)]
         self._issued.append(as_rows(self.loader, indices))
         return indices
@@ -183,7 +184,7 @@ class Pass:
             plan.is_dealt_out or (plan.real_size and source.rows_seen % plan.real_size != 1)
         )
         own = list(picks), source.length, source.length or source.seen
-        shared = agreement.share(self.key, own) if plan.is_in_lockstep else [own]
+        shared = _peers.share(self.key, own) if plan.is_in_lockstep else [own]
         positions = {position for theirs, _, _ in shared for position in theirs}
         lengths = {length for _, length, _ in shared}
         shortest = min(filter(None, lengths), default=math.inf)
@@ -205,6 +206,7 @@ class Pass:
             [*((p, False) for p in pauses), *((p, True) for p in positions)]
         ):
             if is_pick:
+                tail += [None] * (-plan.copies % plan.step_size) * plan.ends_steps
                 tail += [int(position)] * plan.copies
             else:
                 tail += [None] * (-(self.count + len(tail)) % plan.step_size + plan.step_size)

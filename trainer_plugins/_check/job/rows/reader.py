@@ -11,13 +11,13 @@ from typing import Any, Protocol
 from torch import nn
 from torch.utils.data import DataLoader
 
+from .... import _peers
 from ...._base.foreign import Method
 from ...._base.patching import Patches
 from ...._base.stand_ins import StandIn, install
 from ...._base.upstream import FINGERPRINT, LOADER_NEXT, NEXT_INDICES, SAMPLER_ITERATOR
 from ...._findings.site import Site
 from ..coverage import CoverageLog
-from . import agreement
 from .passes import Pass, length_of
 from .sources import Budget, OwnLoader, Stream
 from .traits import Measure, traits_of
@@ -75,7 +75,7 @@ class Rows:
         self._visits[place] += 1
         measure = functools.partial(traits_of, placeholders=self._placeholders)
         current = Pass(loader, f"{place}/{self._visits[place]}", measure)
-        agreement.enter(current.key)
+        _peers.enter(current.key)
         for driver in self.drivers:
             driver.begin(current)
         with Patches() as patches:

@@ -60,6 +60,7 @@ class LLM:
         **options: object,
     ) -> None:
         announce("vllm", "answers with words drawn from each prompt")
+        machine.patches.set(machine, "has_made_up_text", True)
         doubt("vLLM is counted as the share of the GPU that it is given")
         self._name, self._share, self._random = model, gpu_memory_utilization, random.Random(rank())
         self._held: Allocation | None = None

@@ -1,4 +1,4 @@
-"""Lets the ranks of one loop agree, with no collective that the job's own could be taken for."""
+"""Lets ranks compare notes through their store, so that the job's collectives stay as they are."""
 
 import datetime
 import pickle
@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from ...._base.groups import world_size
-from ...._base.ranks import plays_all_ranks
-from ...._torch_compat import default_store
+from ._base.groups import world_size
+from ._base.ranks import plays_all_ranks
+from ._torch_compat import default_store
 
 Shared = TypeVar("Shared")
-_PATIENCE = datetime.timedelta(days=1)  # the command has the time limit
+_PATIENCE = datetime.timedelta(days=1)  # a rank that dies takes the others with it
 
 
 def has_peers() -> bool:
@@ -33,3 +33,13 @@ def share(key: str, own: Shared, *, with_all: bool = False) -> list[Shared]:
     places = [place for place in places if with_all or store.check([f"{place}/entered"])]
     store.wait(places, _PATIENCE)
     return [pickle.loads(store.get(place)) for place in places] or [own]
+
+
+def post(key: str, own: Shared, ranks: list[int] | None = None) -> list[Shared] | None:
+    """Waits for nobody. The last of those ranks to come gets what each has given."""
+    if not has_peers():
+        return None
+    store, prefix = default_store(), f"trainer-plugins/{key}"
+    store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(own))
+    places = [f"{prefix}/{rank}" for rank in ranks or range(world_size())]
+    return [pickle.loads(store.get(place)) for place in places] if store.check(places) else None

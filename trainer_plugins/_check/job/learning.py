@@ -1,0 +1,192 @@
+"""Puts the tests of whether a run learns on every training run of this process."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._base.foreign import Method, Trainer
+from ..._base.notes import note
+from ..._base.patching import Patches
+from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from ..._findings.finding import NOT_FINITE, Finding
+from ..._findings.site import Site
+from ..._learning.files import Files
+from ..._learning.monitor import Monitor
+from ..._learning.not_finite import NotFinite, Tracer
+from ..._learning.ranks import Ranks
+from ..._learning.schedule import Known, Schedule, know
+from ..._learning.subject import Setting
+from ..._learning.weights import LOADED_AT
+from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention
+from ..messages import Settings
+from .coverage import CoverageLog, has_capped
+from .fault_log import FaultLog
+from .rows.blame import blame_a_value
+from .rows.origins import dropped_from
+from .rows.passes import Pass
+from .rows.reader import Rows
+
+_LARGE_SHARE = 0.1  # of the rows
+
+
+class Learning(Setting):
+    """A trainer's run has a monitor of its own. All other loops share one, which has the files."""
+
+    sees_the_whole_job = True
+
+    def __init__(
+        self, settings: Settings, rows: Rows, coverage: CoverageLog, log: FaultLog
+    ) -> None:
+        self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
+        self._own = self._monitor = Monitor(self)
+        self._own.stays = (NotFinite, Files)
+        self._watching, self._process = Patches(), os.getpid()
+        self._schedulers: dict[int, Known] = {}
+        self._planned, self.has_failed = 0, False
+        self.own_loops_steps: Callable[[], int] = int
+
+    def has_values(self) -> bool:
+        return not has_blanks()
+
+    def has_real_values(self) -> bool:
+        is_changed = self._coverage.now.shrunk or has_capped() or has_made_up_text()
+        return self.has_values() and not (is_changed or self._settings.card)
+
+    def has_real_attention(self) -> bool:
+        return not has_replaced_attention()
+
+    def planned_steps(self) -> int:
+        return self.own_loops_steps() if self._monitor is self._own else self._planned
+
+    def report(self, finding: Finding) -> None:
+        if finding.operation == NOT_FINITE:
+            blame_a_value(self._rows, finding)
+        self._log.store(finding)
+
+    def note(self, message: str) -> None:
+        note(message)
+
+    def stand_ins(self) -> list[StandIn]:
+        table: dict[str, Method] = {
+            "torch.nn.modules.module:Module.load_state_dict": self._load_state_dict,
+            FROM_PRETRAINED: self._from_pretrained,
+            "torch:save": functools.partial(self._save, "f"),
+            "safetensors.torch:save_file": functools.partial(self._save, "filename"),
+            "peft.peft_model:PeftModel.save_pretrained": self._save_an_adapter,
+            "peft.peft_model:PeftModel.from_pretrained": _load_an_adapter,
+            "torch.optim.lr_scheduler:LRScheduler.__init__": self._construct_a_scheduler,
+            "torch.optim.lr_scheduler:LRScheduler.step": self._step_a_scheduler,
+            "torch.nn.parallel.distributed:DistributedDataParallel.__init__": self._construct_ddp,
+        }
+        return [StandIn(*row) for row in table.items()]
+
+    def install(self, patches: Patches) -> None:
+        patches.enter(register_module_forward_hook(self._after_call, with_kwargs=True))
+        patches.on_undo(self._watching.undo)
+        self._rows.on_batch.insert(0, self._on_batch)  # before a shrunk run cuts it
+        self._watch(self._own)
+        if self._settings.traces_nans:
+            self._own[NotFinite].tracer = tracer = Tracer()
+            patches.enter(tracer)
+
+    def _watch(self, monitor: Monitor) -> None:
+        self._watching.undo()
+        self._monitor = monitor
+        monitor.watch_passes(self._watching)
+
+    def _on_batch(self, current: Pass, batch: object) -> None:
+        if self._monitor is self._own:
+            self._own.on_batch(batch, current.loader)
+
+    def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        self._monitor.after_call(module, args, kwargs, output)
+        if self._monitor.is_looking:
+            self._monitor[Ranks].notice_a_call(module, args)
+
+    def begin_training(self, trainer: Trainer, planned: int) -> None:
+        if not hasattr(trainer, "training_step"):  # PPO's loop is taken as any other
+            return
+        self._planned, monitor = planned, Monitor(self, trainer)
+        monitor.stays = (NotFinite,)
+        monitor[Files].trained = self._own[Files].trained
+        self._watch(monitor)
+        monitor.follow_trainer(self._watching, optimizer=None)
+        dataset = trainer.train_dataset
+        if (dropped := dropped_from(dataset)) and dropped >= _LARGE_SHARE * (
+            dropped + len(dataset)
+        ):
+            note(f"the trainer has dropped {dropped:,} rows, and trains on {len(dataset):,}")
+
+    def end_training(self) -> None:
+        if self._monitor is not self._own:
+            self._monitor.judge()
+            self._watch(self._own)
+
+    def finish(self) -> None:
+        if os.getpid() == self._process:
+            self.end_training()
+            self._own.judge()
+            self._own[Files].judge_loads()
+            if not self.has_failed:  # else the script's last lines have not run
+                self._own[Files].judge_saves()
+                self._own[Schedule].judge_at_the_end()
+
+    def _load_state_dict(
+        self, original: Method, model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        result = original(model, *args, **kwargs)
+        if hasattr(result, "missing_keys") and type(model).__hash__ is not None:
+            self._own[Files].on_load(model, result.unexpected_keys, result.missing_keys)
+        return result
+
+    def _from_pretrained(self, original: Method, *args: object, **kwargs: object) -> object:
+        model, info = original(*args, **kwargs | {"output_loading_info": True})
+        if isinstance(info, Mapping):
+            keys = info.get("unexpected_keys", ()), info.get("missing_keys", ())
+            self._own[Files].on_load(model, *keys)
+        return (model, info) if kwargs.get("output_loading_info") else model
+
+    def _save(self, name: str, original: Method, *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        target = args[1] if len(args) > 1 else kwargs.get(name)
+        self._own[Files].on_file(target)
+        self._own[Files].may_have_saved_all |= not isinstance(target, str | os.PathLike)
+        return result
+
+    def _save_an_adapter(
+        self, original: Method, model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        result = original(model, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            self._own[Files].on_adapter_saved(model, Site.of_caller())
+        return result
+
+    def _construct_a_scheduler(
+        self, original: Method, scheduler: object, *args: object, **kwargs: object
+    ) -> None:
+        original(scheduler, *args, **kwargs)
+        self._schedulers[id(scheduler)] = known = know(scheduler, Site.of_caller())
+        self._own[Schedule].known.append(known)
+
+    def _step_a_scheduler(
+        self, original: Method, scheduler: object, *args: object, **kwargs: object
+    ) -> None:
+        original(scheduler, *args, **kwargs)
+        if (known := self._schedulers.get(id(scheduler))) and known.scheduler() is scheduler:
+            known.latest = vars(scheduler)["last_epoch"]
+
+    def _construct_ddp(
+        self, original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object
+    ) -> None:
+        original(ddp, *args, **kwargs)
+        self._own[Ranks].meet(ddp)
+
+
+def _load_an_adapter(original: Method, *args: object, **kwargs: object) -> object:
+    model = original(*args, **kwargs)
+    LOADED_AT[model] = Site.of_caller()
+    return model

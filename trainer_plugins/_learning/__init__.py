@@ -1,0 +1,1 @@
+"""Tests of whether a run learns, for both `check` and `SanityCheckCallback`. One file a subject."""

@@ -1,0 +1,175 @@
+"""Gradients that are thrown away before a step uses them, or are never thrown away."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.foreign import Method
+from .._base.patching import Patches
+from .._findings.site import Site
+from .._torch_compat import version_of
+from .subject import Run, Subject, own_part, parameters_of
+
+_MOST_EVENTS = 4096
+_TWICE = 2  # steps in a row, which no single mishap explains
+
+
+class Backward(NamedTuple):
+    stack: object
+    batch: int
+
+
+class Clear(NamedTuple):
+    parameters: frozenset[int]
+    site: Site
+
+
+class Step(NamedTuple):
+    parameters: frozenset[int]
+    had_gradients: bool
+
+
+class _Leftover:
+    """One gradient that an optimizer has used, and whether each later pass has added to it."""
+
+    def __init__(self) -> None:
+        self.parameter: Callable[[], Tensor | None] = lambda: None
+        self.version = self.steps = 0
+        self.is_ever_cleared = self.has_grown = False
+        self.site = Site.of_caller()
+
+
+class Steps(Subject):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._events: list[Backward | Clear | Step] = []
+        self._leftovers: dict[int, _Leftover] = {}  # by the optimizer's id
+        self._had_gradients = False
+
+    def watch_passes(self, patches: Patches) -> None:
+        patches.wrap(Optimizer, "zero_grad", functools.partial(self._clear, parameters_of))
+        patches.wrap(nn.Module, "zero_grad", functools.partial(self._clear, nn.Module.parameters))
+
+    def _add(self, event: Backward | Clear | Step) -> None:
+        if len(self._events) < _MOST_EVENTS:
+            self._events.append(event)
+
+    def _clear(
+        self,
+        parameters: Callable[..., Iterable[Tensor]],
+        original: Method,
+        owner: object,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if self._events and isinstance(self._events[-1], Backward | Clear):
+            self._add(Clear(frozenset(map(id, parameters(owner))), Site.of_caller()))
+        return original(owner, *args, **kwargs)
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        self._add(Backward(self.run.users_stack(), self.run.batches))
+        for leftover in self._leftovers.values():
+            gradient = getattr(leftover.parameter(), "grad", None)
+            if not leftover.is_ever_cleared:
+                leftover.is_ever_cleared = gradient is None or not own_part(gradient).any()
+                leftover.version = 0 if gradient is None else version_of(gradient)
+
+    def after_backward(self) -> None:
+        for leftover in self._leftovers.values():
+            if (gradient := getattr(leftover.parameter(), "grad", None)) is not None:
+                leftover.has_grown |= version_of(gradient) != leftover.version
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if isinstance(next(reversed(self._events), None), Clear):
+            self._had_gradients = _with_a_gradient(optimizer) is not None
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        follows_a_clear = isinstance(next(reversed(self._events), None), Clear)
+        trained = frozenset(id(p) for p in parameters_of(optimizer) if p.requires_grad)
+        self._add(Step(trained, self._had_gradients or not follows_a_clear))
+        self._had_gradients = False
+        if (leftover := self._leftovers.get(id(optimizer))) is not None:
+            leftover.steps, leftover.has_grown = leftover.steps + leftover.has_grown, False
+        elif self.run.setting.has_values() and (used := _with_a_gradient(optimizer)) is not None:
+            self._leftovers[id(optimizer)] = leftover = _Leftover()
+            leftover.parameter = weakref.ref(used)
+
+    def judge(self) -> None:
+        self._judge_early_clears()
+        for leftover in self._leftovers.values():
+            parameter = leftover.parameter()
+            if leftover.steps >= _TWICE and not leftover.is_ever_cleared and parameter is not None:
+                name = self.run.names_of([parameter])[0]
+                self.run.find(
+                    leftover.site,
+                    "never cleared",
+                    f"gradients are never cleared: that of {name} was still there after each of "
+                    f"{leftover.steps} steps, so every step adds all earlier batches again",
+                    "call optimizer.zero_grad() after each step",
+                    f"parameter {name}",
+                )
+
+    def _judge_early_clears(self) -> None:
+        cycles = _cycles(self._events)
+        if len(cycles) < _TWICE or not all(cycle.lost for cycle in cycles):
+            return
+        site, count = cycles[0].lost[0][1], len(cycles[0].lost)
+        if all(not cycle.used and not cycle.had_gradients for cycle in cycles):
+            problem = "zero_grad() runs between backward() and step(), so no step has a gradient"
+            self.run.find(site, "zero_grad", problem, "call zero_grad() after step()")
+        elif all(_loses_batches(cycle) and len(cycle.lost) == count for cycle in cycles):
+            total = count + len(cycles[0].used)
+            self.run.find(
+                site,
+                "zero_grad",
+                f"zero_grad() throws away {count} of every {total} batches' gradients before a "
+                "step has used them",
+                "call zero_grad() right after step(), and nowhere between the passes of one step",
+            )
+
+
+class _Cycle(NamedTuple):
+    """The passes that lead up to a step: each that was lost, with the line that cleared it."""
+
+    lost: list[tuple[Backward, Site]]
+    used: list[Backward]
+    had_gradients: bool
+
+
+def _cycles(events: list[Backward | Clear | Step]) -> list[_Cycle]:
+    """A pass is lost once the gradients of all that any optimizer trains have been cleared."""
+    trained = frozenset[int]().union(*(e.parameters for e in events if isinstance(e, Step)))
+    cycles, lost, pending = (
+        [],
+        list[tuple[Backward, Site]](),
+        list[tuple[Backward, frozenset[int]]](),
+    )
+    for event in events if trained else ():
+        if isinstance(event, Backward):
+            pending.append((event, trained))
+        elif isinstance(event, Clear):
+            pending = [(backward, left - event.parameters) for backward, left in pending]
+            lost += [(backward, event.site) for backward, left in pending if not left]
+            pending = [(backward, left) for backward, left in pending if left]
+        elif lost or pending:
+            cycles.append(_Cycle(lost, [backward for backward, _ in pending], event.had_gradients))
+            lost, pending = [], []
+    return cycles
+
+
+def _loses_batches(cycle: _Cycle) -> bool:
+    """A pass of another line, or on the same batch, may be there for its gradients alone."""
+    return bool(cycle.used) and all(
+        lost.stack == cycle.used[-1].stack and lost.batch != cycle.used[-1].batch
+        for lost, _ in cycle.lost
+    )
+
+
+def _with_a_gradient(optimizer: Optimizer) -> Tensor | None:
+    """One whose gradient is not all zeros. The last layers are the first to get one."""
+    parameters = (p for p in reversed(parameters_of(optimizer)) if p.grad is not None)
+    return next((p for p in parameters if p.grad is not None and own_part(p.grad).any()), None)
