@@ -44,8 +44,8 @@ class Files(Subject):
         if lacks_all and (prefixes := _prefixes(set(given), wanted)):
             theirs, ours = prefixes
             problem = (
-                f"the checkpoint loads none of its {len(given):,} weights: its keys start with "
-                f"{theirs!r} where the model's start with {ours!r}"
+                f"the checkpoint loads none of its {len(given):,} weights: its keys "
+                + (f"start with {theirs!r}" if theirs else f"lack the model's prefix {ours!r}")
             )
             fix = "save from the unwrapped model, or rename the keys"
             fix += f" with key.removeprefix({theirs!r})" * (not ours)

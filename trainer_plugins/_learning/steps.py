@@ -115,13 +115,14 @@ class Steps(Subject):
 
     def _judge_early_clears(self) -> None:
         cycles = _cycles(self._events)
-        if len(cycles) < _TWICE or not all(cycle.lost for cycle in cycles):
+        first = cycles[:_TWICE]  # an epoch's last step has fewer passes
+        if len(first) < _TWICE or not all(cycle.lost for cycle in first):
             return
         site, count = cycles[0].lost[0][1], len(cycles[0].lost)
         if all(not cycle.used and not cycle.had_gradients for cycle in cycles):
             problem = "zero_grad() runs between backward() and step(), so no step has a gradient"
             self.run.find(site, "zero_grad", problem, "call zero_grad() after step()")
-        elif all(_loses_batches(cycle) and len(cycle.lost) == count for cycle in cycles):
+        elif all(_loses_batches(cycle) and len(cycle.lost) == count for cycle in first):
             total = count + len(cycles[0].used)
             self.run.find(
                 site,
