@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import struct
 import weakref
 import zipfile
@@ -43,9 +44,8 @@ class Files(Subject):
         )
         if lacks_all and (prefixes := _prefixes(set(given), wanted)):
             theirs, ours = prefixes
-            problem = (
-                f"the checkpoint loads none of its {len(given):,} weights: its keys "
-                + (f"start with {theirs!r}" if theirs else f"lack the model's prefix {ours!r}")
+            problem = f"the checkpoint loads none of its {len(given):,} weights: its keys " + (
+                f"start with {theirs!r}" if theirs else f"lack the model's prefix {ours!r}"
             )
             fix = "save from the unwrapped model, or rename the keys"
             fix += f" with key.removeprefix({theirs!r})" * (not ours)
@@ -91,8 +91,9 @@ class Files(Subject):
 
     def _is_saved(self, name: str) -> bool:
         """A model that is pickled whole names each module by itself."""
-        spellings = {name, name.replace(".base_layer", ""), "_parameters"}
-        return any(word.encode() in index for index in self._indexes for word in spellings)
+        spellings = map(re.escape, (name, name.replace(".base_layer", "")))
+        pattern = "|".join((*spellings, r"(?<![a-z])_parameters")).encode()
+        return any(re.search(pattern, index) for index in self._indexes)
 
 
 def _adapter_in(model: object, name: str) -> bool:

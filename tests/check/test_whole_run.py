@@ -1,0 +1,219 @@
+"""`check` goes through every row, and reaches what a job does later."""
+
+import json
+import random
+import re
+
+import datasets
+import numpy
+import pytest
+import torch
+
+import kit
+from trainer_plugins._check.job.rows.arrow import Columns
+from trainer_plugins._check.job.rows.survey import Survey
+from trainer_plugins._check.job.rows.traits import Measure, Trait, merge, traits_of
+
+slow = pytest.mark.slow
+LOOP = """
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+        model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 3)).cuda()
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.arange(40_000) % 10
+        y = x % 3
+        def step(a, b):
+            torch.nn.functional.cross_entropy(model(a.cuda()), b.cuda()).backward()
+            optimizer.step(), optimizer.zero_grad()"""
+
+
+def random_rows(draw, count):
+    return [[draw.randrange(500) for _ in range(draw.randint(1, 60))] for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_picked_batches_hold_every_extreme(seed):
+    rows = random_rows(random.Random(seed), 80)
+    batches = [traits_of({"input_ids": torch.tensor([row])}) for row in rows]
+    survey, everything, ran = Survey(batches[0]), {}, dict(batches[0])
+    for position, traits in enumerate(batches):
+        survey.add(position, traits)
+        merge(everything, traits.items())
+    for position in survey.picks(list(Measure)):
+        merge(ran, batches[position].items())
+    assert ran == everything
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_arrow_finds_the_extremes_of_the_rows_that_are_reached(seed):
+    draw = random.Random(seed)
+    data = datasets.Dataset.from_dict({"ids": random_rows(draw, 200)}).shuffle(seed)
+    order = draw.sample(range(200), 120)
+    columns, rows = Columns(data, numpy.array(order), numpy.arange(4, 121, 4)), data[order]["ids"]
+    picked = [row for p in columns.extremes(float("inf")) for row in rows[4 * p : 4 * p + 4]]
+    for measure in (len, max, lambda row: -len(row), lambda row: -min(row)):
+        assert max(map(measure, picked)) == max(map(measure, rows))
+    long = [place for place, row in enumerate(rows) if len(row) >= 50]
+    found = columns.rows_from(Trait(Measure.LONGEST, "ids", 1), 50)
+    assert found == (order[long[0]], long[0] // 4, len(long))
+
+
+@slow
+def test_a_bad_row_is_named_with_its_step_and_its_kin(check):
+    done, (finding,) = check(f"""{LOOP}
+        y[[30_001, 35_000]] = 3
+        for a, b in DataLoader(TensorDataset(x, y), 8, num_workers=1):
+            step(a, b)
+        """)
+    assert (done.returncode, finding["subject"]) == (1, "row 30001 of the training set")
+    assert "dies at step 3,751. Rows like it: 2" in finding["problem"]
+
+
+@slow
+def test_what_the_real_run_never_meets_is_no_fault(check):
+    done, findings = check(f"""{LOOP}
+        y[30_001] = 3
+        for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8)):
+            step(a, b)
+            if number == 9_000:
+                1 / 0
+            if number >= 2_000:
+                break
+        with torch.no_grad():
+            guesses = [model(a.cuda()).argmax(-1).cpu() for a in DataLoader(x[:4_000], 8)]
+        print((torch.cat(guesses) == y[:4_000]).float().mean())
+
+        import kit, transformers
+        rows = kit.examples(2_000)
+        rows[1_500] = {{"input_ids": torch.full((6,), 99)}}
+        in_order = {{"train_sampling_strategy": "sequential", "gradient_accumulation_steps": 4}}
+        trainer = kit.trainer(None, data=rows, max_steps=100, **in_order)
+        trainer.train()
+        assert len(trainer.predict(kit.examples(1_000)).predictions) == 1_000
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@slow
+def test_later_branches_and_the_last_line_are_reached(check):
+    done, findings = check(f"""{LOOP}
+        for epoch in range(50):
+            for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8)):
+                step(a, b)
+                if (number + 1) % 3_000 == 0:
+                    model[1].weight.detach().numpy()
+            if epoch % 20 == 19:
+                model[0].weight.detach().numpy()
+        batches = iter(DataLoader(TensorDataset(x, y), 8))
+        while (batch := next(batches, None)) is not None:
+            step(*batch)
+        torch.save(model.state_dict(), "no/such/folder.pt")
+        """)
+    assert done.returncode == 1, done.stderr
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 13), ("host", 15), ("crash", 19)]
+
+
+@slow
+def test_a_trainer_reaches_its_callbacks_and_its_best_metric(check, tmp_path):
+    done, (sampled, crash) = check(
+        """
+        import kit
+        sample = kit.EachStep(lambda model, step: step % 700 or model.lm_head.weight.data.numpy())
+        every = {"eval_strategy": "steps", "save_strategy": "steps", "logging_steps": 100}
+        kit.trainer(None, max_steps=1_000, callbacks=[sample], save_total_limit=1, **every).train()
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "f1"}
+        kit.trainer(None, max_steps=1_000, **best, **every).train()
+        """
+    )
+    assert (done.returncode, sampled["line"], crash["kind"]) == (1, 2, "crash"), done.stderr
+    assert "metric_for_best_model" in crash["fix"]
+    coverage = json.loads((tmp_path / "found.json").read_text())["coverage"]
+    assert coverage["checkpoint_bytes"] > 3 * 4 * kit.llama().num_parameters()
+
+
+@slow
+@pytest.mark.parametrize(("size", "status"), [(3, 1), (8, 0)])
+def test_the_last_batch_is_the_real_runs_whatever_shrink_caps(size, status, check):
+    done, findings = check(
+        f"""
+        import kit, torch
+        def loss(trainer, model, inputs):
+            scores = model(inputs["input_ids"]).logits[:, 0, :1].squeeze()
+            targets = inputs["labels"][:, 0] * 0.0
+            return torch.nn.functional.binary_cross_entropy_with_logits(scores, targets)
+        sizes = {{"per_device_train_batch_size": {size}, "max_steps": -1, "num_train_epochs": 1}}
+        kit.trainer(None, cls=kit.with_loss(loss), data=kit.examples(499), **sizes).train()
+        """,
+        "--shrink",
+    )
+    assert done.returncode == status, done.stderr
+    assert [finding["subject"] for finding in findings] == ["the last batch"] * status
+
+
+@slow
+def test_a_row_that_trl_has_shuffled_keeps_its_number(check):
+    done, (finding,) = check(
+        """
+        import datasets, kit, transformers, trl
+        sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 300}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(kit.VOCABULARY, **sizes))
+        texts = kit.texts(600)
+        texts[422] = "long " * 80
+        options = {"max_steps": -1, "shuffle_dataset": True, "per_device_train_batch_size": 8}
+        data = datasets.Dataset.from_dict({"text": texts})
+        args = kit.arguments(None, trl.SFTConfig, **options)
+        trl.SFTTrainer(model, args, train_dataset=data, processing_class=kit.tokenizer()).train()
+        """,
+        "--shrink",
+    )
+    assert (done.returncode, finding["subject"][:8]) == (1, "row 422 "), done.stderr
+
+
+@slow
+def test_ranks_whose_streams_end_apart_hang(check):
+    done, (finding,) = check(
+        """
+        import os, torch
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(rank := int(os.environ["RANK"]))
+        class Share(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.randn(500 + 4 * rank, 2) + rank)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(Share(), 2):
+            model(x.cuda()).sum().backward(), optimizer.step(), optimizer.zero_grad()
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, finding["kind"]) == (1, "hang"), done.stderr
+    assert "250 and 252" in finding["problem"]
+
+
+@slow
+def test_memory_that_grows_is_extended_to_the_whole_loop(check, tmp_path):
+    done, (finding,) = check(
+        """
+        import torch
+        model = torch.nn.Linear(8, 2**16).cuda()
+        with torch.no_grad():
+            kept = [model(x.cuda()) for x in torch.utils.data.DataLoader(torch.ones(2**17, 8), 256)]
+        """,
+        "--gpu=a10g",
+    )
+    memory = json.loads((tmp_path / "found.json").read_text())["memory"]
+    assert (done.returncode, finding["kind"]) == (1, "memory"), done.stderr
+    assert memory["peak_bytes"] == pytest.approx(2**17 * 2**16 * 4, rel=0.01)
+
+
+@slow
+def test_rows_limits_the_pass_and_the_coverage_says_so(check):
+    done, findings = check(
+        f"""{LOOP}
+        y[30_001] = 3
+        for a, b in DataLoader(TensorDataset(x, y), 8):
+            step(a, b)
+        """,
+        *("--rows=800", "--steps=3"),
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert re.search(r"\d of 40,000 rows.*--rows all", done.stdout)

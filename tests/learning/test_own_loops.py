@@ -1,0 +1,139 @@
+"""The tests of learning on loops that are no trainer's, as `check` runs them."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from trainer_plugins._base.patching import Patches
+from trainer_plugins._findings.site import Site
+from trainer_plugins._learning.files import Files
+from trainer_plugins._learning.monitor import Monitor
+from trainer_plugins._learning.schedule import Schedule, know
+from trainer_plugins._learning.subject import Setting
+
+
+class Job(Setting):
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model, self.problems, self.monitor = nn.Linear(3, 1), [], Monitor(self)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.monitor.run.models.add(self.model)
+
+    def planned_steps(self):
+        return 100
+
+    def report(self, finding):
+        self.problems.append(finding.problem)
+
+    @contextlib.contextmanager
+    def watched(self):
+        with Patches() as patches:
+            self.monitor.watch_passes(patches)
+            yield
+        self.monitor.judge()
+
+    def play(self, moves, times=4):
+        """b: a batch's backward pass. s: a step. z, Z: clearing to None, and to zeros."""
+        with self.watched():
+            for move in moves * times:
+                if move == "b":
+                    self.monitor.on_batch(batch := torch.randn(2, 3), None)
+                    self.model(batch).square().mean().backward()
+                elif move == "s":
+                    self.optimizer.step()
+                else:
+                    self.optimizer.zero_grad(set_to_none=move == "z")
+        return " ".join(self.problems)
+
+
+@pytest.mark.parametrize(
+    ("moves", "words"),
+    [
+        ("bzs", "between backward() and step()"),
+        ("bZs", "between backward() and step()"),
+        ("zbzbzbs", "throws away 2 of every 3 batches"),
+        ("bs", "never cleared"),
+        ("sz", "no backward pass ran"),
+    ],
+)
+def test_a_wrong_order(moves, words):
+    assert words in Job().play(moves)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_order_that_uses_each_gradient_once_is_sound(seed):
+    draw = random.Random(seed)
+    steps = ("b" * draw.randint(1, 3) + "s" + draw.choice(["z", "Z", "zz"]) for _ in range(3))
+    assert Job().play(draw.choice(["", "z"]) + "".join(steps), times=2) == ""
+
+
+def test_gradients_may_be_cleared_by_hand():
+    with (job := Job()).watched():
+        for _ in range(4):
+            job.model(torch.randn(3)).backward()
+            job.optimizer.step()
+            for parameter in job.model.parameters():
+                parameter.grad.data.zero_()
+    assert job.problems == []
+
+
+def test_a_gan_is_sound():
+    job, critic = Job(), nn.Linear(1, 1)
+    second = torch.optim.SGD(critic.parameters(), 0.1)
+    with job.watched():
+        for _ in range(4):
+            for optimizer, sign in ((second, 1), (job.optimizer, -1)):
+                optimizer.zero_grad()
+                (sign * critic(job.model(torch.randn(3)))).backward()
+                optimizer.step()
+    assert job.problems == []
+
+
+def test_master_weights_are_sound():
+    job = Job()
+    masters = [p.detach().clone().requires_grad_() for p in job.model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.1)
+    with job.watched():
+        for _ in range(4):
+            job.model(torch.randn(3)).backward()
+            for master, weight in zip(masters, job.model.parameters(), strict=True):
+                master.grad = weight.grad.clone()
+            job.model.zero_grad()
+            optimizer.step()
+    assert job.problems == []
+
+
+@pytest.mark.parametrize(
+    ("length", "ticks", "words"),
+    [(100, 1, None), (400, 4, None), (100, 4, "rate 0 at step 25 of 100: it ticks 4 times")],
+)
+def test_a_schedule_that_ticks_for_each_rank(length, ticks, words):
+    job = Job()
+    schedule = transformers.get_linear_schedule_with_warmup(job.optimizer, 10, length)
+    job.monitor[Schedule].known.append(know(schedule, Site.of_caller()))
+    job.optimizer.register_step_post_hook(lambda *_: [schedule.step() for _ in range(ticks)])
+    problems = job.play("bsz")
+    assert words in problems if words else problems == ""
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "words"),
+    [
+        (["_orig_mod."], "start with '_orig_mod.'"),
+        (["module._orig_mod."], "start with 'module._orig_mod.'"),
+        (["module.", ""], None),  # the script has tried again
+        ([""], None),
+    ],
+)
+def test_a_checkpoint_that_loads_nothing(prefixes, words):
+    job = Job()
+    for prefix in prefixes:
+        weights = {prefix + name: value for name, value in job.model.state_dict().items()}
+        missing, unexpected = job.model.load_state_dict(weights, strict=False)
+        job.monitor[Files].on_load(job.model, unexpected, missing)
+    job.monitor[Files].judge_loads()
+    assert words in job.problems[0] if words else job.problems == []

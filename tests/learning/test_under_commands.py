@@ -1,0 +1,84 @@
+"""What only `check`, `align` and `run` can show of a job that does not learn."""
+
+import pytest
+
+import kit
+
+pytestmark = pytest.mark.slow
+
+
+def test_check_sees_what_a_script_does_around_its_training(check):
+    done, findings = check(
+        """
+        import datasets, kit, peft, torch, trl
+        model = kit.llama()
+        model.load_state_dict(torch.compile(kit.llama()).state_dict(), strict=False)
+        peft.get_peft_model(kit.llama(), peft.LoraConfig(r=2)).save_pretrained("adapter")
+        frozen = peft.PeftModel.from_pretrained(kit.llama(), "adapter")
+        frozen.enable_input_require_grads()
+        kit.trainer(None, model=frozen).train()
+        row = {"input_ids": [5] * 20, "labels": [-100] * 18 + [5, 5]}
+        args, tokenizer = kit.arguments(None, trl.SFTConfig, max_length=8), kit.tokenizer()
+        rows = datasets.Dataset.from_list([row] * 40)
+        cut = lambda batch: {key: torch.tensor([r[key][:8] for r in batch]) for key in row}
+        args.dataset_kwargs = {"skip_prepare_dataset": True}
+        trl.SFTTrainer(kit.llama(), args, cut, rows, processing_class=tokenizer).train()
+
+        own = torch.nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(own.parameters(), 0.1)
+        decay = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for x in torch.utils.data.DataLoader(torch.randn(16, 2), 2):
+            own(x.cuda()).sum().backward(), optimizer.step(), optimizer.zero_grad()
+        """
+    )
+    problems = {finding["problem"]: finding["line"] for finding in findings}
+    words = "'_orig_mod.'", "loaded for inference", "never stepped", "max_length=8 cuts the answer"
+    lines = [[line for problem, line in problems.items() if part in problem] for part in words]
+    assert (done.returncode, lines[:3], len(lines[3])) == (1, [[3], [5], [17]], 1), done.stderr
+    assert {(f["kind"], f["outcome"]) for f in findings} == {("learning", "silent")}
+
+
+def test_a_nan_in_a_loop_of_ones_own_is_traced_by_a_second_run(check):
+    done, (finding,) = check(
+        """
+        import torch
+        model = torch.nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            loss = (-model(torch.ones(2).cuda()).abs()).sqrt()
+            loss.mean().backward(), optimizer.step(), optimizer.zero_grad()
+        """
+    )
+    assert (done.returncode, finding["line"], finding["subject"]) == (1, 5, "parameter weight")
+    assert "sqrt() made the first NaN" in finding["problem"]
+
+
+def test_nothing_is_concluded_from_made_up_weights(check, tmp_path):
+    kit.save_checkpoint(tmp_path / "model")
+    source = """
+        import kit, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("model")
+        loss = lambda trainer, model, inputs: (5e-3 - model(**inputs).loss).sqrt()
+        kit.trainer(None, model=model, cls=kit.with_loss(loss)).train()
+    """
+    done, findings = check(source, "--shrink")
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+def test_align_names_ranks_that_drift_apart(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import kit\npast = lambda trainer, model, inputs: trainer.model(**inputs).loss\n"
+        "kit.trainer(None, cls=kit.with_loss(past)).train()"
+    )
+    done = kit.command("align", "train.py", cwd=tmp_path)
+    assert (done.returncode, "inside DDP's wrapper" in done.stdout) == (1, True), done.stderr
+
+
+def test_run_reads_the_yaml_key(tmp_path):
+    (tmp_path / "job.yaml").write_text("sanity_check: true")
+    (tmp_path / "train.py").write_text(
+        "import kit\nloss = lambda trainer, model, inputs: (model(**inputs).loss * 0).sqrt()\n"
+        "kit.trainer(None, cls=kit.with_loss(loss)).train()"
+    )
+    done = kit.command("run", "--config=job.yaml", "train.py", cwd=tmp_path)
+    assert (done.returncode, "This run cannot learn" in done.stderr) == (1, True), done.stderr
