@@ -18,6 +18,7 @@ BENCHMARKS = {
     "simulator": simulator.step,
     "shrink": simulator.shrink,
     "fit": simulator.fit,
+    "rows": simulator.rows,
 }
 if host.IS_POSSIBLE:
     BENCHMARKS = host.BENCHMARKS

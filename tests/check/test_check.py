@@ -14,6 +14,9 @@ import kit
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._base.stand_ins import install
 from trainer_plugins._check.job import shrink
+from trainer_plugins._check.job.coverage import CoverageLog
+from trainer_plugins._check.job.departures import Departures
+from trainer_plugins._launch.folder import RunFolder
 
 
 def test_five_bugs_get_five_findings_in_one_run(tmp_path):
@@ -70,7 +73,7 @@ def test_a_plain_loop_with_threads_generators_and_a_later_error(check):
         raise KeyError("unrelated")
         """
     )
-    assert (done.returncode, kit.lines(findings)) == (2, [3, 4, 5])
+    assert (done.returncode, kit.lines(findings)) == (1, [3, 4, 5, 7])
     assert 'train.py", line 7' in done.stderr
     assert "runpy" not in done.stderr
     assert "train.py:3 in <module>" in done.stdout
@@ -260,7 +263,8 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
     )
     auto = {"bert": "MaskedLM", "t5": "Seq2SeqLM"}.get(name, "CausalLM")
     with Patches() as patches:
-        install(patches, shrink.stand_ins(keep_width=keep_width))
+        coverage = CoverageLog(RunFolder.create(tmp_path))
+        install(patches, shrink.stand_ins(Departures(keep_width), coverage, is_shallow=False))
         model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(tmp_path)
     batch = kit.collate(kit.examples(2))
     assert model(**batch).logits.shape == (2, 6, 500)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainer_plugins import DevicePlacementConfig
+from trainer_plugins._base.options import ConfigFile, DevicePlacementConfig
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._launch.protected import protect
 from trainer_plugins._repair.watching.mode import RepairMode
@@ -29,7 +29,7 @@ class Block(nn.Module):
 @contextlib.contextmanager
 def protected():
     with Patches() as patches:
-        protect(patches, DevicePlacementConfig(), simulate=False)
+        protect(patches, ConfigFile(True, DevicePlacementConfig(), {}), simulate=False)
         yield
 
 

@@ -1,5 +1,8 @@
 """`SanityCheckCallback` on two ranks: of gloo, and of CUDA under DDP and FSDP."""
 
+import os
+import unittest.mock
+
 import accelerate
 import pytest
 import scenarios
@@ -23,7 +26,11 @@ LAYOUTS = {
 def losses(device, callback=None, **options):
     AcceleratorState._reset_state()
     callbacks = [callback or SanityCheckCallback()]
-    return kit.trained(kit.trainer(device, callbacks=callbacks, max_steps=5, **options))
+    with unittest.mock.patch.dict(os.environ):  # FSDP's settings would stay there
+        trainer = kit.trainer(device, callbacks=callbacks, max_steps=5, **options)
+        history = kit.trained(trainer)
+    assert trainer.is_fsdp_enabled == ("fsdp" in options)
+    return history
 
 
 def layouts(device):
