@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from trainer_plugins import DevicePlacementConfig, attach
+from trainer_plugins._base.options import ConfigFile
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._launch.protected import protect
 
@@ -116,7 +117,8 @@ def plain_loop(tick):
 
     def run(with_plugin):
         with Patches() as patches:
-            protect(patches, DevicePlacementConfig() if with_plugin else None, simulate=False)
+            config = DevicePlacementConfig() if with_plugin else None
+            protect(patches, ConfigFile(True, config, {}), simulate=False)
             optimizer = torch.optim.AdamW(model.parameters())
             for _ in range(STEPS):
                 model(**{name: ids[None].cuda() for name, ids in ROW.items()})["loss"].backward()

@@ -14,6 +14,8 @@ import torch
 from trainer_plugins.simulator._state import NAME, machine
 
 pytest.register_assert_rewrite("kit")
+# Asked now, since the simulator would later pass for one.
+ACCELERATOR = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
 
 
 def pytest_collection_modifyitems(items):
@@ -26,15 +28,17 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and ACCELERATOR is None:
+        pytest.skip("needs an accelerator")
+    if item.get_closest_marker("cuda") and ACCELERATOR != "cuda":
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["simulator", pytest.param("accelerator", marks=pytest.mark.gpu)])
 def device(request):
     """An accelerator: the simulated one everywhere, and a real one where there is one."""
-    if request.param == "cuda":
-        return torch.device("cuda", 0)
+    if request.param == "accelerator":
+        return torch.device(ACCELERATOR, 0)
     return request.getfixturevalue("simulated_device")
 
 

@@ -28,15 +28,15 @@ SYMBOLS = ["[PAD]", "[END]", "[?]", *" abcdefghijklmnopqrstuvwxyz"]
 VOCABULARY = len(SYMBOLS)
 REFUSAL = (
     r"same device|[u\d] Device|on cpu|CPU|Tensor.cpu|device type|expected device|but is on cuda"
-    r"|torch.cuda.FloatTensor|must be CUDA"
+    r"|torch.cuda.FloatTensor|must be CUDA|Expected NPU tensor|npu:\d device|must be NPU"
 )
-IS_HOLLOW = "HOLLOW_CUDA" in os.environ
+IS_HOLLOW = "HOLLOW_CUDA" in os.environ or "HOLLOW_NPU" in os.environ
 _outputs = tempfile.TemporaryDirectory()
 
 
-def skip_on_hollow_cuda(device, what):
-    if IS_HOLLOW and device.type == "cuda":
-        pytest.skip(f"hollow CUDA has no values for {what}")
+def skip_if_hollow(device, what):
+    if IS_HOLLOW and device.type != "sim":
+        pytest.skip(f"a hollow device has no values for {what}")
 
 
 def cases(values, in_ci):

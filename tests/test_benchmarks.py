@@ -18,7 +18,10 @@ def test_the_host_benchmarks_run():
 
 @pytest.mark.parametrize(
     "where",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    [
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.cuda]),
+    ],
 )
 def test_the_benchmarks_run(where):
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if where == "cuda" else ""

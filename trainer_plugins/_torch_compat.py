@@ -106,3 +106,8 @@ def saved_target_of(node: Any) -> Any:
     """Of a cross entropy's node. None if a hook has packed it, since unpacking has effects."""
     is_plain = getattr(node._raw_saved_target, "unpack_hook", True) is None
     return node._saved_target if is_plain else None
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is inside `vmap` or `grad`, and so has no values of its own."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

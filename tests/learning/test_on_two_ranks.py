@@ -82,6 +82,7 @@ def test_on_the_cpu(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
 @pytest.mark.parametrize("name", scenarios.names(globals()))
 def test_on_cuda(name):

@@ -69,6 +69,7 @@ def scenario_objects_on_a_mixed_group_are_no_finding(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
 @pytest.mark.parametrize("name", scenarios.names(globals()))
 def test_two_ranks(name):

@@ -24,6 +24,8 @@ WIDTH, LATE, STEPS = 16, 3, 5
 HOST = torch.linspace(1, 2, WIDTH)
 SETTINGS = {"max_steps": STEPS, "optim": "sgd"}
 THIS = sys.modules[__name__]
+PLAIN_LOSS, WEIGHTED_LOSSES = nn.BCEWithLogitsLoss(), [nn.BCEWithLogitsLoss(HOST)]
+WEIGH = WEIGHTED_LOSSES[0].forward
 scale = None  # a global that a test sets
 
 
@@ -114,6 +116,7 @@ CONFINED = {
     "output_class": lambda m, x: Output(x).hidden,
     "checkpoint": lambda m, x: checkpoint(m.helper, x, use_reentrant=False),
     "counter": counting,
+    "global_loss": lambda m, x: x * PLAIN_LOSS(x, x),
 }
 
 
@@ -166,6 +169,8 @@ UNCONFINED = {
     "new_module": lambda m, x: nn.LayerNorm(WIDTH)(x),
     "evaluated_text": lambda m, x: x * eval("HOST"),
     "import": imports,
+    "loss_with_weights": lambda m, x: x * WEIGHTED_LOSSES[0](x, x.detach()),
+    "method_of_a_loss": lambda m, x: x * WEIGH(x, x.detach()),
     "rebound_name": rebinds_its_device,
     "alias": hides_a_factory,
 }
@@ -224,6 +229,10 @@ CHANGES = {
     "global": (
         lambda m, x: x if scale is None else x * scale,
         lambda m, put: put(THIS, "scale", ramp()),
+    ),
+    "of_a_loss": (
+        lambda m, x: x * PLAIN_LOSS(x, x.detach()),
+        lambda m, put: put(PLAIN_LOSS, "weight", ramp()),
     ),
     "function": (
         lambda m, x: doubled(x),

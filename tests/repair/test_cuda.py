@@ -10,7 +10,7 @@ from torch import nn
 import kit
 from trainer_plugins import DeviceMismatchError, DevicePlacementCallback
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.cuda]
 CUDA = torch.device("cuda", 0)
 needs_two = pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import runpy
 
 import pytest
@@ -68,6 +69,7 @@ STATEMENTS = [
     "f = nn.Bilinear(3, 3, 1).to(x.device)\nbatch = dict(input1=h, input2=x)\ny = f(**batch)",
     "table = nn.Embedding(3, 2)\ny = table(ids)",
     "w = nn.Parameter(torch.ones(3))\n(x * w).sum().backward()\ny = w.grad",
+    "a = np.ones(3, 'f')\nw = torch.as_tensor(a)\nw += x\ny = a",
     "p.grad = h * 2\ny = p.grad",
 ]
 CASES = [
@@ -108,6 +110,11 @@ class Net(nn.Linear):
     def forward(self, v):
         return super().forward(v) * self.scale
 y = Net().to(x.device)(x)"""
+FROZEN_ENCODER = """\
+from transformers import CLIPTextConfig, CLIPTextModel
+config = CLIPTextConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1)
+net = CLIPTextModel(config)
+y = net(ids[None])[0]"""
 
 
 @pytest.mark.parametrize(
@@ -118,6 +125,10 @@ y = Net().to(x.device)(x)"""
         ("w = torch.rand(3)\ny = x * w", "w = torch.rand(3).to(x.device)"),
         ("w = torch.ones(3)\ny = x * w\nw.numpy()", "x * w.to(x.device)"),
         ("layer = nn.Linear(3, 2)\ny = layer(x)", "layer = nn.Linear(3, 2).to(x.device)"),
+        ("w = torch.select(torch.eye(3), 0, 1)\ny = x * w", "x * w.to(x.device)"),
+        ("w = [1, 2, 3]\nw = torch.tensor(w)\ny = x * w", "x * w.to(x.device)"),
+        ("def f(w=None):\n    if w is not None:\n        return x.clamp(w)\ny = f(h)", "w.to("),
+        (FROZEN_ENCODER, "net = CLIPTextModel(config).to(ids.device)"),
         ("y = h == p", "h.to(p.device) == p"),
         (MODULE, 'self.register_buffer("scale", torch.rand(3), persistent=False)'),
     ],
@@ -130,11 +141,100 @@ def test_it_is_the_edit_that_a_reviewer_would_ask_for(code, expected, simulated_
     "code",
     [
         "y = x.numpy()\nif y.flags.writeable: y[0] = 1",
+        "def f(v, w=None):\n    return F.cross_entropy(v, ids[:1], weight=w)\ny = f(x[None], h)",
+        "def f(v, w=1.0):\n    return v * w\ny = f(x, h)",
+        "def f(v, w):\n    return v * w\ny = f(x, h) if len(x) else f(x, 2)",
+        "w = h\nif calls:\n    w = 0.5\ny = x * w",
+        "class A:\n    def __init__(self, w=2): self.w = w\n    def f(self, v): return v * self.w\n"
+        "y = A(h).f(x)",
         "y = h\nF.batch_norm(torch.stack([x, x * 2]), y[:], h + 1, training=True)",
     ],
 )
-def test_where_an_edit_could_lose_a_write_there_is_only_advice(code, simulated_device, tmp_path):
+def test_an_edit_that_could_lose_a_write_or_break_a_path_is_advice(
+    code, simulated_device, tmp_path
+):
     assert fixed(code, simulated_device, tmp_path) is None
+
+
+def test_a_frozen_encoder_on_the_host_is_one_finding(simulated_device, tmp_path):
+    with kit.repairing(simulated_device) as report, torch.no_grad():
+        run(PROLOGUE + FROZEN_ENCODER, tmp_path / "job.py", simulated_device)
+    assert [finding.problem[:22] for finding in report.findings] == ["`net`, a CLIPTextModel"]
+
+
+def test_a_model_gets_no_global_of_the_scripts(simulated_device, tmp_path):
+    model = (
+        "class Net(nn.Module):\n    def forward(self, v):\n        return v.sin() * torch.ones(3)"
+    )
+    source = fixed(f"device = x.device\n{model}\ny = Net()(x)", simulated_device, tmp_path)
+    assert "torch.ones(3, device=v.device)" in source
+
+
+# Each gives `w`, and may update what it was made from.
+ORIGINS = [
+    ("w = torch.as_tensor(array)", "array *= 2"),
+    ("w = torch.from_numpy(array)", "array += 1"),
+    ("w = torch.select(table, 0, 1)", "table.mul_(2)"),
+    ("w = torch.atleast_1d(row)", "row += 1"),
+    ("w = table[0]", "table += 1"),
+    ("w = torch.tensor(array)", "array *= 2"),
+    ("w = row * 2", "row += 1"),
+    ("w = torch.ones(3) if flag else 0.5", "pass"),
+    ("w = 2\nif flag:\n    w = row", "row *= 3"),
+]
+PLACEMENTS = [
+    "v = torch.arange(3.0).to(place)",
+    "v = torch.arange(3.0)\nif place.type != 'cpu':\n    gpu = place\n    v = v.to(gpu)",
+    "device = place\nv = torch.arange(3.0, device=device)",
+]
+USES = ["total += (v * w).sum().item()", "total += scaled(v + 1, w)", "total += float((w - v)[0])"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_generated_program_keeps_its_numbers_on_every_path(seed, simulated_device, tmp_path):
+    draw = random.Random(seed)
+    (origin, update), path = draw.choice(ORIGINS), tmp_path / "job.py"
+    parts = [origin, draw.choice(PLACEMENTS)]
+    draw.shuffle(parts)
+    source = "\n".join(
+        [
+            "import numpy, torch",
+            "array, row, table, total = numpy.ones(3, 'f'), torch.ones(3), torch.eye(3), 0",
+            f"def scaled(a, b{draw.choice(['', '=1.0'])}):\n    return (a * b).sum().item()",
+            *parts,
+            f"for _ in range(3):\n    {draw.choice(USES)}\n    {update}",
+        ]
+    )
+
+    def total(text, place, flag):
+        path.write_text(text)
+        return runpy.run_path(str(path), {"place": place, "flag": flag})["total"]
+
+    with kit.repairing(simulated_device) as report:
+        total(source, simulated_device, True)
+    edits = [edit for finding in report.findings for edit in finding.edits]
+    new = edited(path, source.encode(), edits).decode()
+    assert edits or "flag" in origin or "=1.0" in source
+    for place, flag in itertools.product([kit.CPU, simulated_device][: 1 + bool(edits)], [0, 1]):
+        assert total(new, place, flag) == total(source, kit.CPU, flag)
+
+
+@pytest.mark.slow
+def test_an_edit_that_changes_the_numbers_gives_way_to_one_on_the_line(check, tmp_path):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "link.py").hardlink_to(tmp_path / "train.py")
+    source = """
+        import torch
+        assert "device" not in open("train.py").read().replace('"device"', "")
+        x = torch.rand(2).cuda()
+        w = torch.ones(2)
+        globals()["w"].mul_(1 + globals()["w"].is_cpu)
+        print(x * w)
+    """
+    done, findings = check(source, "--fix")
+    assert (done.returncode, findings, "changed the numbers" in done.stdout) == (0, [], True)
+    lines = (tmp_path / "link.py").read_text().splitlines()
+    assert (lines[3], lines[5]) == ("w = torch.ones(2)", "print(x * w.to(x.device))")
 
 
 @pytest.mark.slow
@@ -188,9 +288,8 @@ def test_diff_prints_a_patch_and_nothing_else(check, tmp_path):
 
 @pytest.mark.slow
 def test_a_notebook_is_fixed_in_place(tmp_path):
-    cells = [
-        {"cell_type": "code", "source": s} for s in ("%pip x", BUG.splitlines(True), "x + x.cpu()")
-    ]
+    sources = "%pip x", BUG.splitlines(True), *["x + x.cpu()"] * 2
+    cells = [{"cell_type": "code", "source": source} for source in sources]
     before = json.dumps({"cells": cells}, indent=3, ensure_ascii=False)
     (tmp_path / "a.ipynb").write_text(before, encoding="utf-8")
     done, _ = kit.check(tmp_path, "--fix", "a.ipynb", cwd=tmp_path)

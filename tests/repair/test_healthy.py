@@ -58,7 +58,7 @@ class Encoder(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_transformer_encoder_stays_on_its_fast_path(device):
-    kit.skip_on_hollow_cuda(device, "nested tensors")
+    kit.skip_if_hollow(device, "nested tensors")
 
     def predictions(callbacks):
         torch.manual_seed(0)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
-from kit import CPU, REFUSAL, repairing, skip_on_hollow_cuda
+from kit import CPU, REFUSAL, repairing, skip_if_hollow
 from trainer_plugins import DeviceMismatchError
 from trainer_plugins.simulator import counts
 
@@ -23,7 +23,7 @@ NEED_A_REAL_GPU = {"sparse_mm": "sparse tensors", "solve": "cuSOLVER"}
 @pytest.mark.parametrize("name", TABLE)
 def test_any_placement_gives_the_cpu_outcome_and_is_repaired_only_if_refused(name, device):
     if name in NEED_A_REAL_GPU:
-        skip_on_hollow_cuda(device, NEED_A_REAL_GPU[name])
+        skip_if_hollow(device, NEED_A_REAL_GPU[name])
     devices = [
         CPU,
         *(torch.device(device.type, i) for i in range(getattr(torch, device.type).device_count())),
@@ -198,7 +198,7 @@ def test_pinning_is_repaired_where_a_backend_has_replaced_it(device):
 
 
 def test_ctc_lengths_may_stay_on_the_host(device):
-    skip_on_hollow_cuda(device, "CTC")
+    skip_if_hollow(device, "CTC")
     logps = torch.randn(5, 1, 3, device=device).log_softmax(-1)
     with repairing(device) as report:
         F.ctc_loss(
@@ -343,3 +343,16 @@ def test_the_cost_of_a_list_of_host_tensors_is_linear(simulated_device):
             return time.process_time() - start
 
     assert calls(8000) < 25 * max(calls(800), 0.02)
+
+
+def test_a_device_with_no_record_gets_its_scalars_moved_and_no_finding(
+    simulated_device, monkeypatch
+):
+    monkeypatch.setattr("trainer_plugins._repair.recorded.knows", lambda kind: False)
+    x, scale = torch.ones(3).to(simulated_device), torch.tensor(2.0, requires_grad=True)
+    with repairing(simulated_device, strict=True) as report:
+        counts.reset()
+        product = x * scale
+        assert counts.host_to_device == 1
+    product.sum().backward()
+    assert (product.tolist(), scale.grad.item(), report.findings) == ([2, 2, 2], 3, [])

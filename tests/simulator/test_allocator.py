@@ -39,6 +39,7 @@ def test_blocks_never_overlap_and_all_come_back(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("seed", range(3))
 def test_it_agrees_with_cudas_own(seed):
     allocator, pool = Allocator(2**40), torch.cuda.MemPool()

@@ -30,7 +30,7 @@ def judge(name, chosen):
     }
     for key, text in faults.items():
         print(f"known: {key}: {KNOWN[name][key]}" if key in KNOWN[name] else text)
-    print(f"{len(faults)} of {len(results)} calls disagree with CUDA")
+    print(f"{len(faults)} of {len(results)} calls disagree")
     return bool(faults.keys() - KNOWN[name].keys()) or not results
 
 

@@ -6,19 +6,22 @@ import torch
 
 from trainer_plugins import attach
 
+from .questions import KIND
+
 
 def repairs(questions, verdicts):
-    """The plugin on CUDA: it repairs what was refused, to the one-device values, and no more."""
-    trainer = types.SimpleNamespace(args=types.SimpleNamespace(device="cuda:0"), step=None)
-    trainer.step = lambda question: question.ask("cuda")
-    for question in questions:
-        if question.topic != "device" or set(question.places) == {"0"}:
-            continue
+    """The plugin: it repairs what the device refuses, to the one-device values.
+
+    On CUDA, whose verdicts are recorded, it also touches nothing else.
+    """
+    trainer = types.SimpleNamespace(args=types.SimpleNamespace(device=f"{KIND}:0"), step=None)
+    trainer.step = lambda question: question.ask(KIND)
+    for question in filter(_can_be_put, questions):
         try:
-            expected = question.on_one_device().ask("cuda")
-        except RuntimeError:
-            continue  # hollow CUDA has no values for this operator
-        is_refused = verdicts[question.key].startswith("refused")
+            expected = question.on_one_device().ask(KIND)
+        except Exception:
+            continue  # the device lacks this operator, or a hollow one has no values for it
+        is_refused = verdicts[question.key].startswith("refused") or KIND != "cuda"
         with attach(trainer) as attachment:
             try:
                 actual = trainer.step(question)
@@ -29,6 +32,13 @@ def repairs(questions, verdicts):
             yield question.key, "" if _are_close(actual, expected) else "wrong value", ""
         else:
             yield question.key, "needless repair" if attachment.report.repairs else "", ""
+
+
+def _can_be_put(question):
+    """Only CUDA's host code is known to check a mix of two devices."""
+    is_mixed = set(question.places) != {"0"} if KIND == "cuda" else "h" in question.places
+    has_the_device = "1" not in question.places or torch.accelerator.device_count() > 1
+    return question.topic == "device" and is_mixed and has_the_device
 
 
 def _are_close(actual, expected):

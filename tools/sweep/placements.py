@@ -1,4 +1,4 @@
-"""Records which operand of which call CUDA takes from another place: the repairs' rule table."""
+"""Records which operand of which call a device takes from another place: the repairs' rules."""
 
 import json
 import re
@@ -10,14 +10,15 @@ from torch.overrides import TorchFunctionMode
 from trainer_plugins._repair import recorded, rules
 from trainer_plugins._repair.call import Call
 
-from .questions import operators, samples
+from .questions import KIND, operators, samples
 from .verdicts import ABOUT_DEVICES
 
+FIRST = f"{KIND}:0"
 # The devices of the one operand, and of the rest.
 PLACES = {
-    recorded.HOST: ("cpu", "cuda:0"),
-    recorded.OTHER_DEVICE: ("cuda:1", "cuda:0"),
-    recorded.ONLY_ONE_ON_A_DEVICE: ("cuda:0", "cpu"),
+    recorded.HOST: ("cpu", FIRST),
+    recorded.OTHER_DEVICE: (f"{KIND}:1", FIRST),
+    recorded.ONLY_ONE_ON_A_DEVICE: (FIRST, "cpu"),
 }
 
 
@@ -69,7 +70,7 @@ def error_of(call):
     return None
 
 
-def placed(call, stray=None, place=None, rest="cuda:0"):
+def placed(call, stray=None, place=None, rest=FIRST):
     tensors = call.tensors().items()
     return call.replacing({s: t.to(place if s == stray else rest, copy=True) for s, t in tensors})
 
@@ -87,6 +88,14 @@ def ask(call, name, contexts):
                 yield type(error)
 
 
+def is_stricter(name, contexts):
+    return any(
+        (recorded.other_places("cuda", name, context, label) or set()) - places
+        for context, labels in contexts.items()
+        for label, places in labels.items()
+    )
+
+
 def record():
     table, errors = defaultdict(lambda: defaultdict(dict)), {}
     for _, info in operators():
@@ -97,10 +106,13 @@ def record():
                 for kind in ask(call, name, table[name]):
                     if not issubclass(kind, RuntimeError):
                         errors[name] = kind.__name__
+    if KIND != "cuda":
+        table = {name: contexts for name, contexts in table.items() if is_stricter(name, contexts)}
     rows = ",\n".join(
         f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True, default=sorted)}"
         for name in sorted(table)
     )
     head = f'"torch": "{torch.__version__}", "errors": {json.dumps(errors, sort_keys=True)}'
-    recorded.FILE.write_text(f'{{{head}, "operations": {{\n{rows}\n}}}}\n')
-    print(f"{recorded.FILE}: {len(table)} operations")
+    file = recorded.FOLDER / f"{KIND}.json"
+    file.write_text(f'{{{head}, "operations": {{\n{rows}\n}}}}\n')
+    print(f"{file}: {len(table)} operations")

@@ -16,6 +16,7 @@ LEFT_OUT = (
     "nn.functional.linear_cross_entropy",
 )
 KEPT = ("topk", *(f"linalg.{n}" for n in ("norm", "vector_norm", "cross", "vecdot", "multi_dot")))
+KIND = getattr(torch.accelerator.current_accelerator(), "type", "cuda")  # of the device at hand
 DTYPES = (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
 
 

@@ -1,11 +1,13 @@
 """All that passes between the command and the job. Each message is a file in the run's folder.
 
-The job gets `Settings`. It posts `Coverage`, `Found`, `Waiting`, `Autopsy` and, under --gpu, a
-`Measurement`. As any launched job does, it also posts `Process`, `Note` and `Failure`, and its
-containment posts `Withheld`, `Denied` and `Download`.
+The job gets `Settings`. It posts `Coverage`, `Found`, `Waiting`, `Autopsy`, under --gpu a
+`Measurement`, and under --fix `Numbers`. As any launched job does, it also posts `Process`, `Note`
+and `Failure`, and its containment posts `Withheld`, `Denied` and `Download`.
 """
 
 import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from .._base.cards import Card
@@ -31,6 +33,8 @@ class Settings:
     rows: float | None = None  # of each data set to go through. None goes by the time.
     takes_cheap_steps: bool = True  # past `steps`, in a user's loop
     is_shallow: bool = False  # shrunk models have a few layers
+    keeps_numbers: bool = False
+    drafts: Mapping[Path, Path] = dataclasses.field(default_factory=dict)  # of edited sources
     traces_nans: bool = False  # in a loop that is no trainer's, which is slow
     is_gentle: bool = False  # no step is skipped, and evaluations run whole
 
@@ -97,3 +101,21 @@ class Autopsy(NamedTuple):
     time: float
     finding: Finding | None
     departure: Departure | None
+
+
+Line = tuple[str, int]
+LOSSES: Line = "", 0  # in the place of a line, for what each backward pass starts from
+
+
+class Sample(NamedTuple):
+    """Of one result: a weighted sum of its values, and the same of their magnitudes."""
+
+    moment: int
+    total: float
+    size: float
+
+
+class Numbers(NamedTuple):
+    """What the calls under each line of the user's gave, by line, rank and operation."""
+
+    samples: dict[tuple[Line, int, str], list[Sample]]

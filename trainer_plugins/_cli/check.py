@@ -62,7 +62,7 @@ def add_command(commands: Commands) -> None:
     )
     editing = parser.add_mutually_exclusive_group()
     editing.add_argument(
-        "--fix", action="store_true", help="apply the edits, and prove them in another run"
+        "--fix", action="store_true", help="apply the edits that another run proves"
     )
     editing.add_argument("--diff", action="store_true", help="print the edits as a patch")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
@@ -117,12 +117,10 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     for hint in _misplaced_flags(parser, options.module or options.arguments):
         _warn(f"note: {hint}")
 
-    def run() -> Verdict:  # under --fix a notebook is read anew, since it is edited
-        current = _command_line(options) if options.fix else command
-        return Check(current, settings, permissions_of(options), options.timeout, screen).run()
-
+    check = Check(command, settings, permissions_of(options), options.timeout, screen)
     with contextlib.redirect_stdout(sys.stderr if options.diff else sys.stdout):
-        since, verdict = time.time(), fixing.fix(run, _say) if options.fix else run()
+        since = time.time()
+        verdict = fixing.fix(check.run_edited, _say) if options.fix else check.run()
         (github.present if options.format == "github" else _present)(verdict)
     if options.diff:
         sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, _warn).patch())

@@ -10,7 +10,8 @@ from .._base.pickles import pickled_by_public_name
 class Edit:
     """Put `replacement` in the place of a span. Lines count from 1, and characters from 0.
 
-    A safe edit needs no review: its names are in scope, and it loses no write.
+    A safe edit needs no review: its names are bound, and it loses no write. One that is away from
+    the faulty line may have a `fallback` on that line.
     """
 
     file: str
@@ -20,3 +21,4 @@ class Edit:
     end_column: int
     replacement: str
     safe: bool
+    fallback: "Edit | None" = None

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from .._base.files import replacing
 from .._base.pickles import pickled_by_public_name
@@ -73,7 +74,12 @@ class Report:
         report = cls()
         for fields in stored["findings"]:
             fields["operands"] = [Operand(**operand) for operand in fields["operands"]]
-            fields["edits"] = [Edit(**edit) for edit in fields.get("edits", ())]
+            fields["edits"] = list(map(_edit_from, fields.get("edits", ())))
             fields.pop("outcome", None)  # it follows from the others
             report._add(Finding(**fields))
         return report
+
+
+def _edit_from(fields: dict[str, Any]) -> Edit:
+    fields["fallback"] = _edit_from(fields["fallback"]) if fields.get("fallback") else None
+    return Edit(**fields)

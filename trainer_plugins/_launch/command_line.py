@@ -58,6 +58,13 @@ class CommandLine:
         script = Script.find(name, arguments, config_path)
         return cls(script.run, script.config)
 
+    def edited(self, contents: dict[Path, bytes]) -> "CommandLine":
+        """A notebook has been read already, and so is read again from its new content."""
+        old = self.start
+        if not (isinstance(old, Notebook) and (content := contents.get(old.path.resolve()))):
+            return self
+        return dataclasses.replace(self, start=Notebook.read(old.path, old.arguments, content))
+
     def words(self, folder: RunFolder, ranks: int | None) -> list[str]:
         words = child.command_for(self.start, folder) if callable(self.start) else self.start
         return on_ranks(ranks or 1, words) if self.is_python else words

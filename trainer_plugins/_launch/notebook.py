@@ -31,11 +31,11 @@ class Notebook:
     arguments: list[str]
 
     @classmethod
-    def read(cls, path: Path, arguments: list[str]) -> "Notebook":
+    def read(cls, path: Path, arguments: list[str], content: bytes = b"") -> "Notebook":
         if path.stat().st_size > _MAX_BYTES:
             raise ConfigError(f"{path}: the notebook is over 200 MB; clear its outputs")
         try:
-            cells = enumerate(json.loads(path.read_bytes())["cells"], start=1)
+            cells = enumerate(json.loads(content or path.read_bytes())["cells"], start=1)
             code = {n: "".join(cell["source"]) for n, cell in cells if cell["cell_type"] == "code"}
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ConfigError(

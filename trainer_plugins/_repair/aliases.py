@@ -10,14 +10,14 @@ from torch import Tensor
 from .._torch_compat import address_of, base_of, storage_use_count
 
 
-def is_aliased(tensor: Tensor, *, may_be_mapped: bool = False) -> bool:
+def is_aliased(tensor: Tensor, *, may_be_mapped: bool = False, known_views: int = 0) -> bool:
     """`may_be_mapped` accepts memory that torch does not own, as that of a checkpoint file."""
     if tensor.layout != torch.strided or not tensor.numel():
         return False
     storage = tensor.untyped_storage()
     if tensor.is_cpu and (storage.is_shared() or not (may_be_mapped or storage.resizable())):
         return True  # with another process, or with a NumPy array
-    holders = storage_use_count(address_of(storage)) - 1  # `storage` itself is one
+    holders = storage_use_count(address_of(storage)) - 1 - known_views  # `storage` is one
     if base_of(tensor) is None:
         return bool(holders > 1)
     with torch.inference_mode(False):

@@ -111,9 +111,12 @@ def explain_module(
     module: nn.Module, entry: FrameType, site: Site, device: torch.device, advice: str | None
 ) -> Explanation:
     """`entry` is the module's outermost frame, and `site` the line that called it."""
-    edits = [] if advice else UsersLine(entry.f_back).for_module(module, device)
+    line, name = UsersLine(entry.f_back), type(module).__name__
+    edits = [] if advice else line.for_module(module, device)
+    if (code := line.code_of(module)) is not None:
+        name = f"`{ast.unparse(code)}`, a {name},"
     return Explanation(
-        f"{type(module).__name__} is on the host and got inputs on {device}",
+        f"{name} is on the host and got inputs on {device}",
         [describe(*next(named_tensors_of(module)), device)],
         fix_text(
             "move it",

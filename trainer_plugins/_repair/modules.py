@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from .._base.frames import frames, owner_of
+from .._base.frames import frames, locals_of, owner_of
 from .._base.groups import world_size
 from .._base.ranks import local_rank
 from .._base.upstream import OFFLOAD_HOOK
@@ -32,6 +32,7 @@ _OWNERS = {
 }
 _FETCH_INPUTS = "call it with .cpu() inputs and move its result with .to(accelerator.device)"
 _RAM_EFFICIENT_FLAGS = ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING")
+Views = dict[int, list[torch.Tensor]]  # by the id of a buffer
 _staying: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # decided once, so that eval agrees
 
 
@@ -65,7 +66,23 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
     return found
 
 
-def should_stay(module: nn.Module, can_copy_each_time: bool) -> bool:
+def views_in_use(module: nn.Module, entry: FrameType, operands: list[torch.Tensor]) -> Views:
+    """Those of its buffers that only its running call holds, such as `position_ids[:, :n]`."""
+    inside = itertools.takewhile(lambda frame: frame is not entry, frames())
+    held = (v for frame in (*inside, entry) for v in locals_of(frame).values())
+    tensors = {id(t): t for t in (*held, *operands) if type(t) is torch.Tensor}
+    buffers = [b for b in module.buffers() if b.layout == torch.strided and b.is_contiguous()]
+    owners = {id(b if base_of(b) is None else base_of(b)): b for b in buffers}
+    found: Views = {}
+    for view in tensors.values():
+        buffer = owners.get(id(base_of(view)))
+        is_whole = buffer is not None and buffer.nbytes == buffer.untyped_storage().nbytes()
+        if is_whole and view is not buffer and not view.requires_grad:
+            found.setdefault(id(buffer), []).append(view)
+    return found
+
+
+def should_stay(module: nn.Module, can_copy_each_time: bool, views: Views) -> bool:
     """Whether to repair its operations one by one instead of moving it."""
     parameters = list(module.parameters())
     if lacks_weights(module):
@@ -76,7 +93,7 @@ def should_stay(module: nn.Module, can_copy_each_time: bool) -> bool:
     ):
         return True
     is_held_here = _owner(module) is None and (
-        _has_aliases(module) or _optimizer_devices(module) == {"cpu"}
+        _has_aliases(module, views) or _optimizer_devices(module) == {"cpu"}
     )
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) or is_held_here or _is_in_a_graph(module):
         _staying.add(module)
@@ -89,7 +106,7 @@ def can_follow_its_inputs(module: nn.Module) -> bool:
     return (
         module not in _staying
         and _owner(module) is None
-        and not (is_updated and _has_aliases(module))
+        and not (is_updated and _has_aliases(module, {}))
     )
 
 
@@ -98,9 +115,12 @@ def _pretrained_tensors(module: nn.Module) -> dict[int, tuple[str, torch.Tensor]
     return {id(named[1]): named for part in loaded for named in named_tensors_of(part)}
 
 
-def _has_aliases(module: nn.Module) -> bool:
+def _has_aliases(module: nn.Module, views: Views) -> bool:
     mapped = _pretrained_tensors(module)
-    return any(is_aliased(t, may_be_mapped=id(t) in mapped) for t in tensors_of(module))
+    return any(
+        is_aliased(t, may_be_mapped=id(t) in mapped, known_views=len(views.get(id(t), ())))
+        for t in tensors_of(module)
+    )
 
 
 def _optimizer_devices(module: nn.Module) -> set[str]:
@@ -191,7 +211,7 @@ def _free_memory(device: torch.device) -> float:
     return float(free)
 
 
-def move(module: nn.Module, device: torch.device) -> None:
+def move(module: nn.Module, device: torch.device, views: Views) -> None:
     # Tensors made in inference mode could never be trained or updated again.
     with torch.inference_mode(False), torch.no_grad():
         # The running forward already holds these objects, so they must stay the same objects.
@@ -199,4 +219,6 @@ def move(module: nn.Module, device: torch.device) -> None:
             moved = buffer.to(device)
             if can_take_data_of(buffer, moved):
                 buffer.data = moved
+                for view in views.get(id(buffer), ()):
+                    view.data = moved.as_strided(view.shape, view.stride(), view.storage_offset())
         module.to(device)

@@ -14,6 +14,7 @@ from .home import Home
 
 HOST = torch.device("cpu")
 Operands = dict[Slot, Tensor]
+_PUTTING_A_SCALAR = "index_put_", "indices input values()", "values()"  # in the records
 
 
 def plan_operation(call: Call, home: Home) -> Plan | None:
@@ -47,6 +48,23 @@ def plan_operation(call: Call, home: Home) -> Plan | None:
     return plan
 
 
+def doubtful_scalars(call: Call) -> Operands:
+    """On a device with no record: the 0-dim host operands, moved. CUDA may take more than it."""
+    operands = call.tensors()
+    device = next((t.device for t in operands.values() if not (t.is_cpu or t.is_meta)), None)
+    if device is None or recorded.knows(device.type):
+        return {}
+    name = rules.operation_name(call.func)
+    if name is None or not recorded.has(name) or name in (*rules.HOST_ARGUMENTS, *rules.INDEXING):
+        return {}
+    written = destination(name, operands)
+    if written is not None and operands[written].is_cpu:
+        return {}
+    lacking = torch.float64 if device.type == "mps" else None
+    scalars = {s: t for s, t in operands.items() if _is_host_scalar(t) and t.dtype != lacking}
+    return {slot: scalar.to(device) for slot, scalar in scalars.items()}
+
+
 def _towards(device: torch.device, kind: Kind, name: str, operands: Operands) -> Plan | None:
     moves = {slot: device for slot, tensor in operands.items() if tensor.device != device}
     return Plan(kind, name, operands, moves) if moves else None
@@ -66,11 +84,12 @@ def _checked_operands(call: Call, name: str, operands: Operands) -> Operands:
     inputs = {slot: tensor for slot, tensor in operands.items() if slot.key != "out"}
     labels = recorded.labels(call, name, inputs)
     context, first = recorded.context(labels), next(iter(operands), None)
+    kind = next((t.device.type for t in operands.values() if not t.is_cpu), "cpu")
 
     def may_stray(slot: Slot, tensor: Tensor, from_device: str) -> bool:
         if slot.key == "out" or (slot == written and name not in rules.LEGAL):
             return False
-        places = recorded.other_places(name, context, labels[slot])
+        places = recorded.other_places(kind, name, context, labels[slot])
         if places is not None:
             return (recorded.HOST if tensor.is_cpu else from_device) in places
         is_batch_sizes = name in rules.RECURRENT and slot.key == 1 and tensor.dtype == torch.int64
@@ -139,7 +158,9 @@ def _plan_indexing(call: Call, name: str, operands: Operands, home: Home) -> Pla
         if slot not in (first, value) and not tensor.is_cpu and tensor.dim():
             checked[slot] = tensor
     is_advanced = not name.startswith("__") or _is_advanced(call.args[1])
-    if value is not None and operands[value].dim() > 0 and is_advanced:  # else it is a copy_
+    places = recorded.other_places(table.device.type, *_PUTTING_A_SCALAR) or ()
+    is_checked = value is not None and (operands[value].dim() or recorded.HOST not in places)
+    if value is not None and is_checked and is_advanced:  # else it is a copy_
         checked[value] = operands[value]
 
     others = [tensor.device for tensor in checked.values() if tensor.device != table.device]

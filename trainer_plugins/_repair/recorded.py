@@ -1,7 +1,10 @@
-"""Which operand CUDA takes from another place than the rest, as `tools/sweep` recorded it.
+"""Which operand a device takes from another place than the rest, as `tools/sweep` recorded it.
 
 An operand's label is its parameter's name, with "()" if it is 0-dim. The answer can depend on the
 other operands, so the file holds it for each operation, for each set of labels, for each label.
+
+Another type's file holds only where it is stricter than CUDA. That it accepts more may only mean
+that the vendor's kernels, which do the check, did not run in the recording.
 """
 
 import builtins
@@ -16,14 +19,19 @@ from torch import Tensor
 from .call import Call, Slot
 from .parameters import parameter_names
 
-FILE = Path(__file__).with_suffix(".json")
+FOLDER = Path(__file__).with_name("records")
+_RECORDS = {"cuda": "cuda", "sim": "cuda", "npu": "npu"}  # by the type of device
 # Where one operand may be while the rest are on a device, and the reverse.
 HOST, OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE = "host", "other device", "only one on a device"
 
 
 @functools.cache
-def _recording() -> Any:
-    return json.loads(FILE.read_bytes())
+def _recording(kind: str = "cuda") -> Any:
+    return json.loads((FOLDER / f"{kind}.json").read_bytes())
+
+
+def knows(device_type: str) -> bool:
+    return device_type in _RECORDS
 
 
 def has(name: str) -> bool:
@@ -45,9 +53,15 @@ def context(labels: Mapping[Slot, str]) -> str:
 
 
 @functools.cache
-def other_places(name: str, context: str, label: str) -> frozenset[str] | None:
+def other_places(device_type: str, name: str, context: str, label: str) -> frozenset[str] | None:
     """Where else this operand may be, or None if nobody asked CUDA."""
-    contexts = _recording()["operations"].get(name, {})
+    on_cuda = _places(_recording()["operations"].get(name, {}), context, label)
+    operations = _recording(_RECORDS.get(device_type, "cuda"))["operations"]
+    own = _places(operations.get(name, {}), context, label)
+    return on_cuda if on_cuda is None or own is None else on_cuda & own
+
+
+def _places(contexts: Any, context: str, label: str) -> frozenset[str] | None:
     if context in contexts:
         return frozenset(contexts[context][label])
     answers = [frozenset(known[label]) for known in contexts.values() if label in known]

@@ -22,7 +22,7 @@ from .aliases import is_aliased, read_only_while_alive
 from .call import Call, Plan
 from .explain import explain, explain_module, public_name
 from .home import Home, current_device, device_outside_a_trainer
-from .operations import plan_operation
+from .operations import doubtful_scalars, plan_operation
 from .policy import Policy
 from .watching import trust
 
@@ -74,7 +74,7 @@ class Repairer:
                 words = words._replace(problem=f"{words.problem}, and {refusal}")
             return finding_at(site, kind, operation, words, repaired=not is_refused)
 
-        key = kind, operation, site, is_refused
+        key = kind, operation, site, site.file, is_refused  # equal code compares equal in any file
         self.ledger.enter(key, make_finding)
         if policy.ledger is not None and policy.ledger is not self.ledger:
             policy.ledger.enter(key, make_finding)
@@ -96,6 +96,8 @@ class Repairer:
             )
         elif name == "__set__":  # as in `parameter.data = other`
             trust.notice_move()
+        if scalars := doubtful_scalars(call):  # no finding, since the device may well take them
+            call, self.interventions = call.replacing(scalars), self.interventions + 1
         home = self._home(call)
         plan = plan_operation(call, home)
         if plan is not None and not home.is_replica and self._moved_a_module(plan, home):
@@ -173,9 +175,12 @@ class Repairer:
         on_host = [tensor for tensor in plan.operands.values() if tensor.is_cpu]
         is_candidate = on_host and plan.kind is Kind.OPERATION
         found = modules.forgotten_module(on_host) if is_candidate else None
-        if found is None or modules.should_stay(found[0], plan.bytes_moved() <= home.limit):
+        if found is None:
             return False
         module, frame = found
+        views = modules.views_in_use(module, frame, on_host)
+        if modules.should_stay(module, plan.bytes_moved() <= home.limit, views):
+            return False
         site = Site.of_caller(frame.f_back)
         devices = [tensor.device for tensor in plan.operands.values() if not tensor.is_cpu]
         device = home.device if home.device in devices or is_distributed() else devices[0]
@@ -183,7 +188,7 @@ class Repairer:
         explanation = functools.partial(explain_module, module, frame, site, device, fix)
         refusal = reason and f"cannot be moved: {reason}"
         self.record(Kind.MODULE, type(module).__name__, site, explanation, refusal)
-        modules.move(module, device)
+        modules.move(module, device, views)
         return True
 
     def _check_generator(self, call: Call, plan: Plan | None) -> Call:

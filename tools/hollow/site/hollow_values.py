@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 HOST = torch.device("cpu")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 RUNTIME = ctypes.CDLL(None)
+DEVICE, KEY = "cuda", "CUDA"  # npu/ sets its own
+STAND_INS = dict(FUSED_CELLS)  # by name, for operators that have no CPU kernel
 NO_VALUES = {
     "set_",
     "resize_",
@@ -29,7 +31,7 @@ REFUSALS = ("device", "not implemented for", "dtype", "scalar type")
 
 def on_host(value):
     """The same memory as a host tensor."""
-    if isinstance(value, torch.Tensor) and value.is_cuda:
+    if isinstance(value, torch.Tensor) and value.device.type == DEVICE:
         storage = value.untyped_storage()
         alias = torch._C._construct_storage_from_data_pointer(
             storage.data_ptr(), HOST, storage.nbytes()
@@ -38,9 +40,9 @@ def on_host(value):
             return torch.empty(value.shape, dtype=value.dtype, device=HOST)
         empty = torch.empty(0, dtype=value.dtype, device=HOST)
         return empty.set_(alias, value.storage_offset(), value.shape, value.stride())
-    if isinstance(value, torch.device) and value.type == "cuda":
+    if isinstance(value, torch.device) and value.type == DEVICE:
         return HOST
-    if isinstance(value, torch.Generator) and value.device.type == "cuda":
+    if isinstance(value, torch.Generator) and value.device.type == DEVICE:
         return None
     return value
 
@@ -64,7 +66,7 @@ def compute(op, args, kwargs):
         return torch.rms_norm(*args), (
             args[0].float().square().mean(dims, keepdim=True) + eps
         ).rsqrt()
-    return FUSED_CELLS.get(name, op)(*args, **kwargs)
+    return STAND_INS.get(name, op)(*args, **kwargs)
 
 
 def fill(shell, value):
@@ -109,7 +111,7 @@ def run(op, args, kwargs, device):
 
 def is_composite(op):
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(op.name(), COMPOSITE) and not has_kernel(op.name(), "CUDA")
+    return has_kernel(op.name(), COMPOSITE) and not has_kernel(op.name(), KEY)
 
 
 class Values(TorchDispatchMode):
@@ -128,7 +130,7 @@ class Values(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             devices = [getattr(leaf, "device", leaf) for leaf in tree_leaves((args, kwargs))]
             devices = [d for d in devices if isinstance(d, torch.device)]
-            gpus = [d for d in devices if d.type == "cuda"]
+            gpus = [d for d in devices if d.type == DEVICE]
             # In inference mode a composite operator arrives whole.
             if gpus and op.namespace == "aten" and is_composite(op):
                 with self:
@@ -139,7 +141,7 @@ class Values(TorchDispatchMode):
             )
             if (
                 not gpus
-                or op.namespace not in ("aten", "fsdp")
+                or op.namespace not in ("aten", "fsdp", DEVICE)
                 or is_view
                 or name in NO_VALUES
                 or "empty" in name

@@ -1,4 +1,4 @@
-"""`check --fix`: applies the safe edits, and keeps those that another run proves."""
+"""`check --fix`: tries the safe edits in another run, and writes those that it proves."""
 
 import dataclasses
 import os
@@ -10,10 +10,14 @@ from pathlib import Path
 from ..._base.frames import package_of
 from ..._findings.edit import Edit
 from ..._findings.finding import Finding, short_path
-from . import source_files
+from . import proof, source_files
 from .verdict import Verdict
 
-_MOST_ROUNDS = 4  # an edit can uncover another finding
+_MOST_TRIALS = 8  # an edit can fail, or uncover another finding
+_UNREPEATABLE = (
+    "the job's numbers differ from run to run, so only edits on the faulty lines are made, which "
+    "do what the repairs did. Seed all its generators for more"
+)
 Say = Callable[[str], None]
 
 
@@ -33,36 +37,47 @@ class Change:
 
 
 def plan_change(
-    findings: list[Finding], since: float, say: Say, old: dict[Path, bytes] | None = None
+    findings: list[Finding], since: float, say: Say, known: dict[Path, bytes] | None = None
 ) -> Change:
-    """`since` is when the run began that saw the files. `old` is their content then, if known."""
-    change = Change(old=dict(old or {}))
-    chosen: dict[Path, list[Edit]] = defaultdict(list)
+    """`since` is when the check began. `known` has the content of each file that we wrote."""
+    change, old = Change(), dict(known or {})
+    by_line: dict[tuple[str, int], list[Edit]] = defaultdict(list)
+    chosen: dict[Path, list[tuple[Finding, Edit]]] = defaultdict(list)
     for finding in findings:
-        edits: list[Edit] = []
         for edit in finding.edits:  # of two that overlap, the second waits for the next run
-            others = (*chosen[source_files.path_of(edit)], *edits)
-            if edit.safe and not any(source_files.overlap(edit, other) for other in others):
-                edits.append(edit)
-        contents = {}
+            lines = [by_line[edit.file, line] for line in range(edit.line, edit.end_line + 1)]
+            if edit.safe and not any(source_files.overlap(edit, e) for on in lines for e in on):
+                chosen[source_files.path_of(edit)].append((finding, edit))
+                for edits in lines:
+                    edits.append(edit)
+    taken = set()
+    for path, pairs in chosen.items():
         try:
-            for path in {source_files.path_of(edit) for edit in edits}:
-                if path not in change.old:
-                    change.old[path] = _content(path, since)
-                own = [edit for edit in edits if source_files.path_of(edit) == path]
-                contents[path] = (
-                    source_files.edited(path, change.old[path], chosen[path] + own),
-                    own,
-                )
-        except (OSError, ValueError, SyntaxError) as error:
-            say(f"not changed: {finding._place}: {error}")
+            content = old[path] if path in old else _content(path, since)
+        except (OSError, ValueError) as error:
+            say(f"{short_path(str(path))} is not changed: {error}")
             continue
-        for path, (content, own) in contents.items():
-            change.new[path] = content
-            chosen[path] += own
-        if edits:
-            change.findings.append(finding)
+        if pairs := _fitting(path, content, pairs, say):
+            change.old[path] = content
+            change.new[path] = source_files.edited(path, content, [edit for _, edit in pairs])
+            taken |= {id(finding) for finding, _ in pairs}
+    change.findings = [finding for finding in findings if id(finding) in taken]
     return change
+
+
+def _fitting(
+    path: Path, content: bytes, pairs: list[tuple[Finding, Edit]], say: Say
+) -> list[tuple[Finding, Edit]]:
+    """By halves, since each try compiles the whole file."""
+    try:
+        source_files.edited(path, content, [edit for _, edit in pairs])
+    except (ValueError, SyntaxError) as error:
+        if len(pairs) == 1:
+            say(f"not changed: {pairs[0][0]._place}: {error}")
+            return []
+        halves = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
+        return [pair for half in halves for pair in _fitting(path, content, half, say)]
+    return pairs
 
 
 def _content(path: Path, since: float) -> bytes:
@@ -76,63 +91,60 @@ def _content(path: Path, since: float) -> bytes:
     return content
 
 
-def fix(run: Callable[[], Verdict], say: Say) -> Verdict:
-    """Returns the verdict of the last run, which is of the files as they are left."""
+def fix(run: Callable[[dict[Path, bytes]], Verdict], say: Say) -> Verdict:
+    """`run` checks the job with those contents. Returns the verdict on the files as left."""
     said: list[str] = []
     failed: set[Edit] = set()
-    since, verdict = time.time(), run()
-    for _ in range(_MOST_ROUNDS):
-        findings = [f for f in verdict.report.findings if not failed.intersection(f.edits)]
-        change = plan_change(findings, since, said.append)
-        if not change.findings or not _write(change.old, change.new, said.append):
+    written: dict[Path, bytes] = {}
+    since, verdict = time.time(), run({})
+    control: Verdict | None = None  # a second run of the same files
+    for _ in range(_MOST_TRIALS):
+        findings = [f for old in verdict.report.findings if (f := _without(old, failed))]
+        change = plan_change(findings, since, said.append, written)
+        if verdict.is_interrupted or not change.findings:
             break
         say(f"checking again, with {len(change.findings)} of the findings edited")
-        try:
-            since, after = time.time(), run()
-        except BaseException:
-            _write(change.new, change.old, say)
-            raise
-        wrong = _not_ended(change.findings, verdict, after)
-        said += [f"undone, since it did not end the finding: {f._place}" for f in wrong]
-        kept = [finding for finding in change.findings if finding not in wrong]
-        said += [
-            f"changed {short_path(e.file)}:{e.line}: {' '.join(e.replacement.split())}"
-            for f in kept
-            for e in f.edits
-        ]
-        verdict = after
+        if (trial := run(written | change.new)).is_interrupted:
+            verdict = dataclasses.replace(verdict, failure=trial.failure)
+            break
+        wrong, reason = proof.not_ended(change.findings, verdict, trial), "did not end the finding"
+        if not wrong and (wrong := proof.with_other_numbers(change.findings, verdict, trial)):
+            say("checking whether the job gives the same numbers twice")
+            control, reason = control or run(written), "changed the numbers"
+            if proof.with_other_numbers(change.findings, verdict, control):
+                said.append(_UNREPEATABLE)
+                wrong = list(filter(proof.is_elsewhere, change.findings))
+                reason = "could not be proved"
+        said += [f"undone, since it {reason}: {_shown(e)}" for f in wrong for e in f.edits]
+        failed.update(edit for finding in wrong for edit in finding.edits)
         if wrong:
-            failed.update(edit for finding in wrong for edit in finding.edits)
-            _write(
-                change.new, change.old | plan_change(kept, since, say, change.old).new, said.append
-            )
-            if after.is_interrupted:
-                break
-            since, verdict = time.time(), run()
+            continue
+        if not _write(change, said.append):
+            break
+        said += [f"changed {_shown(edit)}" for f in change.findings for edit in f.edits]
+        verdict, control, written = trial, None, written | change.new
     for line in dict.fromkeys(said):
         say(line)
     return verdict
 
 
-def _write(expected: dict[Path, bytes], contents: dict[Path, bytes], say: Say) -> bool:
-    """Whether any file was written."""
-    written = False
-    for path in contents.keys() & expected.keys():
+def _without(finding: Finding, failed: set[Edit]) -> Finding | None:
+    """With the fallback of each edit that has failed, if each has one."""
+    edits = [edit.fallback if edit in failed else edit for edit in finding.edits]
+    is_left = edits and all(edit and edit not in failed for edit in edits)
+    return dataclasses.replace(finding, edits=list(filter(None, edits))) if is_left else None
+
+
+def _shown(edit: Edit) -> str:
+    return f"{short_path(edit.file)}:{edit.line}: {' '.join(edit.replacement.split())}"
+
+
+def _write(change: Change, say: Say) -> bool:
+    """Whether all files were written."""
+    for path, content in change.new.items():
         try:
-            source_files.replace_content(path, expected[path], contents[path])
-            written = True
+            source_files.replace_content(path, change.old[path], content)
         except OSError as error:
             say(f"{short_path(str(path))} is left alone: {error}")
-    time.sleep(0.02)  # so that the file's time, which is coarse, is before the next run's
-    return written
-
-
-def _not_ended(edited: list[Finding], before: Verdict, after: Verdict) -> list[Finding]:
-    """Edits keep every line's number, so a finding that remains has the same key."""
-    endings = [f and (f.cause, f.status, f.lines[-1:]) for f in (before.failure, after.failure)]
-    if after.failure and endings[0] != endings[1]:  # the run may not have reached their lines
-        lines = after.failure.lines
-        blamed = [f for f in edited if any((e.file, e.line) in lines for e in f.edits)]
-        return blamed or edited
-    counts = {finding._key: finding.count for finding in after.report.findings}
-    return [finding for finding in edited if counts.get(finding._key, 0) >= finding.count]
+            return False
+    return True

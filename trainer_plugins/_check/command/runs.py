@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import os
 from pathlib import Path
 
+from ..._base.patching import Patches
 from ..._findings.finding import NOT_FINITE, UNTRACED, Finding
 from ..._launch.command_line import CommandLine
 from ..._launch.containment.permissions import Permissions
@@ -14,7 +16,7 @@ from ..._launch.launchers import MOST_RANKS
 from ..._launch.member import Member
 from ..._launch.processes import Output, launch
 from ..job.process import join
-from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Settings
+from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Settings
 from .gathering import deadlock_in, gather
 from .screen import Screen
 from .verdict import Verdict, decide, of_both_runs
@@ -32,6 +34,19 @@ class Check:
     permissions: Permissions
     timeout: float
     screen: Screen
+
+    def run_edited(self, contents: dict[Path, bytes]) -> Verdict:
+        """As if those files had these contents."""
+        with workspace() as root, Patches() as patches:
+            if "PYTHONHASHSEED" not in os.environ:  # for the same order of sets in each run
+                patches.set_environment("PYTHONHASHSEED", "0")
+            folder = RunFolder.create(root).path
+            drafts = {path: folder / str(number) for number, path in enumerate(contents)}
+            for path, draft in drafts.items():
+                draft.write_bytes(contents[path])
+            settings = dataclasses.replace(self.settings, keeps_numbers=True, drafts=drafts)
+            command = self.command.edited(contents)
+            return dataclasses.replace(self, command=command, settings=settings).run()
 
     def run(self) -> Verdict:
         with workspace() as root:
@@ -95,4 +110,5 @@ class Check:
             traced = self._run_once(root, dataclasses.replace(settings, traces_nans=True), output)
             if any(finding.operation == NOT_FINITE for finding in traced.report.findings):
                 return traced
-        return decide(reported)
+        samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
+        return dataclasses.replace(decide(reported), numbers=Numbers(samples))

@@ -90,12 +90,20 @@ def _with_lines(source: str, lines: list[str]) -> str:
 
 
 def replace_content(path: Path, old: bytes, new: bytes) -> None:
-    """Atomically. Raises OSError if the file no longer holds `old`."""
+    """Raises OSError if the file no longer holds `old`. Atomic, unless it must stay one file."""
+    if path.read_bytes() != old:
+        raise OSError("it has changed meanwhile")
+    status = path.stat()
+    if status.st_nlink > 1 or (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
+        with path.open("r+b") as file:
+            file.write(new)
+            file.truncate()
+        return
     with replacing(path) as draft:
         draft.write_bytes(new)
-        shutil.copymode(path, draft)
-        if path.read_bytes() != old:
-            raise OSError("it has changed meanwhile")
+        os.chown(draft, -1, status.st_gid)  # a folder may hand down another group
+        shutil.copystat(path, draft)
+        os.utime(draft)
 
 
 def patch(name: str, old: bytes, new: bytes) -> bytes:

@@ -10,7 +10,7 @@ from ..._findings.report import Report
 from ..._launch.containment.effects import Effects
 from ..._launch.failures import Cause, Failure
 from ..measurement import Measurement
-from ..messages import Coverage
+from ..messages import Coverage, Numbers
 from .gathering import Reported
 
 _NOTHING_RAN = "nothing ran on the device: the script does not train, or has use_cpu=True"
@@ -39,6 +39,7 @@ class Verdict:
     memory: Measurement | None = None
     last_lines: str = ""
     not_installed: tuple[str, ...] = ()  # of the packages that were stood in for
+    numbers: Numbers = dataclasses.field(default_factory=lambda: Numbers({}))
 
     @property
     def status(self) -> Status:
@@ -158,4 +159,5 @@ def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
         full_size.memory,
         (shrunk if shrunk.failure else full_size).last_lines,
         tuple(sorted({*shrunk.not_installed, *full_size.not_installed})),
+        shrunk.numbers,
     )

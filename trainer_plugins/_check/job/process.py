@@ -20,6 +20,7 @@ from ..._cut.trainers import Progress, ShortRun
 from ..._findings.finding import RANK_GONE, Finding
 from ..._findings.ledger import AS_CUDA, Ledger, rename_devices
 from ..._findings.report import Report
+from ..._launch import drafts
 from ..._launch.every_trainer import attach_to_every_trainer
 from ..._launch.failures import Cause, Failure, failure_of
 from ..._launch.folder import RunFolder
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
 def join(settings: Settings, member: Member) -> None:
     """Runs before the script of each process. The rest waits for the script to import torch."""
     patches = Patches()
+    if settings.drafts:
+        drafts.install(patches, settings.drafts)
     hide_other_accelerators(patches)
     process = CheckedProcess(settings, member.folder, stop=lambda: os._exit(0))
     member.join(patches, process.failure)
@@ -119,6 +122,11 @@ class CheckedProcess:
         self._repair(patches, device)
         if self._learning is not None:
             self._learning.install(patches)
+        if settings.keeps_numbers and not settings.is_full_size:
+            from .witness import Witness
+
+            (witness := Witness(self._folder)).install(patches)
+            self._at_the_end.append(witness.finish)
 
     def _sizing(
         self, patches: Patches, rows: "Rows"

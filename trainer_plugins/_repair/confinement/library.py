@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 import inspect
 from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ def keeps_the_device(function: Function) -> bool:
         return True
     if isinstance(function, type) and (issubclass(function, Exception) or _only_holds(function)):
         return True
-    if getattr(function, "__module__", None) in _MODULES and is_stock(function):
+    # An instance and its methods share their class's `__module__`, and may hold tensors.
+    holds_nothing = isinstance(function, type | FunctionType | BuiltinFunctionType)
+    if holds_nothing and function.__module__ in _MODULES and is_stock(function):
         return True
     return follows_its_input(function) and not is_factory(function)
 

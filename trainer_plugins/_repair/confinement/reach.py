@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..._base.foreign import Function
 from ..._base.frames import STOCK, is_stock, is_stock_class, package_of
-from ..._torch_compat import tensor_tables_of
+from ..._torch_compat import children_of, forward_hooks_of, tensor_tables_of
 from . import Unconfined, library
 from .reading import Reading, Slot, names_a_place
 from .source import codes_in
@@ -104,10 +104,22 @@ class Reach:
             self._admit((value.func, *value.args, *value.keywords.values()))
         elif inspect.ismethod(value) and id(value.__self__) in self._modules:
             self._admit(value.__func__)
+        elif isinstance(value, nn.Module) and library.keeps_the_device(type(value)):
+            self._admit_loss(value)
         elif not callable(value):
             self._admit_record(value)
         elif not library.keeps_the_device(value):
             self._admit_function(value)
+
+    def _admit_loss(self, loss: nn.Module) -> None:
+        """One of torch's, outside the subtree. Its tensors count as any others that are read."""
+        if children_of(loss) or any(forward_hooks_of(loss)):
+            raise Unconfined(f"calls a {type(loss).__name__} with a hook or a child")
+        tables = vars(loss), *tensor_tables_of(loss)
+        self._growing += *tables, children_of(loss), *forward_hooks_of(loss)
+        for table in tables:
+            for name in [name for name in table if not name.startswith("_")]:
+                self._follow(Slot(table, name))
 
     def _admit_function(self, function: Any) -> None:
         if _only_wraps(function):

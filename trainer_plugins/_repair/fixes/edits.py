@@ -1,6 +1,7 @@
 """Writes the edit that brings one expression's value to a device."""
 
 import ast
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,11 +10,16 @@ from torch import Tensor, nn
 
 from ..._findings.edit import Edit
 from ..._findings.expression import Expression
-from .origin import ancestors, origin_of
+from ..aliases import is_aliased
+from ..confinement.library import is_factory
+from .flow import ancestors
+from .origin import Origin, origin_of
+from .other_paths import can_be_moved, gives_the_device
 from .values import Scope, entries_of
 
 # A random factory is not here: on another device it would draw other numbers.
 _FACTORIES = ("zeros", "ones", "full", "empty", "eye", "arange", "linspace", "tensor", "as_tensor")
+_SHARING = ("as_tensor", "asarray", "from_file")
 
 
 def move(
@@ -28,21 +34,32 @@ def move(
     """`near` is code whose tensors best name the device. A written value cannot be copied."""
     while isinstance(node, ast.UnaryOp):  # `-logps` is on the device of `logps`
         node = node.operand
+    if isinstance(value, Tensor | nn.Module) and not can_be_moved(scope, node):
+        return None
+    here = None if is_written else _on_the_line(scope, node, value, device, near)
     origin = origin_of(scope, node, device) if isinstance(value, Tensor | nn.Module) else None
     is_whole = is_written or isinstance(value, nn.Module)  # all its uses move with it in any case
-    if origin and device.type != "cpu" and (is_whole or not origin.is_used_elsewhere):
-        made = origin.assignment.value
-        if origin.device is None:
-            return _as_buffer(scope.file, origin.assignment)
-        is_leaf = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
-        if edit := _with_device_argument(scope, made, origin.device):
-            return edit
-        # Moving a leaf, or a second name for a tensor, would give a copy that stands apart.
-        is_its_own = isinstance(value, nn.Module) or (_is_fresh(made) and not is_leaf)
-        if is_its_own:
-            return _with_to(scope.file, made, origin.device)
-    target = device_code(scope, node, device, near)
-    if target is None or is_written:
+    may_move = origin and device.type != "cpu" and (is_whole or not origin.is_used_elsewhere)
+    edit = _where_it_is_made(scope, origin, value) if origin and may_move else None
+    return dataclasses.replace(edit, fallback=here) if edit else here
+
+
+def _where_it_is_made(scope: Scope, origin: Origin, value: object) -> Edit | None:
+    made = origin.assignment.value
+    # A copy of a view, of an array's tensor or of a second name would miss later updates.
+    if isinstance(value, Tensor) and (is_aliased(value) or not _is_fresh(made)):
+        return None
+    if origin.device is None:
+        return _as_buffer(scope.file, origin.assignment)
+    is_leaf = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    edit = _with_device_argument(scope, made, origin.device)
+    return edit or (None if is_leaf else _with_to(scope.file, made, origin.device))
+
+
+def _on_the_line(
+    scope: Scope, node: ast.expr, value: object, device: torch.device, near: Iterable[ast.AST]
+) -> Edit | None:
+    if (target := device_code(scope, node, device, near)) is None:
         return None
     if isinstance(value, nn.Module):
         # Weights that are moved in inference mode could never be trained again.
@@ -57,17 +74,22 @@ def device_code(
 ) -> str | None:
     is_quoted = any(isinstance(parent, ast.JoinedStr) for parent in ancestors(node))
     codes = (c for c in scope.device_expressions(device, near) if not (is_quoted and "'" in c))
+    codes = (code for code in codes if gives_the_device(scope, code, node))
     if device.type == "cpu":  # only the operands say why it is the host
         return next((c for c in codes if any(c.startswith(ast.unparse(n)) for n in near)), "cpu")
     return next(codes, None)
 
 
 def _is_fresh(node: ast.expr) -> bool:
-    return isinstance(node, ast.BinOp) or (
-        isinstance(node, ast.Call)
-        and ast.unparse(node.func).startswith("torch.")
-        and "from_numpy" not in ast.unparse(node.func)
-    )
+    """Whether it has memory of its own on any path."""
+    if not isinstance(node, ast.Call) or any(k.arg == "out" for k in node.keywords):
+        return isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.List)
+    owner, _, name = ast.unparse(node.func).rpartition(".")
+    if owner == "torch" and name not in _SHARING and is_factory(getattr(torch, name, None)):
+        return True
+    # Any other call may give back what it got, or a view of that.
+    given = node.args[0] if owner == "torch" and node.args else getattr(node.func, "value", None)
+    return given is not None and _is_fresh(given)
 
 
 def _call_that_moves(target: str) -> str:

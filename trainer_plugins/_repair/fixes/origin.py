@@ -1,16 +1,19 @@
 """Finds where the user's code makes a tensor or module, so that it is moved once and there."""
 
 import ast
-from collections.abc import Iterator
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..._base.frames import frames, owner_of
+from . import flow
+from .flow import is_binding, scope_of
+from .other_paths import gives_the_device
 from .values import Scope
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
+_MOST_TRIED = 16  # expressions for the device
 
 
 class Origin(NamedTuple):
@@ -30,65 +33,41 @@ def origin_of(scope: Scope, node: object, device: torch.device) -> Origin | None
     return None
 
 
-def ancestors(node: object) -> Iterator[Any]:
-    while (node := getattr(node, "parent", None)) is not None:
-        yield node
-
-
-def _scope_of(node: ast.AST) -> Any:
-    return next(parent for parent in ancestors(node) if isinstance(parent, _SCOPES))
-
-
-def _mentions(body: ast.AST, name: str) -> list[Any]:
-    return [
-        node
-        for node in ast.walk(body)
-        if name in (getattr(node, "id", None), isinstance(node, ast.arg) and node.arg)
-    ]
-
-
-def _is_binding(node: Any) -> bool:
-    is_update = isinstance(node.parent, ast.AugAssign)  # in place, for a tensor
-    return isinstance(node, ast.arg) or (not isinstance(node.ctx, ast.Load) and not is_update)
-
-
 def _only_assignment(mentions: list[Any]) -> ast.Assign | None:
-    bindings = [node.parent for node in mentions if _is_binding(node)]
+    bindings = [node.parent for node in mentions if is_binding(node)]
     is_plain = len(bindings) == 1 and isinstance(bindings[0], ast.Assign)
     return bindings[0] if is_plain and len(bindings[0].targets) == 1 else None
 
 
 def _is_used_elsewhere(mentions: list[Any], use: ast.expr) -> bool:
-    return any(not _is_binding(node) and node.lineno != use.lineno for node in mentions)
+    return any(not is_binding(node) and node.lineno != use.lineno for node in mentions)
 
 
 def _of_a_variable(scope: Scope, use: ast.Name, device: torch.device) -> Origin | None:
-    body = _scope_of(use)
-    is_local = any(map(_is_binding, _mentions(body, use.id)))
-    if not is_local and use.id not in scope.locals:
-        *_, body = ancestors(use)
-    mentions = _mentions(body, use.id)
-    if (assignment := _only_assignment(mentions)) is None or _scope_of(assignment) is not body:
+    body = flow.home_of(use.id, use)
+    mentions = flow.mentions(body, use.id) if body else []
+    if (assignment := _only_assignment(mentions)) is None or scope_of(assignment) is not body:
         return None
-    for code in scope.device_expressions(device, [use.parent]):  # type: ignore[attr-defined]
+    codes = scope.device_expressions(device, [use.parent])  # type: ignore[attr-defined]
+    for code in itertools.islice(codes, _MOST_TRIED):
         name = next(n.id for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Name))
-        bindings = [node for node in _mentions(body, name) if _is_binding(node)]
+        bindings = [node for node in flow.mentions(body, name) if is_binding(node)]
         # A module may be moved later, so its device now says nothing of its device then.
         is_steady = not isinstance(scope.value(ast.Name(name)), nn.Module) and "(" not in code
-        is_earlier = all(n.lineno < assignment.lineno and _scope_of(n) is body for n in bindings)
-        is_global = name not in scope.locals and not isinstance(body, ast.Module)
-        if is_steady and is_earlier and (bindings or is_global):
+        is_earlier = all(n.lineno < assignment.lineno and scope_of(n) is body for n in bindings)
+        is_the_same = flow.home_of(name, use) is flow.home_of(name, assignment)
+        is_known = is_steady and is_earlier and is_the_same
+        if is_known and gives_the_device(scope, code, assignment.value):
             return Origin(assignment, code, _is_used_elsewhere(mentions, use))
     return None
 
 
 def _of_an_attribute(scope: Scope, use: ast.Attribute, device: torch.device) -> Origin | None:
-    *_, file = ancestors(use)
-    mentions = [n for n in ast.walk(file) if isinstance(n, ast.Attribute) and n.attr == use.attr]
+    mentions = flow.mentions(flow.file_of(use), f".{use.attr}")
     assignment, owner = _only_assignment(mentions), scope.value(use.value)
     if assignment is None or ast.unparse(assignment.targets[0]) != ast.unparse(use):
         return None
-    method = _scope_of(assignment)
+    method = scope_of(assignment)
     calls = (n for n in ast.walk(method) if isinstance(n, ast.Attribute) and n.attr == "__init__")
     if getattr(method, "name", "") != "__init__" or not any(
         c.lineno < assignment.lineno for c in calls

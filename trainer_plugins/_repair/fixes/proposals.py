@@ -12,8 +12,8 @@ from ..._findings.expression import Expression, node_running_in
 from ..._findings.finding import Kind
 from .. import modules, rules
 from ..call import Call, Plan, Slot
-from . import edits, syntax
-from .origin import ancestors
+from . import edits, flow, syntax
+from .other_paths import can_be_moved
 from .values import Scope
 
 _MOST_SEARCHED = 64  # operands, each of which is looked for in all that the line passes
@@ -112,7 +112,7 @@ class UsersLine:
             is_lost = plan.operation in rules.ARRAYS and _may_be_written(self.node)
             return (
                 None
-                if is_lost or not isinstance(value, Tensor)
+                if is_lost or not (isinstance(value, Tensor) and can_be_moved(self.scope, code))
                 else Expression(self.scope.file, code).followed_by(".cpu()")
             )
         if isinstance(value, nn.Module) and not modules.can_follow_its_inputs(value):
@@ -129,12 +129,16 @@ class UsersLine:
         )
         return Expression(self.scope.file, node).appending(f".to({target})") if target else None
 
-    def for_module(self, module: nn.Module, device: torch.device) -> list[Edit]:
+    def code_of(self, module: nn.Module) -> ast.expr | None:
+        """The expression by which the line calls it."""
         node = self.node
         called = (
             [node.func, getattr(node.func, "value", None)] if isinstance(node, ast.Call) else []
         )
-        code = next((c for c in called if c and self.scope.value(c) is module), None)
+        return next((c for c in called if c and self.scope.value(c) is module), None)
+
+    def for_module(self, module: nn.Module, device: torch.device) -> list[Edit]:
+        node, code = self.node, self.code_of(module)
         edit = code and edits.move(self.scope, code, module, device, [*node.args, *node.keywords])
         return [edit] if edit else []
 
@@ -160,13 +164,10 @@ def _may_be_written(array: Any) -> bool:
     """Whether the code writes to the array that this node gives, or to the name that it gets."""
     arrays, parent = [array], array.parent
     if isinstance(parent, ast.Assign):
-        *_, file = ancestors(array)
-        names = {ast.unparse(target) for target in parent.targets}
-        arrays = [
-            n
-            for n in ast.walk(file)
-            if isinstance(n, ast.Name | ast.Attribute) and ast.unparse(n) in names
-        ]
+        file, names = flow.file_of(array), {ast.unparse(target) for target in parent.targets}
+        keys = (f".{name.rpartition('.')[2]}" if "." in name else name for name in names)
+        found = (node for key in keys for node in flow.mentions(file, key))
+        arrays = [node for node in found if ast.unparse(node) in names]
     for node in arrays:
         user: Any = node.parent
         is_stored = (

@@ -46,13 +46,12 @@ class Scope:
         """Code that gives `device` here, the best first: from `near`, then from any variable."""
         parts = [part for node in near for part in _in_reading_order(node)]
         yield from (f"{ast.unparse(p)}.device" for p in parts if _is_on(self.value(p), device))
-        variables: list[ast.expr] = [ast.Name(name) for name in self._names if name.isidentifier()]
-        variables += [
-            ast.Attribute(ast.Name(owner), name)
+        held = [(name, value) for name, value in self._names.items() if name.isidentifier()]
+        held += [
+            (f"{owner}.{name}", self.value(ast.Attribute(ast.Name(owner), name)))
             for owner in ("self", "trainer")
             for name in ("accelerator", "args", "device")
         ]
-        held = [(ast.unparse(node), self.value(node)) for node in variables]
         yield from (code for name, value in held if (code := _as_device(name, value, device)))
         modules = [(ast.unparse(p), m) for p in parts if isinstance(m := self.value(p), nn.Module)]
         yield from (code for name, module in modules if (code := _of_module(name, module, device)))
@@ -88,7 +87,7 @@ def _is_on(value: object, device: torch.device) -> bool:
 
 
 def _as_device(name: str, value: Any, device: torch.device) -> str | None:
-    if device.type == "cpu":
+    if device.type == "cpu" or type(value) is Tensor:
         return None
     if any(cls.__name__ in _DEVICE_OWNERS for cls in type(value).__mro__):
         name, value = f"{name}.device", value.device
