@@ -41,7 +41,7 @@ def test_the_stock_loss_is_aligned_in_spite_of_dropout(tmp_path):
             "aligned over",
         ),
         (
-            "draw = lambda row: {'input_ids': torch.randint(3, 9, (4,))}\n"
+            "draw = lambda row: {'input_ids': row['input_ids'] // torch.randint(1, 3, (6,))}\n"
             "noisy = lambda rows: kit.collate([*map(draw, rows)])\n"
             "kit.trainer(None, collator=noisy).train()",
             2,

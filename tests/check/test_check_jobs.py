@@ -123,15 +123,15 @@ def test_own_loops_end_early_and_an_endless_one_is_stopped(check, tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         def step(batch):
             model(batch.cuda()).sum().backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
         loader = torch.utils.data.DataLoader(torch.ones(4).expand(10**8, 4))
         for number, batch in enumerate(loader): step(batch)
         print("steps", number + 1)
         for batch in loader: model(batch)
         batches = iter(loader)
-        while True: step(next(batches))
+        any(step(next(batches)) for _ in iter(int, 1))
         """,
-        "--steps=2",
+        *("--steps=2", "--rows=100"),
     )
     assert (done.returncode, kit.lines(findings), "steps 2\n" in done.stdout) == (1, [10], True)
     assert json.loads((tmp_path / "found.json").read_text())["coverage"]["stopped"]

@@ -250,9 +250,9 @@ def test_a_stream_says_that_later_batches_may_be_longer(measured):
     source = """
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self): return iter(rows(64) * 99)
-        trainer(load(), Stream(), max_steps=9, use_liger_kernel=True).train()
+        trainer(load(), Stream(), max_steps=99, use_liger_kernel=True).train()
     """
-    text = str(measured(source))
+    text = str(measured(source, rows=50))
     assert ("Later batches may be longer" in text, "Uncertain: Liger" in text) == (True, True)
 
 

@@ -155,7 +155,7 @@ def test_a_row_that_trl_has_shuffled_keeps_its_number(check):
         """
         import datasets, kit, transformers, trl
         sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 300}
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(kit.VOCABULARY, **sizes))
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, **sizes))
         texts = kit.texts(600)
         texts[422] = "long " * 80
         options = {"max_steps": -1, "shuffle_dataset": True, "per_device_train_batch_size": 8}

@@ -18,10 +18,11 @@ def test_check_sees_what_a_script_does_around_its_training(check):
         frozen.enable_input_require_grads()
         kit.trainer(None, model=frozen).train()
         row = {"input_ids": [5] * 20, "labels": [-100] * 18 + [5, 5]}
+        row["attention_mask"] = [1] * 20
         args, tokenizer = kit.arguments(None, trl.SFTConfig, max_length=8), kit.tokenizer()
         rows = datasets.Dataset.from_list([row] * 40)
         cut = lambda batch: {key: torch.tensor([r[key][:8] for r in batch]) for key in row}
-        args.dataset_kwargs = {"skip_prepare_dataset": True}
+        args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
         trl.SFTTrainer(kit.llama(), args, cut, rows, processing_class=tokenizer).train()
 
         own = torch.nn.Linear(2, 1).cuda()
@@ -34,7 +35,7 @@ def test_check_sees_what_a_script_does_around_its_training(check):
     problems = {finding["problem"]: finding["line"] for finding in findings}
     words = "'_orig_mod.'", "loaded for inference", "never stepped", "max_length=8 cuts the answer"
     lines = [[line for problem, line in problems.items() if part in problem] for part in words]
-    assert (done.returncode, lines[:3], len(lines[3])) == (1, [[3], [5], [17]], 1), done.stderr
+    assert (done.returncode, lines[:3], len(lines[3])) == (1, [[3], [5], [18]], 1), done.stderr
     assert {(f["kind"], f["outcome"]) for f in findings} == {("learning", "silent")}
 
 

@@ -232,7 +232,7 @@ CHANGES = {
     ),
     "of_a_loss": (
         lambda m, x: x * PLAIN_LOSS(x, x.detach()),
-        lambda m, put: put(PLAIN_LOSS, "weight", ramp()),
+        lambda m, put: put(PLAIN_LOSS, "_buffers", {"weight": ramp(), "pos_weight": None}),
     ),
     "function": (
         lambda m, x: doubled(x),

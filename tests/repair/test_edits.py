@@ -125,7 +125,7 @@ y = net(ids[None])[0]"""
         ("w = torch.rand(3)\ny = x * w", "w = torch.rand(3).to(x.device)"),
         ("w = torch.ones(3)\ny = x * w\nw.numpy()", "x * w.to(x.device)"),
         ("layer = nn.Linear(3, 2)\ny = layer(x)", "layer = nn.Linear(3, 2).to(x.device)"),
-        ("w = torch.select(torch.eye(3), 0, 1)\ny = x * w", "x * w.to(x.device)"),
+        ("w = torch.atleast_1d(h)\ny = x * w", "x * w.to(x.device)"),
         ("w = [1, 2, 3]\nw = torch.tensor(w)\ny = x * w", "x * w.to(x.device)"),
         ("def f(w=None):\n    if w is not None:\n        return x.clamp(w)\ny = f(h)", "w.to("),
         (FROZEN_ENCODER, "net = CLIPTextModel(config).to(ids.device)"),

@@ -1,4 +1,4 @@
-"""python -m tools.memory compare|record [NAME ...]: see docs/memory.md."""
+"""python -m tools.memory compare|record|verify [NAME ...]: see docs/memory.md."""
 
 import argparse
 import json
@@ -23,8 +23,8 @@ PEAKS = HERE / "peaks.json"
 TOLERANCE, GIB = 0.05, 2**30
 
 
-def record(name):
-    """Needs CUDA: a GPU, or `tools/hollow/run`."""
+def peaks_on_cuda(name):
+    """Allocated and reserved. Needs a GPU, or `tools/hollow/run`."""
     ranks = JOBS[name].get("ranks", 1)
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     environment = {"HOLLOW_NO_DATA": "1", "HOLLOW_MIB": "4000000"}
@@ -35,7 +35,11 @@ def record(name):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if "PEAK" not in done.stdout:
         raise RuntimeError(f"{name} did not finish:\n{done.stderr}")
-    allocated, reserved = map(int, done.stdout.split("PEAK")[1].split()[:2])
+    return list(map(int, done.stdout.split("PEAK")[1].split()[:2]))
+
+
+def record(name):
+    allocated, reserved = peaks_on_cuda(name)
     peaks = json.loads(PEAKS.read_bytes()) | {name: {"allocated": allocated, "reserved": reserved}}
     rows = (f" {json.dumps(name)}: {json.dumps(peaks[name])}" for name in JOBS if name in peaks)
     PEAKS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
@@ -57,8 +61,14 @@ def estimate(name):
     return verdict.memory.peak_bytes
 
 
-def compare(name):
-    start, recorded = time.monotonic(), json.loads(PEAKS.read_bytes())[name]["allocated"]
+def verify(name):
+    """Against this machine's GPU, in place of the record."""
+    return compare(name, peaks_on_cuda(name)[0])
+
+
+def compare(name, recorded=None):
+    start = time.monotonic()
+    recorded = recorded or json.loads(PEAKS.read_bytes())[name]["allocated"]
     error = estimate(name) / recorded - 1
     print(f"{name}: {error:+.2%} of {recorded / GIB:.1f} GiB, {time.monotonic() - start:.0f} s")
     return abs(error) <= TOLERANCE
@@ -66,9 +76,9 @@ def compare(name):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["compare", "record"])
+    parser.add_argument("action", choices=["compare", "record", "verify"])
     parser.add_argument("names", nargs="*", metavar="NAME")
     options = parser.parse_args()
-    action = {"compare": compare, "record": record}[options.action]
+    action = {"compare": compare, "record": record, "verify": verify}[options.action]
     results = [action(name) for name in options.names or JOBS]
     sys.exit(not all(results))

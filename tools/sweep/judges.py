@@ -1,5 +1,6 @@
 """Each judge yields (question's key, fault or "", details) for each question that it can put."""
 
+import os
 import types
 
 import torch
@@ -38,7 +39,8 @@ def _can_be_put(question):
     """Only CUDA's host code is known to check a mix of two devices."""
     is_mixed = set(question.places) != {"0"} if KIND == "cuda" else "h" in question.places
     has_the_device = "1" not in question.places or torch.accelerator.device_count() > 1
-    return question.topic == "device" and is_mixed and has_the_device
+    is_stood_in = "HOLLOW_NPU" in os.environ and "dot_product_attention" in question.name
+    return question.topic == "device" and is_mixed and has_the_device and not is_stood_in
 
 
 def _are_close(actual, expected):

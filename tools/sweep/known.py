@@ -5,6 +5,10 @@ KNOWN = {
         f"device addbmm_ stt {places}": "The sample grows a 0-dim destination, whose new elements "
         "are uninitialised, so no two runs agree"
         for places in ("001", "010", "100", "00h", "0h0", "h00", "0hh", "h0h", "hh0")
+    }
+    | {
+        f"device float_power ss {places}": "An NPU has no float64, and takes this one from the host"
+        for places in ("0h", "h0")
     },
     "simulator": {
         "dtype nn.functional.conv3d ttt bfloat16@2": "Every convolution is one operator, and CUDA "

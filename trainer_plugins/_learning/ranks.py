@@ -148,10 +148,13 @@ class Ranks(Subject):
     def _compare_weights(self) -> None:
         if not (self._start and self.run.setting.has_values()):
             return
-        wrapper, own = self._wrapper(), (self._start, self._digests())
+        # The rank that has found a drift goes on to name its line, so no other looks again.
+        wrapper = self._wrapper()
+        own: Any = None if self._drift else (self._start, self._digests())
         group = dist.get_process_group_ranks(wrapper.process_group) if wrapper is not None else None
         posted = _peers.post(f"{self.run.key}/weights/{self._steps}", own, group)
-        if not posted or (wrapper is None and not self._is_unwrapped_data_parallel()):
+        is_replicated = wrapper is not None or self._is_unwrapped_data_parallel()
+        if not (posted and all(posted) and is_replicated):
             return
         inside = set(self.run.names_of(wrapper.parameters())) if wrapper is not None else set()
         # Outside the wrapper, only weights that all began equal are meant to be replicas.

@@ -20,8 +20,7 @@ from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._cut.evaluation import WHOLE_UP_TO
 from ..._torch_compat import RUN_BACKWARD
-from ...simulator import counts
-from ...simulator._interface import collectives_so_far, work_so_far
+from ...simulator._interface import collectives_so_far, counts, work_so_far
 from ..messages import Settings
 from .coverage import CoverageLog
 from .departures import Departures
@@ -173,7 +172,10 @@ class Loops:
             return
         if not self._has_spent(_TO_END_BY_ITSELF * (not self._settings.is_full_size), 2):
             return
-        loops = [loop for loop in running_loops() if self._may_leave(loop)]
+        every = running_loops()
+        loops = list(filter(self._may_leave, every))
+        if not loops and every and self._pass_of(every[0]):
+            return  # the cut of that pass ends it
         if not self._settings.is_gentle:
             self._enter_branches(loops)
             are_left = [self._steering.leave(loop) for loop in loops]

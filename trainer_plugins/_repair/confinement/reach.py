@@ -118,8 +118,11 @@ class Reach:
         tables = vars(loss), *tensor_tables_of(loss)
         self._growing += *tables, children_of(loss), *forward_hooks_of(loss)
         for table in tables:
-            for name in [name for name in table if not name.startswith("_")]:
-                self._follow(Slot(table, name))
+            for name, value in list(table.items()):
+                if not name.startswith("_"):
+                    self._follow(Slot(table, name))
+                elif isinstance(value, dict):  # a table, which could be replaced
+                    self._slots[id(table), name] = Slot(table, name)
 
     def _admit_function(self, function: Any) -> None:
         if _only_wraps(function):

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from ..._findings.edit import Edit
 from ..._findings.expression import Expression
 from ..aliases import is_aliased
-from ..confinement.library import is_factory
 from .flow import ancestors
 from .origin import Origin, origin_of
 from .other_paths import can_be_moved, gives_the_device
@@ -19,7 +19,7 @@ from .values import Scope, entries_of
 
 # A random factory is not here: on another device it would draw other numbers.
 _FACTORIES = ("zeros", "ones", "full", "empty", "eye", "arange", "linspace", "tensor", "as_tensor")
-_SHARING = ("as_tensor", "asarray", "from_file")
+_MAKES_A_TENSOR = re.compile(r"(zeros|ones|full|empty|rand\w*)(_like)?|eye|arange|\w+space|tensor")
 
 
 def move(
@@ -85,7 +85,7 @@ def _is_fresh(node: ast.expr) -> bool:
     if not isinstance(node, ast.Call) or any(k.arg == "out" for k in node.keywords):
         return isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.List)
     owner, _, name = ast.unparse(node.func).rpartition(".")
-    if owner == "torch" and name not in _SHARING and is_factory(getattr(torch, name, None)):
+    if owner == "torch" and _MAKES_A_TENSOR.fullmatch(name):
         return True
     # Any other call may give back what it got, or a view of that.
     given = node.args[0] if owner == "torch" and node.args else getattr(node.func, "value", None)
