@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import re
 import sys
 import textwrap
 from types import FunctionType
@@ -16,6 +17,12 @@ from trainer_plugins.simulator._state import NAME, machine
 pytest.register_assert_rewrite("kit")
 # Asked now, since the simulator would later pass for one.
 ACCELERATOR = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+NOT_ON_A_HOLLOW_NPU = {
+    "what_needs_the_host|recurrent_module": "RNNs",
+    "forgotten_teacher": "inference mode",
+    r"-(bce|repeat_interleave)\]": "this operator's counts or gradients",
+    r"calls_into_the_package|-attention\]": "attention, whose stand-in is no library's code",
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +35,15 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and ACCELERATOR is None:
+    if not item.get_closest_marker("gpu"):
+        return
+    if ACCELERATOR is None:
         pytest.skip("needs an accelerator")
     if item.get_closest_marker("cuda") and ACCELERATOR != "cuda":
         pytest.skip("needs a CUDA device")
+    for pattern, what in NOT_ON_A_HOLLOW_NPU.items() if "HOLLOW_NPU" in os.environ else ():
+        if re.search(pattern, item.name):
+            pytest.skip(f"a hollow NPU has no values for {what}")
 
 
 @pytest.fixture(params=["simulator", pytest.param("accelerator", marks=pytest.mark.gpu)])

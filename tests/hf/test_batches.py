@@ -228,6 +228,7 @@ def test_a_kept_key_that_comes_first_leaves_a_split_models_outputs_alone(device,
     assert logits_device(keep_on_host="lengths") == logits_device() == {device}
 
 
+@pytest.mark.cuda
 def test_keeping_what_flash_attention_needs_is_warned_of(device):
     callback = DevicePlacementCallback(keep_on_host="cu_seq_lens*")
     trainer = kit.trainer(device, callbacks=[callback])

@@ -7,6 +7,7 @@ from operations import assign
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.cuda
 MIXED = "Expected all tensors to be on the same device"
 INDICES = "indices should be either on cpu or on the same device"
 

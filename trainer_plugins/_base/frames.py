@@ -16,13 +16,14 @@ from typing import Any
 STOCK = frozenset(
     {
         *("python", "torch", "transformers", "accelerate", "trl", "peft", "datasets", "timm"),
-        *("torchvision", "deepspeed", "bitsandbytes", "liger_kernel", "flash_attn"),
+        *("torchvision", "deepspeed", "bitsandbytes", "liger_kernel", "flash_attn", "torch_npu"),
         *("kernels", "huggingface_hub", "typing_extensions", "trainer_plugins"),
     }
 )
 # Code that only carries out a call, and so is never the line to fix.
 PLUMBING = frozenset(
     {"python", "torch", "accelerate", "numpy", "triton", "typing_extensions", "trainer_plugins"}
+    | {"torch_npu"}
 )
 
 

@@ -54,7 +54,8 @@ def difference(
         return None if actual is expected else f"{name} not comparable: the {missing} value is None"
     if actual.shape != expected.shape:
         return f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}"
-    expected = expected.to(actual.device)
+    if actual.device != expected.device:  # on the host, since not every device has float64
+        actual, expected = actual.cpu(), expected.cpu()
     dtype = torch.promote_types(actual.dtype, expected.dtype)
     if not (dtype.is_floating_point or dtype.is_complex):
         if torch.equal(actual.to(dtype), expected.to(dtype)):

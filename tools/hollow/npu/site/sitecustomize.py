@@ -45,6 +45,11 @@ def dropout(x, p=0.5, training=True, inplace=False):
     return x * (torch.empty_like(x).bernoulli_(1 - p) / (1 - p)) if training and p else x
 
 
+def one_hot(tensor, num_classes=-1, stock=torch.nn.functional.one_hot):
+    """Ascend's runs below the dispatcher, and so has no values here."""
+    return stock(tensor.cpu(), num_classes).to(tensor.device)
+
+
 hollow_values.DEVICE, hollow_values.KEY = "npu", "PrivateUse1"
 hollow_values.RUNTIME = ctypes.CDLL("libascendcl.so")
 # torch_npu's own operators that autograd reaches from ordinary torch calls.
@@ -53,6 +58,9 @@ hollow_values.STAND_INS |= {
     "npu_gather_backward": lambda grad, size, dim, index, sparse: grad.new_zeros(size).scatter_add(
         dim, index, grad
     ),
+    "get_npu_format": lambda x: 2,  # ND, the plain layout
+    **dict.fromkeys(("npu_format_cast", "_npu_format_cast"), lambda x, *rest, **options: x),
+    "npu_format_cast_": lambda x, *rest, **options: x,
     "kl_div_backward": backward_of(aten.kl_div),
     "l1_loss_backward": backward_of(aten.l1_loss),
     "npu_binary_cross_entropy_with_logits_backward": backward_of(
@@ -72,4 +80,7 @@ hollow_values.STAND_INS |= {
 }
 torch.nn.functional.scaled_dot_product_attention = attention
 torch.nn.functional.dropout = dropout
+torch.nn.functional.one_hot = one_hot
+# HCCL's all_gather into a list has no values here, and DDP compares its ranks' shapes with that.
+torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *args: None
 hollow_values.install()
