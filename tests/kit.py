@@ -44,6 +44,15 @@ def cases(values, in_ci):
     return [pytest.param(v, marks=() if v in in_ci else pytest.mark.exhaustive) for v in values]
 
 
+def first(count, rows):
+    """`rows` as parameters, of which CI has time only for the first few."""
+    rows = [row if isinstance(row, tuple) else (row,) for row in rows]
+    return [
+        pytest.param(*row, marks=[pytest.mark.exhaustive] * (number >= count))
+        for number, row in enumerate(rows)
+    ]
+
+
 def tokenizer():
     core = Tokenizer(models.WordLevel({s: i for i, s in enumerate(SYMBOLS)}, unk_token="[?]"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")

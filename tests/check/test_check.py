@@ -120,6 +120,7 @@ def test_a_mismatch_in_torchscript_is_a_finding(check):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_legacy_constructor_on_a_device_tensor_is_a_finding(check):
     done, findings = check(CUDA + "torch.FloatTensor(x)")
     assert (done.returncode, kit.lines(findings)) == (1, [3])
@@ -149,7 +150,8 @@ def test_a_refusal_in_a_thread_or_under_except_is_a_finding(check):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "error", ["ValueError('unexpected device name')", "RuntimeError('expected device id')"]
+    "error",
+    kit.first(1, ["ValueError('unexpected device name')", "RuntimeError('expected device id')"]),
 )
 def test_a_scripts_own_error_is_shown_as_written(error, check):
     done, findings = check(CUDA + f"use_sim = sim = 1\nif use_sim: x[sim:2]; raise {error}")
@@ -218,11 +220,14 @@ def assert_all_gone(output):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 died of signal SIGKILL"),
-        ("1 / 0", "rank 1: the script raised ZeroDivisionError"),
-        ("time.sleep(300)", "still running after 25 s"),
-    ],
+    kit.first(
+        1,
+        [
+            ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 died of signal SIGKILL"),
+            ("1 / 0", "rank 1: the script raised ZeroDivisionError"),
+            ("time.sleep(300)", "still running after 25 s"),
+        ],
+    ),
 )
 def test_a_rank_that_dies_or_hangs_ends_the_run(fault, message, check):
     done, _ = check(STUCK.format(fault), "--ranks=2", "--timeout=25")

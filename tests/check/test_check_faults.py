@@ -103,12 +103,15 @@ def test_ddp_behaves_as_ddp(check):
 @slow
 @pytest.mark.parametrize(
     ("last_line", "words"),
-    [
-        ("dist.all_reduce(x) if rank else dist.broadcast(x, 0)", "rank 1 is in all_reduce"),
-        ("dist.all_reduce(x[: rank + 1])", "float32[2]"),
-        ("rank or dist.barrier()", "has finished"),
-        ("dist.recv(x, 1 - rank)", "rank 1 is in recv() at train.py:4"),
-    ],
+    kit.first(
+        2,
+        [
+            ("dist.all_reduce(x) if rank else dist.broadcast(x, 0)", "rank 1 is in all_reduce"),
+            ("dist.all_reduce(x[: rank + 1])", "float32[2]"),
+            ("rank or dist.barrier()", "has finished"),
+            ("dist.recv(x, 1 - rank)", "rank 1 is in recv() at train.py:4"),
+        ],
+    ),
 )
 def test_a_hang_is_found_at_once(last_line, words, check):
     done, (finding,) = check(
@@ -199,6 +202,7 @@ def test_under_fsdp_a_model_built_on_meta_trains_and_a_skipped_module_is_named(c
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_sharded_save_on_one_rank_is_a_hang(check):
     done, findings = check(
         """

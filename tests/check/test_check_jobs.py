@@ -22,13 +22,19 @@ def notebook(*sources):
 @slow
 @pytest.mark.parametrize(
     ("line", "ranks"),
-    [
-        ("-m job.train --flag", []),
-        ("torchrun --nnodes 4 --master_addr 127.0.0.1 --nproc-per-node 8 job/train.py", [0, 1]),
-        ("accelerate launch --use_deepspeed --zero_stage 3 --num_processes 2 job/train.py", [0, 1]),
-        ("deepspeed --num_gpus 2 job/train.py", [0, 1]),
-        ("job/spawn.py", []),
-    ],
+    kit.first(
+        3,
+        [
+            ("-m job.train --flag", []),
+            ("torchrun --nnodes 4 --master_addr 127.0.0.1 --nproc-per-node 8 job/train.py", [0, 1]),
+            (
+                "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 2 job/train.py",
+                [0, 1],
+            ),
+            ("deepspeed --num_gpus 2 job/train.py", [0, 1]),
+            ("job/spawn.py", []),
+        ],
+    ),
 )
 def test_any_command_line(line, ranks, tmp_path):
     (tmp_path / "job").mkdir()
@@ -214,6 +220,7 @@ def test_packages_that_need_a_gpu_stand_in_or_are_all_named(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_shrink_keeps_device_map(check, large):
     source = LOAD + '        kit.trainer(None, model=load(device_map="auto")).train()'
     done, (finding,) = check(source, "--shrink", "--ranks=2")
@@ -221,6 +228,7 @@ def test_shrink_keeps_device_map(check, large):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_on_two_ranks_qlora_needs_no_device_map_and_activations_may_be_offloaded(check, tmp_path):
     kit.save_checkpoint(tmp_path / "large")
     done, findings = check(

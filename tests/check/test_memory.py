@@ -17,7 +17,7 @@ from trainer_plugins._launch.command_line import CommandLine
 slow = pytest.mark.slow
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 32000}
-IN_CI = ("padded", "checkpointed", "experts", "evaluation", "ddp", "fsdp2", "zero3", "qlora")
+IN_CI = ("padded", "evaluation", "fsdp2", "zero3", "qlora")
 WEIGHTS = 311_445_504
 START = """
 import sys, torch, transformers
@@ -167,6 +167,7 @@ def test_a_script_sees_its_card_and_its_own_memory(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_t4_has_no_flash_attention_and_emulates_bfloat16(write, tmp_path):
     write('trainer(load(attn_implementation="flash_attention_2"), rows(8) * 8).train()')
     done, report = checked(tmp_path, "--gpu", "t4", "train.py")
@@ -246,6 +247,7 @@ def test_the_longest_row_counts_wherever_it_is(measured):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_stream_says_that_later_batches_may_be_longer(measured):
     source = """
         class Stream(torch.utils.data.IterableDataset):
@@ -285,6 +287,7 @@ def test_generation_counts_its_whole_cache(measured):
 
 @slow
 @pytest.mark.parametrize("name", ["DPO", "GRPO"])
+@pytest.mark.exhaustive
 def test_a_reference_model_counts(name, measured):
     source = """
         import datasets, trl
@@ -303,10 +306,13 @@ def test_a_reference_model_counts(name, measured):
 @slow
 @pytest.mark.parametrize(
     "launch",
-    [
-        "--ranks 8 train.py fsdp",
-        "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 8 train.py",
-    ],
+    kit.first(
+        1,
+        [
+            "--ranks 8 train.py fsdp",
+            "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 8 train.py",
+        ],
+    ),
 )
 def test_one_process_plays_eight_ranks(launch, write, tmp_path):
     write("""
@@ -323,6 +329,7 @@ def test_one_process_plays_eight_ranks(launch, write, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_split_model_has_a_peak_on_each_gpu(measured):
     memory = measured('trainer(load(device_map="auto"), rows(64) * 64).train()', devices=2)
     assert sum(gpu.parts["weights"] for gpu in memory.gpus) == pytest.approx(2 * WEIGHTS, rel=1e-3)
@@ -330,6 +337,7 @@ def test_a_split_model_has_a_peak_on_each_gpu(measured):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_flash_attention_makes_no_mask(measured):
     source = """
         model, ids = load(attn_implementation=sys.argv[1]).cuda().model, torch.ones(1, 2**15).long()
@@ -341,6 +349,7 @@ def test_flash_attention_makes_no_mask(measured):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_spawned_ranks_talk_to_each_other_and_hold_their_buckets(check, tmp_path):
     done, _ = check(
         """

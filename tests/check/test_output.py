@@ -74,7 +74,7 @@ def test_a_plain_loop_has_evaluated_if_it_ran_the_model_without_training(
 
 
 @slow
-@pytest.mark.parametrize("flag", ["--shrink", "--gpu=t4"])
+@pytest.mark.parametrize("flag", kit.first(1, ["--shrink", "--gpu=t4"]))
 def test_the_steps_are_the_real_jobs(flag, check, tmp_path):
     transformers.LlamaConfig(num_hidden_layers=1, vocab_size=99).save_pretrained(tmp_path / "m")
     done, _ = check(
@@ -92,11 +92,14 @@ def test_the_steps_are_the_real_jobs(flag, check, tmp_path):
 @slow
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [
-        ("torch.cuda.current_stream().cuda_stream", "simulator"),
-        ("assert x.sum() == 3", "error"),
-        ("torch.ones(2, device='cuda', size=1)", "error"),
-    ],
+    kit.first(
+        1,
+        [
+            ("torch.cuda.current_stream().cuda_stream", "simulator"),
+            ("assert x.sum() == 3", "error"),
+            ("torch.ones(2, device='cuda', size=1)", "error"),
+        ],
+    ),
 )
 def test_a_gap_in_the_simulator_is_not_blamed_on_the_script(line, cause, check, tmp_path):
     done, _ = check(CHATTY + line)

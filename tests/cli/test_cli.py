@@ -82,7 +82,7 @@ def test_the_plugin_is_on_in_each_rank_of_a_trl_script(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", [[], ["--nnodes", 1, "--standalone"]])
+@pytest.mark.parametrize("launch", kit.first(1, [[], ["--nnodes", 1, "--standalone"]]))
 def test_trl_decides_how_to_launch_and_the_plugin_is_on(launch, tmp_path):
     pytest.importorskip("trl.cli.commands")
     (tmp_path / "accelerate").mkdir()

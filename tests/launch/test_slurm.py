@@ -28,14 +28,17 @@ def ranks(done):
 
 @pytest.mark.parametrize(
     ("start", "line", "expected"),
-    [
-        (
-            "sbatch",
-            "srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE rank.py",
-            [["2", "0", "4", "7"]] * 2,
-        ),
-        ("bash", "srun -l python rank.py", [["2", "0", "2", "7"], ["2", "1", "2", "7"]]),
-    ],
+    kit.first(
+        1,
+        [
+            (
+                "sbatch",
+                "srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE rank.py",
+                [["2", "0", "4", "7"]] * 2,
+            ),
+            ("bash", "srun -l python rank.py", [["2", "0", "2", "7"], ["2", "1", "2", "7"]]),
+        ],
+    ),
 )
 def test_several_nodes_run_as_two_ranks(start, line, expected, tmp_path):
     (tmp_path / "rank.py").write_text(RANK)

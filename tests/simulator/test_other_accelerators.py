@@ -20,7 +20,7 @@ def test_a_built_in_backend_is_hidden_and_comes_back(backend, monkeypatch, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["check", "run --simulate"])
+@pytest.mark.parametrize("command", kit.first(1, ["check", "run --simulate"]))
 def test_a_vendors_package_is_hidden(command, tmp_path):
     files = {
         "torch_npu/__init__.py": "import torch\ntorch.utils.rename_privateuse1_backend('npu')",
