@@ -1,6 +1,7 @@
 """Data-parallel ranks whose weights drift apart, or that all read the same batches."""
 
 import hashlib
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from .. import _peers
 from .._base.frames import frames, owner_of
 from .._base.patching import Patches
 from .._findings.finding import listed
-from .._findings.site import Site
+from .._findings.site import Site, source_line
 from .._torch_compat import tensors_in
 from .subject import Run, Subject, looking, own_part, parameters_of
 
@@ -98,7 +99,8 @@ class Ranks(Subject):
             return
         posted = _peers.post(f"{self.run.key}/inputs/{len(self._inputs)}", self._inputs)
         is_varied = len({in_any_order for _, in_any_order in self._inputs}) > 1
-        if posted and is_varied and all(inputs == self._inputs for inputs in posted):
+        is_the_same = posted and all(inputs == self._inputs for inputs in posted)
+        if posted and is_varied and is_the_same and not self._is_fed_noise():
             self.run.find(
                 self._sites["root"],
                 "same batches",
@@ -107,6 +109,14 @@ class Ranks(Subject):
                 "give the DataLoader a DistributedSampler, or pass it to accelerator.prepare(). "
                 "Split a stream by rank, and add the rank to the seed of a sampler of your own",
             )
+
+    def _is_fed_noise(self) -> bool:
+        """As in a demo, which has no data to share out: `x = torch.randn(...)`, then `model(x)`."""
+        stack = self.run.users_stack()
+        line = source_line(*stack[0]) if stack and not self.run.batches else ""
+        names = "|".join(re.findall(r"\w+", line.partition("(")[2]))
+        is_drawn = names and self.run.source_has(rf"\b({names})\s*=\s*torch\.rand")
+        return bool(is_drawn) or "torch.rand" in line
 
     def before_step(self, optimizer: Optimizer) -> None:
         if not self._steps and _peers.has_peers():

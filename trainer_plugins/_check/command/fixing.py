@@ -113,10 +113,11 @@ def fix(run: Callable[[dict[Path, bytes]], Verdict], say: Say) -> Verdict:
             control, reason = control or run(written), "changed the numbers"
             if proof.with_other_numbers(change.findings, verdict, control):
                 said.append(_UNREPEATABLE)
-                wrong = list(filter(proof.is_elsewhere, change.findings))
+                wrong = list(filter(proof.edits_elsewhere, change.findings))
                 reason = "could not be proved"
-        said += [f"undone, since it {reason}: {_shown(e)}" for f in wrong for e in f.edits]
-        failed.update(edit for finding in wrong for edit in finding.edits)
+        undone = [edit for f in wrong for edit in proof.edits_elsewhere(f) or f.edits]
+        said += [f"undone, since it {reason}: {_shown(edit)}" for edit in undone]
+        failed.update(undone)
         if wrong:
             continue
         if not _write(change, said.append):

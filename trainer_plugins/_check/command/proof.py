@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ..._findings.edit import Edit
 from ..._findings.finding import Finding
 from ..messages import LOSSES, Line, Numbers
 from .verdict import Verdict
@@ -26,17 +27,18 @@ def with_other_numbers(edited: list[Finding], before: Verdict, after: Verdict) -
     if (first := _first_difference(before.numbers, after.numbers, {LOSSES, *lines})) is None:
         return []
     there = [finding for finding in edited if first in _lines_of(finding)]
-    return there if any(map(is_elsewhere, there)) else _suspects(edited, there)
+    return there if any(map(edits_elsewhere, there)) else _suspects(edited, there)
 
 
 def _suspects(edited: list[Finding], likeliest: Collection[Finding] = ()) -> list[Finding]:
     """An edit on the faulty line does what the repair did, so the others are suspected first."""
-    return list(filter(is_elsewhere, edited)) or list(likeliest) or edited
+    return list(filter(edits_elsewhere, edited)) or list(likeliest) or edited
 
 
-def is_elsewhere(finding: Finding) -> bool:
+def edits_elsewhere(finding: Finding) -> list[Edit]:
+    """Those that are not on its faulty line."""
     file, line = finding._users_line
-    return any(e.fallback or e.file != file or e.end_line < line for e in finding.edits)
+    return [e for e in finding.edits if e.fallback or e.file != file or e.end_line < line]
 
 
 def _lines_of(finding: Finding) -> set[Line]:

@@ -1,6 +1,7 @@
 """Which bindings of a name can reach a place in the user's file, on any path."""
 
 import ast
+import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,7 +56,8 @@ def is_binding(node: Any) -> bool:
 def _bindings_in(body: ast.AST, name: str) -> list[Any]:
     sharing = {scope_of(node) for node in mentions(body, f"shared {name}")}
     owners = set() if body in sharing and not isinstance(body, ast.Module) else {body, *sharing}
-    return [n for n in mentions(body, name) if is_binding(n) and scope_of(n) in owners]
+    found = (n for n in mentions(body, name) if is_binding(n) and scope_of(n) in owners)
+    return sorted(found, key=_start)
 
 
 def home_of(name: str, at: ast.AST) -> Any:
@@ -69,26 +71,24 @@ def is_bound(name: str, at: ast.AST) -> bool:
     """On every path."""
     bindings = _bindings_in(home, name) if (home := home_of(name, at)) else []
     is_deleted = any(isinstance(getattr(node, "ctx", None), ast.Del) for node in bindings)
-    return not is_deleted and bool(_settling(bindings, at))
+    return bool(bindings) and not is_deleted and _last_settling(home, name, at) is not None
 
 
+@functools.lru_cache(maxsize=4096)
 def reaching(name: str, at: Any) -> list[Any]:
     """The bindings whose value it may have."""
     bindings = _bindings_in(home, name) if (home := home_of(name, at)) else []
     if home is not scope_of(at) or mentions(home, f"shared {name}"):
         return bindings
-    last = max(_settling(bindings, at), key=_start, default=home)
+    last = _last_settling(home, name, at) or home
     loops = {n for n in ancestors(at) if isinstance(n, ast.For | ast.While)} - {*ancestors(last)}
     own = next(node for node in (at, *ancestors(at)) if isinstance(node, ast.stmt))
     return [
         node
-        for node in bindings
-        if _start(node) >= _start(last)
-        and (
-            _start(node) < _start(own)
-            or not isinstance(node.parent, _ASSIGNMENTS)
-            or not loops.isdisjoint(ancestors(node))
-        )
+        for node in bindings[bisect.bisect_left(bindings, _start(last), key=_start) :]
+        if _start(node) < _start(own)
+        or not isinstance(node.parent, _ASSIGNMENTS)
+        or (loops and not loops.isdisjoint(ancestors(node)))
     ]
 
 
@@ -96,20 +96,26 @@ def _start(node: Any) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
-def _settling(bindings: list[Any], at: ast.AST) -> list[Any]:
-    """The statements and headers that bind the name on every way to `at`."""
-    path, found = [at, *ancestors(at)], []
-    below = dict(zip(path[1:], path, strict=False))
-    sure = {owner for node in bindings if (owner := _owner_of(node)) is not None}
-    for owner in sure:
-        if isinstance(owner, ast.arguments | ast.comprehension | ast.withitem):
-            found += [owner.parent] * (owner.parent in below)  # type: ignore[union-attr]
-        elif isinstance(owner, ast.For):
-            found += [owner] * (below.get(owner) in owner.body)
-        statement = next((s for s in (owner, *ancestors(owner)) if s.parent in below), None)
-        if statement and _comes_first(statement, below, at) and _binds(statement, sure):
-            found.append(statement)
-    return found
+def _last_settling(home: ast.AST, name: str, at: ast.AST) -> Any:
+    """The nearest statement or header that binds the name on every way to `at`, if any."""
+    path, bindings = [at, *ancestors(at)], _bindings_in(home, name)
+    below, sure = dict(zip(path[1:], path, strict=False)), _owners_in(home, name)
+    split = bisect.bisect(bindings, _start(at), key=_start)
+    for owner in filter(None, map(_owner_of, (*bindings[:split][::-1], *bindings[split:]))):
+        is_a_header = isinstance(owner, ast.arguments | ast.comprehension | ast.withitem)
+        if is_a_header and owner.parent in below:
+            return owner.parent
+        if isinstance(owner, ast.For) and below.get(owner) in owner.body:
+            return owner
+        statement = next(s for s in (owner, *ancestors(owner)) if s.parent in below)
+        if _comes_first(statement, below, at) and _binds(statement, sure):
+            return statement
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _owners_in(body: ast.AST, name: str) -> set[Any]:
+    return set(map(_owner_of, _bindings_in(body, name)))
 
 
 def _owner_of(binding: Any) -> Any:
