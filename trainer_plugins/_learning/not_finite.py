@@ -30,7 +30,7 @@ _FIXES = {
         "a whole row is masked with -inf: keep one position, or mask with torch.finfo(dtype).min"
     ),
 }
-_GIVEN = "got a value that is not finite from the batch"
+_GIVEN = "got a value that is not finite, from the batch or the first weights"
 _OVERFLOW = "keep its values in range: compute it in float32 or bfloat16, or lower the rate"
 
 
@@ -104,7 +104,7 @@ class NotFinite(Subject):
         if origin:
             fixes = (fix for names, fix in _FIXES.items() if origin.operation in names.split())
             site, cause, fix = origin.site, origin.words, next(fixes, _OVERFLOW)
-            fix = "correct the data" if origin.words.endswith(_GIVEN) else fix
+            fix = "correct the data, or initialise them" if origin.words.endswith(_GIVEN) else fix
         elif not_finite([parameter.grad for parameter in spoilt]):
             test, cause = UNTRACED, "a gradient was not finite before it"
             fix = "find the operation with torch.autograd.set_detect_anomaly(True)"
@@ -153,7 +153,9 @@ class Tracer(TorchFunctionMode):
         if name == "backward":
             self.origin = self.origin or self._origin_of(tensors_in(args[:1]))
         result = func(*args, **kwargs or {})
-        if not (name in ("get", "set", "backward") or "empty" in name):
+        # An optimizer's own arithmetic is judged by the weights that it leaves.
+        is_left_out = name in ("get", "set", "backward") or "empty" in name or "foreach" in name
+        if self.origin is None and not is_left_out:
             with looking():
                 self._inspect(name, tensors_in((args, kwargs)), tensors_in(result))
         return result

@@ -19,7 +19,7 @@ from ..._learning.monitor import Monitor
 from ..._learning.not_finite import NotFinite, Tracer
 from ..._learning.ranks import Ranks
 from ..._learning.schedule import Known, Schedule, know
-from ..._learning.subject import Setting
+from ..._learning.subject import Setting, looking, own_part
 from ..._learning.weights import LOADED_AT
 from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention
 from ..messages import Settings
@@ -73,6 +73,7 @@ class Learning(Setting):
     def stand_ins(self) -> list[StandIn]:
         table: dict[str, Method] = {
             "torch.nn.modules.module:Module.load_state_dict": self._load_state_dict,
+            "torch.nn.modules.module:Module.to_empty": _to_zeros,
             FROM_PRETRAINED: self._from_pretrained,
             "torch:save": functools.partial(self._save, "f"),
             "safetensors.torch:save_file": functools.partial(self._save, "filename"),
@@ -190,3 +191,13 @@ def _load_an_adapter(original: Method, *args: object, **kwargs: object) -> objec
     model = original(*args, **kwargs)
     LOADED_AT[model] = Site.of_caller()
     return model
+
+
+def _to_zeros(original: Method, *args: object, **kwargs: object) -> nn.Module:
+    """What a script leaves unfilled would hold this machine's garbage, which proves nothing."""
+    module = original(*args, **kwargs)
+    with looking():
+        is_deep = bool(kwargs.get("recurse", True))
+        for tensor in (*module.parameters(is_deep), *module.buffers(is_deep)):
+            own_part(tensor).zero_()
+    return module
