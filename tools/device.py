@@ -41,7 +41,7 @@ PARTS = {
         r"^\w+: .*",
         needs_cuda=True,
     ),
-    "overhead": Part("A healthy step's time", "benchmarks --rounds 10 step", r"^step .*"),
+    "overhead": Part("A healthy step's time", "benchmarks --rounds 6 step", r"^step .*"),
 }
 
 

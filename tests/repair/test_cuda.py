@@ -127,3 +127,8 @@ def test_the_demo_trains(tmp_path):
     done = kit.python("examples/weighted_sft.py", *arguments, CUDA_VISIBLE_DEVICES="0")
     assert "on cuda:0:\nRuntimeError: Expected all tensors" in done.stdout, done.stderr
     assert "(repaired 4 times)" in done.stdout
+
+
+def test_check_runs_on_the_cuda_build_too(check):
+    done, findings = check("import kit\nkit.trainer(None, cls=kit.Weighted).train()")
+    assert (done.returncode, [f["operation"] for f in findings]) == (1, ["mul"]), done.stderr

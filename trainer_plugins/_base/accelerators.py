@@ -42,7 +42,7 @@ def _find_spec(
 
 def _hide_built_in_backends(patches: Patches, torch: ModuleType) -> None:
     for backend in (torch.backends.mps, torch.mps, torch.xpu):
-        patches.set(backend, "is_available", lambda: False)
+        patches.set(backend, "is_available", functools.cache(lambda: False))  # Dynamo unwraps it
     for backend in (torch.mps, torch.xpu):
         patches.set(backend, "device_count", lambda: 0)
 
