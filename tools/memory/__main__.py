@@ -63,6 +63,7 @@ def estimate(name):
 
 def verify(name):
     """Against this machine's GPU, in place of the record."""
+    os.environ["HOLLOW_NO_DATA"] = "1"  # or hollow CUDA would also watch the simulator's calls
     return compare(name, peaks_on_cuda(name)[0])
 
 
