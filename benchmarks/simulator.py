@@ -60,7 +60,7 @@ import datasets, numpy, pyarrow, transformers
 ids = numpy.random.default_rng(0).integers(99, size=ROWS * 32, dtype="int32")
 column = pyarrow.ListArray.from_arrays(numpy.arange(0, ids.size + 1, 32, dtype="int32"), ids)
 data = datasets.Dataset(pyarrow.table({"input_ids": column, "labels": column}), fingerprint="a")
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(99, n_embd=12, n_layer=1))
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, n_embd=12, n_layer=1))
 transformers.Trainer(model, transformers.TrainingArguments("out"), train_dataset=data).train()
 """
 
