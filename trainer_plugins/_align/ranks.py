@@ -19,7 +19,7 @@ class RanksWatch(Progress, Setting):
         self._folder, self._patches = folder, Patches()
 
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
-        self._monitor = monitor = Monitor(self, trainer, [Ranks])
+        monitor = Monitor(self, trainer, [Ranks])
         monitor.follow_trainer(self._patches, optimizer=base_of(trainer.optimizer))
         self._patches.on_undo(monitor.judge)
 

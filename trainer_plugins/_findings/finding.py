@@ -97,9 +97,12 @@ class Finding:
         return Outcome.REPAIRED if self.repaired else Kind(self.kind).outcome
 
     @property
+    def _line_key(self) -> tuple[object, ...]:
+        return self.kind, self.file, self.line, self.user_file, self.user_line
+
+    @property
     def _key(self) -> tuple[object, ...]:
-        line = self.kind, self.file, self.line, self.user_file, self.user_line
-        return line if self.subject is None else (*line, self.subject)
+        return self._line_key if self.subject is None else (*self._line_key, self.subject)
 
     @property
     def _users_line(self) -> tuple[str, int]:

@@ -26,7 +26,7 @@ HOST, OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE = "host", "other device", "only one on 
 
 
 @functools.cache
-def _recording(kind: str = "cuda") -> Any:
+def _recording(kind: str) -> Any:
     return json.loads((FOLDER / f"{kind}.json").read_bytes())
 
 
@@ -35,12 +35,12 @@ def knows(device_type: str) -> bool:
 
 
 def has(name: str) -> bool:
-    return name in _recording()["operations"]
+    return name in _recording("cuda")["operations"]
 
 
 def error_type(name: str) -> type[Exception]:
     """What CUDA raises when it refuses this operation."""
-    return getattr(builtins, _recording()["errors"].get(name, "RuntimeError"))
+    return getattr(builtins, _recording("cuda")["errors"].get(name, "RuntimeError"))
 
 
 def labels(call: Call, name: str, operands: Mapping[Slot, Tensor]) -> dict[Slot, str]:
@@ -55,7 +55,7 @@ def context(labels: Mapping[Slot, str]) -> str:
 @functools.cache
 def other_places(device_type: str, name: str, context: str, label: str) -> frozenset[str] | None:
     """Where else this operand may be, or None if nobody asked CUDA."""
-    on_cuda = _places(_recording()["operations"].get(name, {}), context, label)
+    on_cuda = _places(_recording("cuda")["operations"].get(name, {}), context, label)
     operations = _recording(_RECORDS.get(device_type, "cuda"))["operations"]
     own = _places(operations.get(name, {}), context, label)
     return on_cuda if on_cuda is None or own is None else on_cuda & own

@@ -87,9 +87,9 @@ def decide(reported: Reported) -> Verdict:
 def _merged(findings: Iterable[Finding]) -> Report:
     """Where one rank has found the row behind a fault, the others' findings join its own."""
     findings, report = list(findings), Report()
-    with_a_row = {finding._key[:5]: finding for finding in findings if finding.subject}
+    with_a_row = {finding._line_key: finding for finding in findings if finding.subject}
     for finding in findings:
-        known = finding if finding.subject else with_a_row.get(finding._key[:5], finding)
+        known = finding if finding.subject else with_a_row.get(finding._line_key, finding)
         words = {name: getattr(known, name) for name in ("subject", "problem", "fix")}
         report._add(dataclasses.replace(finding, **words))
     return report
@@ -143,8 +143,8 @@ def _in_units(size: int) -> str:
 
 def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
     """Where both runs of --gpu have a word on a fault, the one with real values counts."""
-    known = {finding._key[:5] for finding in shrunk.report.findings}
-    more = (finding for finding in full_size.report.findings if finding._key[:5] not in known)
+    known = {finding._line_key for finding in shrunk.report.findings}
+    more = (finding for finding in full_size.report.findings if finding._line_key not in known)
     failure = full_size.failure and full_size.failure.reworded("at full size, {}")
     steps = max(shrunk.coverage.steps, full_size.coverage.steps)
     planned = full_size.coverage.planned_steps or shrunk.coverage.planned_steps

@@ -65,8 +65,11 @@ class CoverageLog:
         total = sum(self._planned) if all(self._planned) else 0
         self.update(planned_steps=total, cut=self.now.cut or (not total and is_cut))
 
-    def on_step(self) -> None:
-        self.update(steps=self.now.steps + 1)
+    def on_step(self, *, is_later: bool) -> None:
+        if is_later:
+            self.update(later_steps=self.now.later_steps + 1)
+        else:
+            self.update(steps=self.now.steps + 1)
 
 
 def real_steps(args: TrainingArguments, rows: object, steps: int) -> int:

@@ -120,10 +120,7 @@ class Loops:
             count for other, count in self._by_optimizer.items() if other is not optimizer
         ):
             self._steps += 1
-            if self._steps <= self._settings.steps:
-                self._coverage.on_step()
-            else:
-                self._coverage.update(later_steps=self._coverage.now.later_steps + 1)
+            self._coverage.on_step(is_later=self._steps > self._settings.steps)
             if self._steps == 2:
                 self._planned = self._count_real_steps()
             if self._steps >= self._settings.steps:

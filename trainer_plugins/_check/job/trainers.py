@@ -99,10 +99,9 @@ class TrainerRehearsal(Progress):
 
     def on_event(self, event: str, state: TrainerState) -> None:
         self._evaluated += event == "on_prediction_step"
-        if event == "on_step_end" and (self._run is None or self._run.taken < self._run.steps):
-            self._coverage.on_step()
-        elif event == "on_step_end":
-            self._coverage.update(later_steps=self._coverage.now.later_steps + 1)
+        if event == "on_step_end":
+            is_later = self._run is not None and self._run.taken >= self._run.steps
+            self._coverage.on_step(is_later=is_later)
         if (run := self._run) is None:
             return
         is_before_the_count = event in ("on_step_begin", "on_substep_end") or "optimizer" in event

@@ -43,7 +43,6 @@ class Rows:
         self._limit, self._coverage, self._seconds = limit, coverage, float(SECONDS)
         self.drivers: list[Driver] = []
         self.on_batch: list[Callable[[Pass, Any], object]] = []
-        self.on_cut: list[Callable[[Pass], None]] = []
         self.measures: Collection[Measure] = set(Measure)
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)  # the newest last
         self._placeholders: set[int] = set()
@@ -124,8 +123,6 @@ class Rows:
         self._seconds -= time.monotonic() - start
         self._count(current)
         self._publish()
-        for listener in self.on_cut:
-            listener(current)
 
     def forget(self, is_over: Callable[[Pass], bool]) -> None:
         for current in list(filter(is_over, self.recent)):
