@@ -197,7 +197,7 @@ STUCK = """
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"],
                               start_new_session=True)
     dist.barrier()
-    print("PIDS", os.getpid(), helper.pid, flush=True)
+    os.write(1, f"PIDS {{os.getpid()}} {{helper.pid}}\\n".encode())  # one write: ranks share it
     dist.barrier()
     if dist.get_rank() == 1:
         {}
