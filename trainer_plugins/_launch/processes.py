@@ -88,6 +88,8 @@ def _prepare_environment(
     patches.set_environment(MARK, str(folder.path))
     patches.set_environment("PYTHONUNBUFFERED", "1")
     patches.set_environment("PATH", f"{folder.programs}{os.pathsep}{path_with_our_programs()}")
+    if "OMP_WAIT_POLICY" not in os.environ:  # else idle threads spin while Python works
+        patches.set_environment("OMP_WAIT_POLICY", "passive")
     if "torch.distributed.run" in command and "OMP_NUM_THREADS" not in os.environ:
         patches.set_environment("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
 

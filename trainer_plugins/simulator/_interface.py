@@ -55,6 +55,7 @@ def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
     if full_size:
         register()
         patches.set(machine, "full_size", tracker)
+        patches.set(machine, "answers", {})
         patches.set(machine, "fused_kernels", fused.KERNELS)
         make_blanks_on_the_host(patches)
         cache_casts(patches)

@@ -226,6 +226,8 @@ def identity(generator: torch.Generator) -> int:
 
 storage_at: Any = getattr(_C, "_construct_storage_from_data_pointer", None)
 make_alias = torch.Tensor._make_subclass
+_SET_STORAGE = aten.set_.source_Storage_storage_offset
+_ON_THE_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -249,7 +251,7 @@ def relabelled(host: torch.Tensor, index: int) -> torch.Tensor:
 
 
 def set_storage(tensor: torch.Tensor, *storage_and_layout: object) -> None:
-    aten.set_.source_Storage_storage_offset.redispatch(key_set("CPU"), tensor, *storage_and_layout)
+    _SET_STORAGE._handle.redispatch_boxed(_ON_THE_CPU, tensor, *storage_and_layout)
 
 
 def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -58,6 +58,7 @@ class _Machine:
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0
     full_size: "Tracker | None" = None  # the tracker, if stand-ins are to hold what CUDA would
+    answers: dict[object, Any] | None = None  # of kernels, which are repeated at full size
     fused_kernels: Mapping[str, Callable[..., torch.Tensor]] = {}  # in the place of the CPU's
     _thread = threading.local()
 

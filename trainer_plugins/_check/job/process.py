@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -43,10 +44,14 @@ if TYPE_CHECKING:
     from .sizing.growth import Growth
     from .trainers import TrainerRehearsal
 
+# Collections of younger objects. At Python's 10, full ones take a tenth of the time of the imports.
+_FULL_COLLECTION_AFTER = 200
+
 
 def join(settings: Settings, member: Member) -> None:
     """Runs before the script of each process. The rest waits for the script to import torch."""
     patches = Patches()
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_AFTER)
     if settings.drafts:
         drafts.install(patches, settings.drafts)
     hide_other_accelerators(patches)

@@ -1,8 +1,10 @@
 """The part of containment that each Python process of a job sets up for itself."""
 
+import atexit
 import dataclasses
 import errno
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -34,7 +36,7 @@ class Containment:
     folder: RunFolder
     permissions: Permissions
     guard: Guard | None
-    has_a_command: bool = False  # as a notebook's kernel has not
+    root_pid: int | None = None  # of the process that the command started; a notebook has none
 
     def __call__(self) -> None:
         self.install(Patches())
@@ -46,9 +48,12 @@ class Containment:
         stand_ins.install(patches, logins)  # nobody is there to type a token
         if self.guard is None:
             return
+        if os.getpid() == self.root_pid:
+            # Python's last collection takes a second, and nobody is left to read what it writes.
+            atexit.register(gc.freeze)
         NetworkGuard(self.folder, self.permissions).install(patches)
         HubUploads(self.folder, self.permissions).install(patches)
-        waits = self.has_a_command and self.guard is not Guard.VIEW
+        waits = self.root_pid is not None and self.guard is not Guard.VIEW
         Downloads(self.folder, waits=waits).install(patches)
         if self.guard is Guard.VIEW:
             for name in ("rename", "replace"):

@@ -69,7 +69,7 @@ class Starter(contextlib.ExitStack):
 
     def run(self, patches: Patches, command: list[str]) -> None:
         """The job gets this process's environment as it is now."""
-        containment = Containment(self._folder, self._permissions, self._guard, has_a_command=True)
+        containment = Containment(self._folder, self._permissions, self._guard, self.process.pid)
         _prepare(patches, containment, is_supervised=self._is_supervised)
         if self._guard is Guard.NONE and not is_python(command[0]):
             message = (

@@ -61,16 +61,16 @@ class RepairMode(TorchFunctionMode):
             _eagerly(self.repairer.receiving.deliver_to, Call(func, args, kwargs or {}))
         is_suspect = getattr(func, "__name__", "") in _ALWAYS_EXAMINED or func in COLLECTIVES
         if kwargs:
-            is_suspect = is_suspect or "generator" in kwargs
+            is_suspect = is_suspect or kwargs.get("generator") is not None
         elif len(args) == 1 and not is_suspect and type(args[0]) is Tensor:
             return func(args[0])
-        device = None
+        first = device = None
         for value in (*args, *kwargs.values()) if kwargs else args:
             for item in value if isinstance(value, _SEQUENCES) else (value,):
                 if isinstance(item, Tensor):
-                    if device is None:
-                        device = item.device
-                    elif item.device != device:
+                    if first is None:
+                        first = item
+                    elif item.device != (device := device or first.device):
                         is_suspect = True
         if is_suspect and not is_compiling():
             return repair_eagerly(self.repairer, func, args, kwargs or {})

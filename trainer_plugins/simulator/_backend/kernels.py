@@ -14,7 +14,8 @@ from .._memory import shapes
 from .._memory.meter import Use
 from .._private import Operator, aten
 from .._state import NAME, SimulatorError, counts, machine
-from .memory import HOST, on_device, on_host, rebind, resolve
+from .memory import HOST, holds_a_blank, on_device, on_host, rebind, resolve
+from .repeats import repeating
 from .runtime import require_device_generator
 from .widening import run_widened
 
@@ -178,8 +179,11 @@ def _count_copy(source: torch.device, target: torch.device, non_blocking: bool) 
 
 
 @functools.cache
-def _kernel(op: Operator | str) -> _Kernel:
-    return _Kernel(private.find_operator(op) if isinstance(op, str) else op)
+def _kernel(op: Operator | str) -> Method:
+    kernel = _Kernel(private.find_operator(op) if isinstance(op, str) else op)
+    if kernel.written or private.depends_on_values(kernel.op):
+        return kernel
+    return repeating(kernel.name, kernel)
 
 
 def run_on_host(op: Operator | str, /, *args: object, **kwargs: object) -> Any:
@@ -196,7 +200,8 @@ def _fallback(op: Operator, /, *args: object, **kwargs: object) -> Any:
 def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> Any:
     with private.without_modes():
         _count_copy(source.device, target.device, non_blocking)
-        shapes.run(aten.copy_.default, on_host(target), on_host(source))
+        if not (machine.full_size and source.shape == target.shape and holds_a_blank(target)):
+            shapes.run(aten.copy_.default, on_host(target), on_host(source))
     return target
 
 
@@ -220,13 +225,14 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
 
 def register_kernels(special: dict[str, Method]) -> None:
     """`special` holds the operators for which the CPU's kernel will not do."""
-    general: list[Method] = [run_on_host, _fallback, _copy_from, _to_copy]
+    to_copy = repeating("to", _to_copy)
+    general: list[Method] = [run_on_host, _fallback, _copy_from, to_copy]
     for kernel in (*general, *special.values()):
         private.hide_from_dynamo(kernel)
     for host_key, names in _METADATA.items():
         key = host_key.replace("CPU", "PrivateUse1")
         keys = private.key_set(host_key)
-        kernels: dict[str, Method] = {"_to_copy": _to_copy}
+        kernels: dict[str, Method] = {"_to_copy": to_copy}
         for name in names:
             kernels[name] = functools.partial(private.find_operator(name).redispatch, keys)  # type: ignore[union-attr]
         if host_key == "CPU":

@@ -8,7 +8,7 @@ import torch
 from ..._base.foreign import Function
 from ..._base.patching import Patches
 from .. import _private as private
-from .._memory.blanks import blank_storage, is_worth_a_blank
+from .._memory.blanks import Layout, blank_storage, is_worth_a_blank
 from .._state import NAME, SimulatorError, device_of, machine
 
 HOST = torch.device("cpu")
@@ -78,6 +78,18 @@ def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     if host.is_nested:
         return private.nested_like(host, on_device(host.values(), device))
     return rebind(private.make_alias(torch.Tensor, _template(device, host.dtype)), host)
+
+
+def holds_a_blank(tensor: torch.Tensor) -> bool:
+    """Whether a dense device tensor has no values."""
+    return hasattr(getattr(tensor.untyped_storage(), "host", None), "blank")
+
+
+def over(memory: torch.UntypedStorage, device: torch.device, layout: Layout) -> torch.Tensor:
+    """A device tensor over a host storage."""
+    tensor = private.make_alias(torch.Tensor, _template(device, layout.dtype))
+    private.set_storage(tensor, _device_storage(memory, device), 0, layout.shape, layout.stride)
+    return tensor
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -97,7 +97,7 @@ def dropout(values: Tensor) -> Tensor:
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        ctx.save_for_backward(torch.empty_like(values, dtype=torch.uint8))
+        ctx.save_for_backward(torch.empty_like(values, dtype=torch.float8_e5m2))  # as a blank
         return values.clone()
 
     @staticmethod

@@ -12,6 +12,7 @@ from .. import _private as private
 from .._private import Operator
 from .blanks import Layout
 
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}
 _TYPICAL = 1e-6  # what a blank compares as: positive, and within most ranges
 _MOST_VARIED = 2**12  # elements. Drawing more takes time, and a job looks at none of them.
@@ -27,12 +28,17 @@ def is_made_up(tensor: Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), "is_made_up")
 
 
+def made_up_floats(layout: Layout) -> Tensor:
+    result = mark_made_up(layout.empty("cpu"))
+    if result.numel() > _MOST_VARIED:
+        return result.fill_(0.5)
+    return result.uniform_(0.1, 0.9, generator=_generator)
+
+
 def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    if layout.dtype in FLOATS:
+        return made_up_floats(layout)
     result, name = mark_made_up(layout.empty("cpu")), op.overloadpacket.__name__
-    if layout.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
-        if result.numel() > _MOST_VARIED:
-            return result.fill_(0.5)
-        return result.uniform_(0.1, 0.9, generator=_generator)
     if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
         typical = private.map_tensors(
             lambda t: t.new_full((), _TYPICAL if t.is_floating_point() else 1), args

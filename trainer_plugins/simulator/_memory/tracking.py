@@ -13,6 +13,7 @@ from .. import _private as private
 from .._state import doubt
 from .meter import Allocation, Meter, Use
 
+Shape = tuple[int, ...]
 _PER_BATCH = {Use.ACTIVATIONS, Use.LOGITS, Use.OTHER, Use.PREDICTIONS}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _WEIGHT_GRADIENTS = {"mm", "_grouped_mm", "embedding_dense_backward"}
@@ -47,14 +48,22 @@ class Tracker(Meter):
     def track_results(
         self, operator: str, inputs: list[Tensor], result: object, index: int
     ) -> None:
+        parts = result if isinstance(result, tuple | list) else (result,)
+        dense = [t for t in parts if isinstance(t, Tensor) and not (t.is_sparse or t.is_nested)]
+        self.track_call(operator, inputs, [(t.untyped_storage(), t.shape) for t in dense], index)
+
+    def track_call(
+        self, operator: str, inputs: list[Tensor], results: list[tuple[Any, Shape]], index: int
+    ) -> None:
+        """`inputs` may be device tensors. Each result is a host storage, with its shape."""
         if operator == "convolution":
             doubt("cuDNN's workspace for convolutions is not counted")
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            is_dense = isinstance(tensor, Tensor) and not (tensor.is_sparse or tensor.is_nested)
-            if is_dense and allocation_of(storage := tensor.untyped_storage()) is None:
-                self.track(storage, index, self._use_from(operator, inputs, tensor))
+        for storage, shape in results:
+            if allocation_of(storage) is None:
+                use = self._use_from(operator, inputs, shape)
+                storage.allocation = self.allocate(index, storage.nbytes(), use)
         if size := _scratch_size(operator, inputs):
-            self.hold(index, size, self._use_from(operator, inputs, inputs[0]))
+            self.hold(index, size, self._use_from(operator, inputs, inputs[0].shape))
         if operator in _PRODUCTS and (key := (index, _is_in_backward())) not in self._workspaces:
             # cuBLAS has one for each thread, and backward has a thread of its own.
             self._workspaces[key] = self.hold(index, self._workspace_size, Use.OTHER)
@@ -71,9 +80,12 @@ class Tracker(Meter):
         if vocabulary == self.vocabulary and len(shape) > 1:
             self.lengths.add(shape[-1])
 
-    def _use_from(self, operator: str, inputs: list[Tensor], result: Tensor) -> Use:
-        storages = (tensor.untyped_storage() for tensor in inputs if tensor.layout == torch.strided)
-        uses = [known.use for known in map(allocation_of, storages) if known]
+    def _use_from(self, operator: str, inputs: list[Tensor], shape: Shape) -> Use:
+        uses = set()
+        for tensor in inputs:
+            storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+            if known := allocation_of(getattr(storage, "host", storage)):
+                uses.add(known.use)
         if not uses or self.default_use is Use.OPTIMIZER_STATE:
             use = self._use_from_nothing()
         elif _PER_BATCH.isdisjoint(uses):
@@ -82,7 +94,7 @@ class Tracker(Meter):
             return Use.GRADIENTS  # a sum over the batch
         else:
             use = Use.PREDICTIONS if Use.PREDICTIONS in uses else self.default_use
-        is_logits = use is Use.ACTIVATIONS and result.shape[-1:] == (self.vocabulary,)
+        is_logits = use is Use.ACTIVATIONS and shape[-1:] == (self.vocabulary,)
         return Use.LOGITS if is_logits else use
 
     def _use_from_nothing(self) -> Use:
