@@ -117,18 +117,6 @@ class Running(NamedTuple):
         found = (self.first_value(test, counter, range(now, now + _FARTHEST)) for test in tests)
         return min((value for value in found if value is not None), default=math.inf)
 
-    def next_line(self) -> int | None:
-        """That of the statement after it, if a frame can be taken there."""
-        node: Any = self.node
-        while True:
-            blocks = (getattr(node.parent, name, []) for name in ("body", "orelse"))
-            block = next((block for block in blocks if node in block), [node])
-            if after := block[block.index(node) + 1 :]:
-                lines = (line for _, _, line in self.frame.f_code.co_lines() if line)
-                return min((line for line in lines if line >= after[0].lineno), default=None)
-            if not isinstance(node := node.parent, ast.If):
-                return None
-
 
 def running_loops() -> list[Running]:
     """Those on the stack, innermost first."""

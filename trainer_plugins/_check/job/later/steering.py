@@ -6,12 +6,13 @@ import math
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._base.notes import note
 from ...._findings.finding import short_path
 from ..departures import Departures
 from .loop_source import Running, body_of
+from .way_out import WayOut, assign, way_out_of
 
 
 @dataclasses.dataclass
@@ -22,7 +23,6 @@ class _Branch:
     node: ast.If
     counter: str
     last: float
-    real_value: int | None = None  # while the counter has been set
 
     @property
     def lines(self) -> range:
@@ -41,13 +41,21 @@ class _Exit:
     """The way out of the loop at the line `start`, after so many more laps."""
 
     start: int
-    after: int
+    way: WayOut
     laps: int
 
     def is_due(self) -> bool:
         is_due = self.laps == 0
         self.laps = 1 if is_due else self.laps - 1  # a lap of an outer loop starts it anew
         return is_due
+
+
+class _Change(NamedTuple):
+    """Variables that we have set, and their real values, for as long as `frame` is in `lines`."""
+
+    frame: FrameType
+    lines: range
+    real_values: dict[str, object]
 
 
 class Steering:
@@ -57,7 +65,7 @@ class Steering:
         self._departures, self._must_stay = departures, must_stay
         self._branches: dict[tuple[FrameType, int], _Branch] = {}
         self._seen: set[ast.AST] = set()
-        self._entered: _Branch | None = None
+        self._changes: list[_Change] = []
         self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
         self._taken: dict[CodeType, set[int]] = {}  # the lines of those branches
@@ -114,13 +122,13 @@ class Steering:
 
     def leave(self, loop: Running) -> bool:
         """End it once a second lap and its branches have run. Returns whether that can be done."""
-        if (line := loop.next_line()) is None or not self.is_possible:
+        if (way := way_out_of(loop)) is None or not self.is_possible:
             return False
         own = loop.own_counter()
         is_in_its_first_lap = own is not None and loop.value_of(own) == 0
         has_branches = any(branch.loop == loop for branch in self._branches.values())
-        way = _Exit(loop.node.lineno, line, laps=int(is_in_its_first_lap or has_branches))
-        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), way)
+        exit = _Exit(loop.node.lineno, way, laps=int(is_in_its_first_lap or has_branches))
+        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), exit)
         self._trace(loop.frame)
         return True
 
@@ -131,33 +139,37 @@ class Steering:
             sys.settrace(_ignore_calls)
 
     def _at_a_line(self, frame: FrameType, event: str, argument: object) -> Any:
-        place, entered = (frame, frame.f_lineno), self._entered
+        place = frame, frame.f_lineno
         if event == "exception":
             return self._at_a_line
-        is_its_frame = entered is not None and entered.loop.frame is frame
-        if entered and is_its_frame and (event == "return" or frame.f_lineno not in entered.lines):
-            _assign(frame, entered.counter, entered.real_value)
-            self._entered = None
+        for change in self._changes[::-1]:
+            if change.frame is frame and (event == "return" or frame.f_lineno not in change.lines):
+                assign(frame, change.real_values)
+                self._changes.remove(change)
         if event == "return":
             self.forget(frame)
         elif place in self._exits and not self._must_stay() and self._exits[place].is_due():
-            way = self._exits[place]
-            note(f"the loop at {short_path(frame.f_code.co_filename)}:{way.start} ends early")
-            self._departures.has_jumped = self._departures.has_cut_training = True
-            frame.f_lineno = way.after  # type: ignore[misc]
-        elif self._entered is None and (branch := self._branches.pop(place, None)):
+            self._take(frame, self._exits[place])
+        elif not self._changes and (branch := self._branches.pop(place, None)):
             self._enter(branch)
-        if not (self._branches or self._exits or self._entered):
+        if not (self._branches or self._exits or self._changes):
             self.forget()
         return self._at_a_line if frame in self._frames else None
+
+    def _take(self, frame: FrameType, exit: _Exit) -> None:
+        note(f"the loop at {short_path(frame.f_code.co_filename)}:{exit.start} ends early")
+        self._departures.has_jumped = self._departures.has_cut_training = True
+        lines, values = exit.way
+        frame.f_lineno = lines[0]  # type: ignore[misc]
+        self._changes.append(_Change(frame, lines, assign(frame, values)))
 
     def _enter(self, branch: _Branch) -> None:
         if (value := self._target(branch)) is not None:
             note(f"{branch.counter} is set to {value:,} for the branch at {branch.place}")
-            branch.real_value = branch.loop.value_of(ast.parse(branch.counter, mode="eval").body)
-            self._entered, self._departures.has_jumped = branch, True
-            self._taken.setdefault(branch.loop.frame.f_code, set()).update(branch.lines)
-            _assign(branch.loop.frame, branch.counter, value)
+            frame, self._departures.has_jumped = branch.loop.frame, True
+            self._taken.setdefault(frame.f_code, set()).update(branch.lines)
+            real_values = assign(frame, {branch.counter: value})
+            self._changes.append(_Change(frame, branch.lines, real_values))
 
     def forget(self, frame: FrameType | None = None) -> None:
         """One frame, or all. A branch that was never come to is named."""
@@ -174,10 +186,3 @@ class Steering:
 
 def _ignore_calls(frame: FrameType, event: str, argument: object) -> None:
     return None
-
-
-def _assign(frame: FrameType, target: str, value: object) -> None:
-    """Python keeps a change to a frame's variables that a trace function makes."""
-    is_global = target.isidentifier() and target not in frame.f_locals
-    scope = frame.f_globals if is_global else frame.f_locals
-    exec(f"{target} = {value!r}", frame.f_globals, scope)

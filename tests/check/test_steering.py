@@ -1,0 +1,94 @@
+"""A user's loop is left, and its later branches are taken, wherever it stands in its function."""
+
+import runpy
+import textwrap
+
+import pytest
+
+from trainer_plugins._check.job.departures import Departures
+from trainer_plugins._check.job.later.loop_source import running_loops
+from trainer_plugins._check.job.later.steering import Steering
+
+SCRIPT = """
+import contextlib, itertools, types
+settings = types.SimpleNamespace(start=0, end=10**9)
+def wrapped(values, name=None):
+    log.append("made")
+    return values
+def train(end=10**9):
+    count, is_done, bar = 0, False, range(end)
+    look.append(lambda: (end, is_done, bar))
+{}
+log.append(train())
+"""
+LAST_IN_THEIR_FUNCTION = [
+    "for n in range(end):\n step()",
+    "for n in range(end): step()",
+    "for n in bar:\n step()",
+    "for n in range(settings.start + 1, settings.end // 2):\n step()",
+    "for n, m in enumerate(wrapped(\n range(end),\n name=f'{end}',\n)):\n step()",
+    "for n in itertools.count():\n step()",
+    "for n in range(end):\n for m in range(end):\n  step()",
+    "with contextlib.nullcontext():\n for n in range(end):\n  step()",
+    "try:\n for n in range(end):\n  step()\nfinally:\n assert range(end) == bar",
+    "if end:\n for n in range(end):\n  step()",
+    "while count < end:\n step()\n count += 1",
+    "while not is_done:\n step()",
+    "while True:\n step()\n if count >= end:\n  break",
+    "while True:\n step()\n if count >= end:\n  return",
+]
+
+
+def steered(body, tmp_path, act):
+    """The script's globals. `act` gets the steering and the running loops at each step."""
+    path, steps = tmp_path / "train.py", []
+    path.write_text(SCRIPT.format(textwrap.indent(body, "    ")))
+    steering = Steering(Departures(keeps_width=False), must_stay=bool)
+
+    def step():
+        steps.append(None)
+        assert len(steps) < 20
+        act(steering, [loop for loop in running_loops() if loop.frame.f_code.co_name == "train"])
+
+    try:
+        return runpy.run_path(str(path), {"step": step, "log": [], "look": []})
+    finally:
+        steering.forget()
+
+
+def leave(steering, loops):
+    assert all(map(steering.leave, loops))
+
+
+@pytest.mark.parametrize("loop", LAST_IN_THEIR_FUNCTION)
+def test_a_loop_that_ends_its_function_is_left_with_nothing_changed(loop, tmp_path):
+    names = steered(loop, tmp_path, leave)
+    assert names["log"] == ["made"] * ("wrapped" in loop) + [None]
+    assert names["look"][0]() == (10**9, False, range(10**9))
+    assert ("range" in names, names["settings"].end) == (False, 10**9)
+
+
+def test_a_loop_that_returns_its_result_does_so(tmp_path):
+    loop = "while True:\n step()\n count += 1\n if count >= end:\n  return 'model'"
+    assert steered(loop, tmp_path, leave)["log"] == ["model"]
+
+
+def test_a_loop_with_no_end_is_not_left(tmp_path):
+    def try_to_leave(steering, loops):
+        raise SystemExit(steering.leave(loops[0]))
+
+    with pytest.raises(SystemExit, match="False"):
+        steered("while True:\n step()", tmp_path, try_to_leave)
+
+
+def test_branches_in_a_row_each_get_their_step_and_the_counter_its_own(tmp_path):
+    loop = """for n in range(9):
+    count += 1
+    step()
+    if count % 500 == 0:
+        log.append(count)
+    if count % 300 == 0:
+        log.append(count)
+return count"""
+    names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
+    assert names["log"] == [500, 300, 9]
