@@ -5,6 +5,7 @@ tests/base/test_upstream.py tries them all, and finds any private name that is u
 """
 
 import importlib
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -111,3 +112,17 @@ def saved_target_of(node: Any) -> Any:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it is inside `vmap` or `grad`, and so has no values of its own."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def nodes_behind(roots: object) -> Iterator[Any]:
+    """Autograd's nodes behind the tensors in `roots`, nearest first."""
+    edge_of = torch.autograd.graph.get_gradient_edge
+    pending: list[Any] = [
+        t.grad_fn or edge_of(t).node for t in tensors_in(roots) if t.requires_grad
+    ]
+    seen = set()
+    for node in pending:
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node

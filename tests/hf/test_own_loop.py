@@ -33,10 +33,10 @@ def protected():
         yield
 
 
-def train(device, late=lambda model, optimizer: None, blocks=4):
+def train(device, late=lambda model, optimizer: None, blocks=4, foreach=False):
     torch.manual_seed(0)
     model = nn.Sequential(*(Block() for _ in range(blocks))).to(device)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), foreach=False), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), foreach=foreach), []
     for step in range(STEPS):
         if step == LATE:
             late(model, optimizer)
@@ -95,6 +95,13 @@ def test_a_late_change_is_repaired(late, device, capsys):
     with protected():
         assert train(device, late) == pytest.approx(train("cpu", late), rel=1e-5)
     assert "device mismatch" in capsys.readouterr().err
+
+
+def test_state_that_moves_late_comes_back_before_torch_groups_it(device):
+    with pytest.raises(RuntimeError, match="device"):
+        train(device, host_state, foreach=True)
+    with protected():
+        assert train(device, host_state, foreach=True) == pytest.approx(train("cpu"), rel=1e-5)
 
 
 def test_a_trusted_model_can_be_compiled(device):

@@ -77,7 +77,7 @@ class Layer(nn.Module):
         self.body, self.step, self.optional, self.dtype = body, 0, None, torch.float32
         self.plain, self.listed = ramp(device), [ramp(device)]
         self.settings, self.place = Settings(table=ramp(device), rate=2.0), "cpu"
-        self.inner.note = ramp(device)
+        self.inner.note, self.parts = ramp(device), nn.ModuleList()
         self.masks = nn.Transformer(custom_encoder=nn.Identity(), custom_decoder=nn.Identity())
 
     def forward(self, x):
@@ -245,6 +245,10 @@ CHANGES = {
     "of_a_tensor": (
         lambda m, x: x * getattr(m.gain, "late", 1),
         lambda m, put: put(m.gain, "late", ramp(), raising=False),
+    ),
+    "of_a_list_of_modules": (
+        lambda m, x: x * getattr(m.parts, "late", 1),
+        lambda m, put: put(m.parts, "late", ramp(), raising=False),
     ),
     "reloaded_code": (
         lambda m, x: doubled(x),

@@ -4,6 +4,7 @@ import collections
 import os
 import re
 import struct
+import sys
 import weakref
 import zipfile
 from collections.abc import Collection
@@ -25,7 +26,7 @@ class Files(Subject):
         super().__init__(run)
         self.trained: set[int] = set()
         self.may_have_saved_all = False  # into a stream, whose names cannot be read
-        self._indexes: list[bytes] = []  # the part of each saved file that holds its names
+        self._indexes: set[bytes] = set()  # the part of each saved file that holds its names
         self._unsaved: tuple[list[str], Site] | None = None
         self._empty_loads: weakref.WeakKeyDictionary[nn.Module, tuple[Site, str, str]]
         self._empty_loads = weakref.WeakKeyDictionary()
@@ -60,9 +61,9 @@ class Files(Subject):
         self.trained.update(id(p) for p in parameters_of(optimizer) if p.grad is not None)
 
     def on_file(self, path: object) -> None:
-        """One that has just been written."""
-        if isinstance(path, str | os.PathLike) and os.path.isfile(path):
-            self._indexes.append(_index_of(Path(path)))
+        """One that has just been written. Its names matter only beside a PEFT adapter."""
+        if "peft" in sys.modules and isinstance(path, str | os.PathLike) and os.path.isfile(path):
+            self._indexes.add(_index_of(Path(path)))
 
     def on_adapter_saved(self, model: Any, site: Site) -> None:
         """PEFT saves its adapters, and never the base model's weights, even trained ones."""

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._base.frames import package_of
 from .._findings.site import Site
-from .._torch_compat import saved_target_of
+from .._torch_compat import nodes_behind, saved_target_of
 from .data import Reading, Tokens, tokens_of
-from .subject import Run, Subject, nodes_behind
+from .subject import Run, Subject
 
-IGNORED = -100
+IGNORED = -100  # the label of a position that is no target
 _AHEAD = 4  # batches that a loader may have read beyond the one that runs
-_SAMPLED_ROWS, _LARGE_SHARE = 1024, 0.1
+_SAMPLED_ROWS = 1024
+LARGE_SHARE = 0.1  # of the rows
 # Decoders that take their labels already shifted, as they do inside their encoder-decoder model.
 _NOT_SHIFTING = "encoder_layers"
 
@@ -168,7 +169,7 @@ class Labels(Subject):
                 break
             rows += len(tokens.labels)
             empty += int((tokens.labels == IGNORED).all(1).sum())
-        if rows and empty >= _LARGE_SHARE * rows:
+        if rows and empty >= LARGE_SHARE * rows:
             self.run.setting.note(
                 f"{empty:,} of the first {rows:,} rows have no target, as when truncation cuts "
                 "off the answer"

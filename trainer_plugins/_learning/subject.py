@@ -143,13 +143,3 @@ def looking() -> Iterator[None]:
     """Our own tensor operations are none of the run's, nor a repair's business."""
     with without_modes(), torch.no_grad():
         yield
-
-
-def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
-    """Autograd's nodes, nearest first."""
-    pending, seen = [root.grad_fn for root in roots if isinstance(root, Tensor)], set()
-    for node in pending:
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            yield node

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from .._base.foreign import Function
 from .._base.patching import Patches
 from .._findings.site import Site
-from .subject import Run, Subject, nodes_behind, own_part, parameters_of
+from .._torch_compat import nodes_behind
+from .subject import Run, Subject, own_part, parameters_of
 
 LOADED_AT: weakref.WeakKeyDictionary[nn.Module, Site] = weakref.WeakKeyDictionary()  # PEFT models
 _SAMPLE = 4096  # elements of each weight

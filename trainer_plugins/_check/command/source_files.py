@@ -91,11 +91,11 @@ def _with_lines(source: str, lines: list[str]) -> str:
 
 def replace_content(path: Path, old: bytes, new: bytes) -> None:
     """Raises OSError if the file no longer holds `old`. Atomic, unless it must stay one file."""
-    if path.read_bytes() != old:
-        raise OSError("it has changed meanwhile")
     status = path.stat()
     if status.st_nlink > 1 or (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
         with path.open("r+b") as file:
+            _require(file.read(), old)
+            file.seek(0)
             file.write(new)
             file.truncate()
         return
@@ -104,6 +104,12 @@ def replace_content(path: Path, old: bytes, new: bytes) -> None:
         os.chown(draft, -1, status.st_gid)  # a folder may hand down another group
         shutil.copystat(path, draft)
         os.utime(draft)
+        _require(path.read_bytes(), old)  # last, since an editor may save at any time
+
+
+def _require(content: bytes, expected: bytes) -> None:
+    if content != expected:
+        raise OSError("it has changed meanwhile")
 
 
 def patch(name: str, old: bytes, new: bytes) -> bytes:

@@ -15,6 +15,7 @@ from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._findings.finding import NOT_FINITE, Finding
 from ..._findings.site import Site
 from ..._learning.files import Files
+from ..._learning.labels import LARGE_SHARE
 from ..._learning.monitor import Monitor
 from ..._learning.not_finite import NotFinite, Tracer
 from ..._learning.ranks import Ranks
@@ -29,8 +30,6 @@ from .rows.blame import blame_a_value
 from .rows.origins import dropped_from
 from .rows.passes import Pass
 from .rows.reader import Rows
-
-_LARGE_SHARE = 0.1  # of the rows
 
 
 class Learning(Setting):
@@ -117,9 +116,7 @@ class Learning(Setting):
         self._watch(monitor)
         monitor.follow_trainer(self._watching, optimizer=None)
         dataset = trainer.train_dataset
-        if (dropped := dropped_from(dataset)) and dropped >= _LARGE_SHARE * (
-            dropped + len(dataset)
-        ):
+        if (dropped := dropped_from(dataset)) and dropped >= LARGE_SHARE * (dropped + len(dataset)):
             note(f"the trainer has dropped {dropped:,} rows, and trains on {len(dataset):,}")
 
     def end_training(self) -> None:

@@ -21,6 +21,7 @@ from . import Unconfined, library
 from .reading import Reading, Slot, names_a_place
 from .source import codes_in
 
+TABLES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # never called
 _PLAIN = (type(None), bool, int, float, str, slice, enum.Enum, torch.dtype, torch.device)
 _RECORDS = (SimpleNamespace, argparse.Namespace, logging.Logger)
 # A class may have these, which no forward pass runs.
@@ -55,6 +56,8 @@ class Reach:
         self._functions: list[Any] = []
         for module in modules:
             self._holders.append(vars(module))
+            if type(module) in TABLES:  # a fingerprint watches any other for new attributes
+                self._growing.append(vars(module))
             if not is_stock_class(type(module)):
                 self._holders += tensor_tables_of(module)
                 self._admit_class(type(module))

@@ -5,9 +5,12 @@ from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
+from torch import Tensor
+
 from ..._base.foreign import Method
 from ..._base.frames import is_stock, is_stock_class
 from ..._torch_compat import GLOBAL_STEP_HOOKS, STEP_HOOKS
+from ..optimizers import checked_states
 from .compiled import is_tracing
 from .mode import run_under, swap_mode
 
@@ -25,6 +28,7 @@ def run_step(optimizer: Any, step: Method, /, *args: object, **kwargs: object) -
         signature, before = _signature(optimizer), mode.repairer.interventions
         if _clean_signatures.get(optimizer) == signature:
             return step(*args, **kwargs)
+        checked_states.pop(optimizer, None)  # its state may have moved
         result = run_under(mode, step, *args, **kwargs)
         functions = optimizer.step, *signature[0]
         is_library_code = is_stock_class(type(optimizer)) and all(map(is_stock, functions))
@@ -35,10 +39,14 @@ def run_step(optimizer: Any, step: Method, /, *args: object, **kwargs: object) -
         swap_mode(mode, position)
 
 
-def _signature(optimizer: Any) -> tuple[list[object], list[object]]:
+def _signature(optimizer: Any) -> tuple[list[object], list[int]]:
     """Its hooks, and where its parameters and state are."""
     hooks: Any = *GLOBAL_STEP_HOOKS, *map(getattr, repeat(optimizer), STEP_HOOKS, repeat({}))
     parameters = map(itemgetter("params"), optimizer.param_groups)
     states = map(dict.values, filter(dict.__instancecheck__, optimizer.state.values()))
-    devices = map(getattr, chain(*parameters, *states), repeat("device"), repeat(None))
-    return [*chain(*map(dict.values, hooks))], [*devices]
+    values = [*chain(*parameters, *states)]
+    try:
+        devices = [*map(Tensor.get_device, values)]  # an index, and twice as quick as `.device`
+    except TypeError:  # some of the state is no tensor
+        devices = [*map(Tensor.get_device, filter(Tensor.__instancecheck__, values))]
+    return [*chain(*map(dict.values, hooks))], devices

@@ -20,7 +20,7 @@ from ..._torch_compat import (
     without_modes,
 )
 from ..confinement import Unconfined
-from ..confinement.reach import Reach
+from ..confinement.reach import TABLES, Reach
 
 Layout = str  # the device of each tensor, as text: that is quick to hash and to compare
 
@@ -128,7 +128,9 @@ class Fingerprint:
 
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
-        self._descendants, self._attributes = parts[1:], list(map(vars, parts))
+        self._descendants = parts[1:]
+        # Most of a LoRA model's modules are tables, in which no library looks for an attribute.
+        self._attributes = [vars(part) for part in parts if type(part) not in TABLES]
         self._children = [
             children_of(p) for p in parts if children_of(p) or isinstance(p, _CONTAINERS)
         ]

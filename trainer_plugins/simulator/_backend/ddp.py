@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..._base.foreign import Function, Method
 from ..._base.patching import Patches
 from ..._base.ranks import local_rank, plays_all_ranks
-from ..._torch_compat import tensors_in
+from ..._torch_compat import nodes_behind
 from .. import _private as private
 from .._faults import noticing
 from .._state import NAME, machine
@@ -55,23 +55,13 @@ def _forward(
     output = noticing(original, ddp, *args, **kwargs)
     if not (options and syncs):
         return output
-    parameters, reached = _trainable(ddp), _nodes_behind(output)
+    parameters, reached = _trainable(ddp), set(nodes_behind(output))
     unused = [p for p in parameters if get_gradient_edge(p).node not in reached]
     return _tied(output, unused, functools.partial(_forget_unused, ddp, {id(p) for p in unused}))
 
 
 def _trainable(ddp: DistributedDataParallel) -> list[Tensor]:
     return [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
-
-
-def _nodes_behind(output: object) -> set[Any]:
-    found: set[Any] = set()
-    pending: list[Any] = [get_gradient_edge(t).node for t in tensors_in(output) if t.requires_grad]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return found
 
 
 def _on_any_rank(flags: list[bool], group: dist.ProcessGroup | None) -> list[int]:

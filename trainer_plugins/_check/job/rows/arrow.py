@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from ...._base.foreign import Dataset
 from ...._base.upstream import ROW_INDICES
-from .traits import ERROR, IGNORED, Measure, Trait
+from ...._learning.labels import IGNORED
+from .traits import ERROR, Measure, Trait
 
 _CHUNK = 2**13  # rows
 _RUNNERS_UP = 3  # for each trait, since the collator may cut away what makes the first stand out
@@ -22,6 +23,12 @@ def is_in_arrow(dataset: Dataset) -> bool:
     )
 
 
+def stored_rows(dataset: Dataset) -> ndarray:
+    """Where each row is in the table: a shuffle or a filter leaves the table as it is."""
+    mapping = getattr(dataset, ROW_INDICES)
+    return numpy.arange(len(dataset)) if mapping is None else mapping.column(0).to_numpy()
+
+
 class Columns:
     """`rows` are those that the job reaches, in its order, and `ends` is where each batch ends."""
 
@@ -29,8 +36,7 @@ class Columns:
         shown = dataset.format["columns"] or dataset.column_names
         self._table, self._batches = dataset.data.table.select(shown), len(ends)
         self._rows, self._ends = rows, ends
-        mapping = getattr(dataset, ROW_INDICES)
-        stored = rows if mapping is None else mapping.column(0).to_numpy()[rows]
+        stored = stored_rows(dataset)[rows]
         # For each stored row: its first place in `rows`.
         self._places = numpy.full(len(self._table), _UNREACHED, numpy.int32)
         self._places[stored[::-1]] = numpy.arange(len(rows), dtype=numpy.int32)[::-1]

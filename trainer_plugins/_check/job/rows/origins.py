@@ -7,7 +7,7 @@ import numpy
 from ...._base.foreign import Dataset, Method
 from ...._base.frames import frames, package_of
 from ...._base.stand_ins import StandIn
-from ...._base.upstream import ROW_INDICES
+from .arrow import stored_rows
 
 _ORIGIN = "_trainer_plugins_origin"  # on a data set. Its copies inherit it.
 
@@ -31,11 +31,6 @@ def dropped_from(dataset: Dataset) -> int:
     return getattr(dataset, _ORIGIN, Origin(None)).dropped
 
 
-def _stored_rows(dataset: Dataset) -> numpy.ndarray:
-    mapping = getattr(dataset, ROW_INDICES)
-    return numpy.arange(len(dataset)) if mapping is None else mapping.column(0).to_numpy()
-
-
 def _is_called_by_trl() -> bool:
     packages = (package_of(frame.f_code.co_filename) for frame in frames())
     return next(package for package in packages if package != "trainer_plugins") == "trl"
@@ -47,8 +42,8 @@ def _choose(original: Method, dataset: Dataset, *args: object, **kwargs: object)
         rows, dropped = getattr(dataset, _ORIGIN, None) or Origin(numpy.arange(len(dataset)))
         if rows is not None:
             by_stored_row = numpy.zeros(len(dataset.data), int)
-            by_stored_row[_stored_rows(dataset)] = rows
-            rows = by_stored_row[_stored_rows(result)]
+            by_stored_row[stored_rows(dataset)] = rows
+            rows = by_stored_row[stored_rows(result)]
         setattr(result, _ORIGIN, Origin(rows, dropped + len(dataset) - len(result)))
     return result
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy
 import torch
 
+from ...._learning.labels import IGNORED
 from ...._torch_compat import without_modes
 
-IGNORED = -100  # the label of a position that is no target
 _MOST_READ = 2**24  # elements of one column, above which only its shape counts
 _MOST_FIELDS = 8  # of a tuple such as (inputs, labels). A longer one is a list of rows.
 
