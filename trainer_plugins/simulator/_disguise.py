@@ -19,6 +19,7 @@ from . import _private as private
 from ._backend import runtime
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
+from ._memory.host import with_blanks_on_the_host
 from ._state import NAME, device_of, doubt, machine
 
 _RUNTIME_NAMES = """
@@ -63,14 +64,15 @@ class _Disguise(TorchFunctionMode):
             if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
                 return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
             args = tuple(translate(_real_type(arg)) for arg in args)
+        run = with_blanks_on_the_host(func, args) if machine.full_size else func
         try:
             if not kwargs:
-                return func(*args)
+                return run(*args)
             if "device" in kwargs and func is not torch.device:
                 kwargs = kwargs | {"device": translate(kwargs["device"])}
             if kwargs.get("pin_memory"):
-                return mark_pinned(func(*args, **kwargs | {"pin_memory": False}))
-            return func(*args, **kwargs)
+                return mark_pinned(run(*args, **kwargs | {"pin_memory": False}))
+            return run(*args, **kwargs)
         except Exception as error:
             notice(error, (*args, *(kwargs or {}).values()))
             raise

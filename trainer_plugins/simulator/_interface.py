@@ -15,7 +15,6 @@ from ._memory import fused
 from ._memory.allocator import Allocator as Allocator
 from ._memory.allocator import Block as Block
 from ._memory.blanks import AT_FULL_SIZE, WHEN_SHRUNK
-from ._memory.host import make_blanks_on_the_host
 from ._memory.meter import Allocation as Allocation
 from ._memory.meter import Use as Use
 from ._memory.tracking import Tracker
@@ -57,7 +56,6 @@ def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
         patches.set(machine, "full_size", tracker)
         patches.set(machine, "answers", {})
         patches.set(machine, "fused_kernels", fused.KERNELS)
-        make_blanks_on_the_host(patches)
         cache_casts(patches)
         install(patches, blank_files.STAND_INS)
     return tracker

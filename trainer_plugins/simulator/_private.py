@@ -234,12 +234,6 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def storage_over(buffer: Any, size: int) -> torch.UntypedStorage:
-    return storage_at(
-        ctypes.addressof(ctypes.c_char.from_buffer(buffer)), torch.device("cpu"), size
-    )
-
-
 def relabelled(host: torch.Tensor, index: int) -> torch.Tensor:
     """`host` as a tensor of simulated device `index`. Only DLPack can name any index."""
     capsule = torch.utils.dlpack.to_dlpack(host)

@@ -1,8 +1,10 @@
 """Blanks: tensors with a shape and an address, and no values. Untouched memory costs nothing."""
 
+import ctypes
 import math
 import mmap
 import sys
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from .._state import machine
 # Elements from which a float tensor is a blank: at full size, and in the shrunk run beside it.
 AT_FULL_SIZE, WHEN_SHRUNK = 2**16, 2**26
 _INTEGERS = 2**24  # integers and masks decide shapes, so they keep their values up to here
+_STRETCH, _HOST = 2**30, torch.device("cpu")  # bytes that are mapped at a time
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # else Linux refuses more than it has
 
 
@@ -46,10 +49,32 @@ def is_worth_a_blank(size: int) -> bool:
     return 0 < machine.blank_from <= size
 
 
+class _Stretch:
+    """Addresses for many blanks, unmapped with the last of them: two system calls saved on each."""
+
+    def __init__(self, size: int) -> None:
+        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        self._next = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        self.room = size
+
+    def take(self, size: int) -> int:
+        address = self._next
+        self._next, self.room = address + size, self.room - size
+        return address
+
+
+_stretch: _Stretch | None = None
+_lock = threading.RLock()
+
+
 def blank_storage(size: int) -> torch.UntypedStorage:
-    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    storage: Any = private.storage_over(mapping, size)
-    storage.blank = mapping  # owns the addresses
+    global _stretch
+    span = size + mmap.PAGESIZE - size % mmap.PAGESIZE
+    with _lock:
+        if _stretch is None or _stretch.room < span:
+            _stretch = _Stretch(max(span, _STRETCH))
+        storage: Any = private.storage_at(_stretch.take(span), _HOST, size)
+        storage.blank = _stretch  # owns the addresses
     return storage
 
 
