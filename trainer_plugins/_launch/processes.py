@@ -88,10 +88,13 @@ def _prepare_environment(
     patches.set_environment(MARK, str(folder.path))
     patches.set_environment("PYTHONUNBUFFERED", "1")
     patches.set_environment("PATH", f"{folder.programs}{os.pathsep}{path_with_our_programs()}")
-    if "OMP_WAIT_POLICY" not in os.environ:  # else idle threads spin while Python works
-        patches.set_environment("OMP_WAIT_POLICY", "passive")
-    if "torch.distributed.run" in command and "OMP_NUM_THREADS" not in os.environ:
-        patches.set_environment("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
+    for_speed = {"OMP_WAIT_POLICY": "passive"}  # else idle threads spin while Python works
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        for_speed["THP_MEM_ALLOC_ENABLE"] = "1"  # torch's large tensors then take few page faults
+    if "torch.distributed.run" in command:
+        for_speed["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 2, 1))
+    for name in for_speed.keys() - os.environ.keys():
+        patches.set_environment(name, for_speed[name])
 
 
 def _end(child: "subprocess.Popen[bytes]", folder: RunFolder) -> None:

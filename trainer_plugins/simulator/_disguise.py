@@ -4,7 +4,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import MethodWrapperType, ModuleType
 from typing import Any
 
 import torch
@@ -53,6 +53,8 @@ class _Disguise(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> object:
+        if type(func) is MethodWrapperType and len(args) == 1:  # half of all calls, as `x.shape`
+            return func(args[0])
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
         if func is torch.device and args and type(args[0]) is int and not _is_called_by_torch():

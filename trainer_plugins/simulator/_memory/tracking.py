@@ -1,5 +1,7 @@
 """Ties each device tensor to its allocation, and tells what it is for by what it is made from."""
 
+import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..._base.cards import MIB, Card
-from ..._base.frames import frames
 from ..._torch_compat import running_backward_node
 from .. import _private as private
 from .._state import doubt
@@ -84,7 +85,7 @@ class Tracker(Meter):
         uses = set()
         for tensor in inputs:
             storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
-            if known := allocation_of(getattr(storage, "host", storage)):
+            if (known := allocation_of(getattr(storage, "host", storage))) is not None:
                 uses.add(known.use)
         if not uses or self.default_use is Use.OPTIMIZER_STATE:
             use = self._use_from_nothing()
@@ -98,13 +99,16 @@ class Tracker(Meter):
         return Use.LOGITS if is_logits else use
 
     def _use_from_nothing(self) -> Use:
-        for frame in frames():
-            module = frame.f_globals.get("__name__", "")
-            if module.startswith(_PARALLEL):
-                return Use.COMMUNICATION
-            if not module.startswith(_OURS):
-                break
-        return self.default_use
+        frame: Any = sys._getframe(1)
+        while frame and (is_parallel := _is_parallel(frame.f_globals.get("__name__", ""))) is None:
+            frame = frame.f_back
+        return Use.COMMUNICATION if frame and is_parallel else self.default_use
+
+
+@functools.cache
+def _is_parallel(module: str) -> bool | None:
+    """None for a module that only passes a call on."""
+    return True if module.startswith(_PARALLEL) else None if module.startswith(_OURS) else False
 
 
 def _scratch_size(operator: str, inputs: list[Tensor]) -> int:
