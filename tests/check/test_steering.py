@@ -73,12 +73,13 @@ def test_a_loop_that_returns_its_result_does_so(tmp_path):
     assert steered(loop, tmp_path, leave)["log"] == ["model"]
 
 
-def test_a_loop_with_no_end_is_not_left(tmp_path):
+@pytest.mark.parametrize("head", ["while True", "for n in {10**9: bar}[end]"])
+def test_a_loop_with_no_way_out_is_not_left(head, tmp_path):
     def try_to_leave(steering, loops):
         raise SystemExit(steering.leave(loops[0]))
 
     with pytest.raises(SystemExit, match="False"):
-        steered("while True:\n step()", tmp_path, try_to_leave)
+        steered(f"{head}:\n step()", tmp_path, try_to_leave)
 
 
 def test_branches_in_a_row_each_get_their_step_and_the_counter_its_own(tmp_path):
@@ -92,3 +93,22 @@ def test_branches_in_a_row_each_get_their_step_and_the_counter_its_own(tmp_path)
 return count"""
     names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
     assert names["log"] == [500, 300, 9]
+
+
+def test_a_branch_is_taken_in_the_call_that_follows_a_left_loop(tmp_path):
+    phases = """def train(last):
+    for n in range(last):
+        step()
+        if n == 700:
+            log.append(n)
+for n in range(end):
+    step()
+train(9)"""
+
+    def act(steering, loops):
+        if len(loops) == 1 and "last" in loops[0].frame.f_code.co_varnames:
+            steering.enter_branches(loops[0], {"n": 999})
+        else:
+            leave(steering, loops)
+
+    assert steered(phases, tmp_path, act)["log"] == [700, None]

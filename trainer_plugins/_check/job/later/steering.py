@@ -161,7 +161,8 @@ class Steering:
         self._departures.has_jumped = self._departures.has_cut_training = True
         lines, values = exit.way
         frame.f_lineno = lines[0]  # type: ignore[misc]
-        self._changes.append(_Change(frame, lines, assign(frame, values)))
+        if values:
+            self._changes.append(_Change(frame, lines, assign(frame, values)))
 
     def _enter(self, branch: _Branch) -> None:
         if (value := self._target(branch)) is not None:

@@ -73,7 +73,7 @@ def _with_nothing_to_do(loop: Running) -> WayOut | None:
         try:
             result = eval(compile(ast.unparse(head), code.co_filename, "eval"), dict(values))
             is_over = next(iter(result), _UNBOUND) is _UNBOUND if is_for else not result
-        except (SyntaxError, TypeError):  # it awaits, or it needs a real value
+        except Exception:  # it awaits, or it needs a real value
             return None
         if is_over:
             return WayOut(range(head.lineno, (head.end_lineno or 0) + 1), values)

@@ -23,10 +23,10 @@ def is_in_arrow(dataset: Dataset) -> bool:
     )
 
 
-def stored_rows(dataset: Dataset) -> ndarray:
-    """Where each row is in the table: a shuffle or a filter leaves the table as it is."""
+def stored_rows(dataset: Dataset, rows: ndarray) -> ndarray:
+    """Where those are in the table: a shuffle or a filter leaves the table as it is."""
     mapping = getattr(dataset, ROW_INDICES)
-    return numpy.arange(len(dataset)) if mapping is None else mapping.column(0).to_numpy()
+    return rows if mapping is None else mapping.column(0).to_numpy()[rows]
 
 
 class Columns:
@@ -36,7 +36,7 @@ class Columns:
         shown = dataset.format["columns"] or dataset.column_names
         self._table, self._batches = dataset.data.table.select(shown), len(ends)
         self._rows, self._ends = rows, ends
-        stored = stored_rows(dataset)[rows]
+        stored = stored_rows(dataset, rows)
         # For each stored row: its first place in `rows`.
         self._places = numpy.full(len(self._table), _UNREACHED, numpy.int32)
         self._places[stored[::-1]] = numpy.arange(len(rows), dtype=numpy.int32)[::-1]

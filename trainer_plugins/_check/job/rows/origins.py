@@ -42,8 +42,8 @@ def _choose(original: Method, dataset: Dataset, *args: object, **kwargs: object)
         rows, dropped = getattr(dataset, _ORIGIN, None) or Origin(numpy.arange(len(dataset)))
         if rows is not None:
             by_stored_row = numpy.zeros(len(dataset.data), int)
-            by_stored_row[stored_rows(dataset)] = rows
-            rows = by_stored_row[stored_rows(result)]
+            by_stored_row[stored_rows(dataset, numpy.arange(len(dataset)))] = rows
+            rows = by_stored_row[stored_rows(result, numpy.arange(len(result)))]
         setattr(result, _ORIGIN, Origin(rows, dropped + len(dataset) - len(result)))
     return result
 
