@@ -107,3 +107,30 @@ def test_flash_attention_liger_and_vllm_keep_their_packages_rules(check, tmp_pat
     assert done.returncode == 1, done.stderr
     assert "must divide world size" in findings[-1]["problem"]
     assert "needed on the GPU: flash-attn, liger-kernel, vllm" in done.stdout + done.stderr
+
+
+@slow
+@pytest.mark.parametrize("version", ["0.30.0", "0.36.0"])
+def test_trl_walks_its_weights_whichever_vllm_is_installed(version, check, tmp_path):
+    kit.save_checkpoint(tmp_path / "model")
+    (installed := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    done, _ = check(
+        """
+        import datasets, kit, trl, vllm
+        args = kit.arguments(None, trl.GRPOConfig, use_vllm=True, num_generations=2, max_steps=1)
+        prompts = datasets.Dataset.from_dict({"prompt": kit.texts()})
+        reward = lambda completions, **_: [float(len(text)) for text in completions]
+        trainer = trl.GRPOTrainer("model", reward, args, prompts)
+        walk, sent = trainer.vllm_generation._iter_named_params, set()
+        def record():
+            for name, weight in walk():
+                sent.add(name)
+                yield name, weight
+        trainer.vllm_generation._iter_named_params = record
+        trainer.train()
+        print(vllm.__version__, "got all:", sent == dict(trainer.model.named_parameters()).keys())
+        """
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"{version} got all: True" in done.stdout

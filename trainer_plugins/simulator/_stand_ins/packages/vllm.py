@@ -1,12 +1,14 @@
 """vLLM's engine: it holds its share of the GPU, and answers with words drawn from the prompt."""
 
+import collections
 import functools
 import itertools
 import math
 import random
 import sys
+from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._base.ranks import rank
 from ...._findings.finding import Kind
@@ -27,11 +29,13 @@ _OTHERS = """
     allowed_token_ids bad_words best_of detokenize extra_args flat_logprobs guided_decoding
     ignore_eos include_stop_str_in_output logit_bias logits_processors logprob_token_ids logprobs
     min_tokens output_kind prompt_logprob_start prompt_logprob_token_ids prompt_logprobs
-    repetition_detection seed skip_clone skip_reading_prefix_cache skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream_interval structured_outputs
-    thinking_token_budget truncate_prompt_tokens watermarking
+    repetition_detection routed_experts_prompt_start seed skip_clone skip_reading_prefix_cache
+    skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream_interval
+    structured_outputs thinking_token_budget trace_decode_token_ids truncate_prompt_tokens
+    watermarking
 """
-StructuredOutputsParams = GuidedDecodingParams = SimpleNamespace
+StructuredOutputsParams = GuidedDecodingParams = InprocTrainerInitInfo = SimpleNamespace
+ParamMeta = collections.namedtuple("ParamMeta", "name dtype shape")
 
 
 def _refuse(problem: str, fix: str, error_type: type[Exception] = ValueError) -> Exception:
@@ -78,10 +82,17 @@ class LLM:
     def sleep(self, level: int = 1) -> None:
         self._held = None
 
-    def load_weights(self, *args: object, **kwargs: object) -> None:
-        """The answers depend on no weight and no cache."""
+    def load_weights(self, weights: Iterable[object]) -> None:
+        """The answers depend on no weight, but a trainer gathers each one only as it is read."""
+        collections.deque(weights, maxlen=0)
 
-    reset_prefix_cache = collective_rpc = load_weights
+    def reload_weights(self, weights_iterator: Iterable[object] = (), **options: object) -> None:
+        self.load_weights(weights_iterator)
+
+    def reset_prefix_cache(self, *args: object, **kwargs: object) -> None:
+        """The answers depend on no cache."""
+
+    reset_encoder_cache = collective_rpc = reset_prefix_cache
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -128,6 +139,28 @@ class _Completion:
     @property
     def text(self) -> str:
         return self._engine._tokenizer.decode(self.token_ids)
+
+
+class WeightSource:
+    """The base of a trainer's own class, whose `iter_full()` yields its weights."""
+
+
+class LLMWeightSyncClient(NamedTuple):
+    llm: LLM
+
+
+class InprocTrainerWeightTransferEngine(NamedTuple):
+    """How a trainer in the engine's process sends its weights, from vLLM 0.36 on."""
+
+    client: LLMWeightSyncClient
+    source: Any
+
+    @classmethod
+    def trainer_init(cls, init_info: object, *, client: LLMWeightSyncClient, source: Any) -> object:
+        return cls(client, source)
+
+    def send_weights(self) -> None:
+        self.client.llm.load_weights(self.source.iter_full())
 
 
 def __getattr__(name: str) -> type:
