@@ -112,3 +112,58 @@ train(9)"""
             leave(steering, loops)
 
     assert steered(phases, tmp_path, act)["log"] == [700, None]
+
+
+HELPERS = """
+import contextlib, types
+def note(number, every=500, *, is_on=True):
+    if is_on and number % every == 0:
+        log.append(number)
+@contextlib.contextmanager
+def quiet():
+    yield
+@quiet()
+def skipping(number):
+    if number % 700 or number == 0:
+        return
+    log.append(number)
+def twice(number):
+    note(number, 300)
+    if number % 200 == 0:
+        log.append(-number)
+def shadowing(count):
+    count = 7
+    if count % 500 == 0:
+        log.append(count)
+class Job:
+    count, every = 0, 400
+    def save(self):
+        if self.count % self.every == 0:
+            log.append(self.count)
+job = Job()
+for n in range(9):
+    count = job.count = n + 1
+    step()
+{}
+return count, job.count"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "taken"),
+    [
+        ("note(count)", [500]),
+        ("note(every=2 * 400, number=count + 1)", [800]),
+        ("note(count, 10**5)", []),
+        ("skipping(count)", [700]),
+        ("twice(count)", [600, -600]),
+        ("shadowing(count)", []),
+        ("job.save()", [400]),
+        ("if count % 900:\n continue\nlog.append(count)", [900]),
+    ],
+)
+def test_a_branch_is_taken_in_a_called_function_or_after_a_skip(statement, taken, tmp_path):
+    def act(steering, loops):
+        steering.enter_branches(loops[0], {"count": 10**4, "job.count": 10**4})
+
+    names = steered(HELPERS.format(textwrap.indent(statement, "    ")), tmp_path, act)
+    assert names["log"] == [*taken, (9, 9)]

@@ -69,6 +69,47 @@ def test_a_bad_row_is_named_with_its_step_and_its_kin(check):
 
 
 @slow
+def test_loaders_that_are_read_side_by_side_stay_paired_and_are_each_surveyed(check):
+    done, (finding,) = check(f"""{LOOP}
+        ragged = [x[: 1 + number * 7 % 31 + 9 * (number == 3_000)] for number in range(4_000)]
+        pair = [DataLoader(rows, None) for rows in (ragged, [row % 3 for row in ragged])]
+        for a, b in zip(*pair, strict=True):
+            step(a, b)
+        y[30_001] = 3
+        for a, b in zip(DataLoader(x, 8), DataLoader(y, 8)):
+            step(a, b)
+        """)
+    assert (done.returncode, finding["subject"]) == (1, "row 30001 of the training set")
+    assert "88,000 of 88,000 rows" in done.stdout
+
+
+@slow
+def test_each_row_is_counted_once_however_its_loader_is_read(check):
+    done, findings = check(f"""{LOOP}
+        import accelerate
+        ahead = accelerate.Accelerator().prepare(DataLoader(x[:9_999], 8))
+        for a, b in zip(ahead, DataLoader(y[:9_999], 8)):
+            step(a, b)
+        batches = iter(DataLoader(TensorDataset(x, y), 8))
+        for _ in range(5_000):
+            step(*next(batches))
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "59,998 of 59,998 rows" in done.stdout
+
+
+@slow
+def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
+    done, (finding,) = check(f"""{LOOP}
+        wrong = y.clone().index_fill(0, torch.tensor(30_001), 3)
+        for labels in (y, wrong):
+            for a, b in DataLoader(TensorDataset(x, labels), 8):
+                step(a, b)
+        """)
+    assert (done.returncode, finding["subject"]) == (1, "row 30001 of the training set")
+
+
+@slow
 def test_what_the_real_run_never_meets_is_no_fault(check):
     done, findings = check(f"""{LOOP}
         y[30_001] = 3

@@ -229,6 +229,7 @@ class Loops:
             marks = counts.kernels, self._evaluations.forwards, collectives_so_far()
             growth = self._watch_growth() if self._watch_growth else None
             self._starts[current] = start = _Start(self._steps, self._backwards, *marks, growth)
+            current.plan.is_own = True
             current.running = functools.partial(self._running, weakref.proxy(current), start)
 
     def _running(self, current: Pass, start: _Start, stack: Stack) -> int | None:
@@ -248,6 +249,8 @@ class Loops:
             start.is_for = bool(loops) and _is_iterating(loops[0].frame)
         if start.growth:
             start.growth.tick()
+        if current.beside:  # another may cut it, and cannot see how it is read
+            current.plan.ends = bool(_expects_the_end())
         if current.count == length_of(current.loader):
             return
         current.plan.is_training = self._backwards > start.backwards or not current.count
@@ -283,7 +286,10 @@ class Loops:
             return
         if plan.is_training and not self._settings.is_gentle:
             plan.pauses = [0] * (self._enter_branches(loops) or plan.is_in_lockstep)
-        self._rows.cut(current)
+        others = [p for p in current.beside if current in p.beside and p in self._starts]
+        for other in others:
+            other.plan = dataclasses.replace(plan, ends=other.plan.ends)
+        self._rows.cut(current, *others)
         batches = current.count + len(current.tail or ())
         if trainer and trainer.training:
             lightning.shorten(trainer, batches)

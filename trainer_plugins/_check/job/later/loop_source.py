@@ -3,13 +3,14 @@
 import ast
 import functools
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import executing
 
 from ...._base.frames import frames, locals_of, package_of
+from ..rows.passes import length_of
 
 Loop = ast.For | ast.While
 _PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
@@ -40,8 +41,10 @@ class Running(NamedTuple):
         """`node` for any value of the variable `counter`."""
         parts = list(ast.walk(node))
         calls = (part.func for part in parts if isinstance(part, ast.Call))
-        if any(isinstance(part, _IMPURE) for part in parts) or any(
-            getattr(call, "id", None) not in _PURE_CALLS for call in calls
+        if (
+            isinstance(node, ast.Starred)
+            or any(isinstance(part, _IMPURE) for part in parts)
+            or any(getattr(call, "id", None) not in _PURE_CALLS for call in calls)
         ):
             return None
         body = _Replacing(counter).visit(ast.parse(ast.unparse(node), mode="eval").body)
@@ -70,11 +73,7 @@ class Running(NamedTuple):
             return min(*lengths, stop if isinstance(stop, int) else math.inf)
         if isinstance(node, ast.Call) and name == "trange":
             node = ast.Call(ast.Name("range"), node.args, [])
-        value = self.value_of(node)
-        try:
-            return len(value) if isinstance(value, Sized) else math.inf
-        except TypeError:  # a loader over a stream
-            return math.inf
+        return math.inf if (length := length_of(self.value_of(node))) is None else length
 
     def counters(self) -> dict[str, int]:
         """The integers that it counts with, by their source."""

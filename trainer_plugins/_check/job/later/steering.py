@@ -5,35 +5,54 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ...._base.notes import note
 from ...._findings.finding import short_path
 from ..departures import Departures
-from .loop_source import Running, body_of
+from .branches import Branch, branches_of
+from .loop_source import Running
 from .way_out import WayOut, assign, way_out_of
 
 
 @dataclasses.dataclass
-class _Branch:
-    """An `if` that waits for `counter`, which the real run takes up to `last`."""
+class _Waiting:
+    """Branches on one line that wait for `counter`, which the real run takes up to `last`."""
 
     loop: Running
-    node: ast.If
+    branches: list[Branch]
     counter: str
     last: float
 
-    @property
-    def lines(self) -> range:
-        return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
+    def target(self) -> int | None:
+        """The next value at which all are taken, unless they have been."""
+        loop, counter = self.loop, self.counter
+        # Beside the counter they may test the rank or call a function, which the job then does.
+        tests = [
+            test
+            for branch in self.branches
+            for test in branch.tests
+            if counter in map(ast.unparse, ast.walk(test)) and loop.as_function(test, counter)
+        ]
+        if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
+            return None
+        test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
+        if loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
+            return None
+        end = sys.maxsize if self.last == math.inf else int(self.last) + 1
+        return loop.first_value(test, counter, range(now + 1, end))
 
-    @property
-    def place(self) -> str:
-        return f"{short_path(self.loop.frame.f_code.co_filename)}:{self.node.lineno}"
+    def take_in(self, other: "_Waiting") -> bool:
+        """Returns whether one value of the counter serves both."""
+        both = dataclasses.replace(self, branches=self.branches + other.branches)
+        if fits := other.counter == self.counter and both.target() is not None:
+            self.branches = both.branches
+        return fits
 
     def say_not_reached(self) -> None:
-        note(f"not reached: `if {ast.unparse(self.node.test)}` at {self.place}")
+        for branch in self.branches:
+            note(f"not reached: `if {ast.unparse(branch.node.test)}` at {branch.place}")
 
 
 @dataclasses.dataclass
@@ -63,16 +82,16 @@ class Steering:
 
     def __init__(self, departures: Departures, must_stay: Callable[[], bool]) -> None:
         self._departures, self._must_stay = departures, must_stay
-        self._branches: dict[tuple[FrameType, int], _Branch] = {}
+        self._branches: dict[tuple[FrameType, int], _Waiting] = {}
         self._seen: set[ast.AST] = set()
         self._changes: list[_Change] = []
         self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
-        self._taken: dict[CodeType, set[int]] = {}  # the lines of those branches
+        self._taken: dict[str, set[int]] = {}  # the lines of those branches, by file
 
     def was_in_a_branch(self, stack: list[tuple[FrameType, int]]) -> bool:
         """Whether an error arose in one that we had taken."""
-        return any(line in self._taken.get(frame.f_code, ()) for frame, line in stack)
+        return any(line in self._taken.get(f.f_code.co_filename, ()) for f, line in stack)
 
     @property
     def is_possible(self) -> bool:
@@ -85,40 +104,20 @@ class Steering:
         `lasts` has the last value of each in the real run, or None if that is not known.
         """
         before = len(self._branches)
-        for node in body_of(loop.node):
-            if isinstance(node, ast.If) and node not in self._seen:
-                for counter, last in lasts.items():
-                    branch = _Branch(loop, node, counter, math.inf if last is None else last)
-                    if self._target(branch) is None:
-                        continue
-                    self._seen.add(node)
-                    if last is None or not self.is_possible:
-                        branch.say_not_reached()
-                    else:
-                        self._branches[loop.frame, node.lineno] = branch
-                        self._trace(loop.frame)
+        for branch in branches_of(loop):
+            for counter, last in lasts.items():
+                waiting = _Waiting(loop, [branch], counter, math.inf if last is None else last)
+                if branch.node in self._seen or waiting.target() is None:
+                    continue
+                self._seen.add(branch.node)
+                if last is None or not self.is_possible:
+                    waiting.say_not_reached()
+                    continue
+                first = self._branches.setdefault((loop.frame, branch.lines[0]), waiting)
+                if first is not waiting and not first.take_in(waiting):
+                    waiting.say_not_reached()
+                self._trace(loop.frame)
         return len(self._branches) > before
-
-    def _target(self, branch: _Branch) -> int | None:
-        """The next value at which it is taken, unless it has been."""
-        loop, test, counter = branch.loop, branch.node.test, branch.counter
-        now = loop.value_of(ast.parse(counter, mode="eval").body)
-        leaves = any(isinstance(n, ast.Break | ast.Return | ast.Continue) for n in branch.node.body)
-        if type(now) is not int or leaves:
-            return None
-        # Beside the counter it may test the rank or call a function, which the job then does.
-        parts = (
-            test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
-        )
-        tests = [part for part in parts if counter in map(ast.unparse, ast.walk(part))]
-        tests = [part for part in tests if loop.as_function(part, counter)]
-        if not tests:
-            return None
-        test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
-        if loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
-            return None
-        end = sys.maxsize if branch.last == math.inf else int(branch.last) + 1
-        return loop.first_value(test, counter, range(now + 1, end))
 
     def leave(self, loop: Running) -> bool:
         """End it once a second lap and its branches have run. Returns whether that can be done."""
@@ -164,13 +163,14 @@ class Steering:
         if values:
             self._changes.append(_Change(frame, lines, assign(frame, values)))
 
-    def _enter(self, branch: _Branch) -> None:
-        if (value := self._target(branch)) is not None:
-            note(f"{branch.counter} is set to {value:,} for the branch at {branch.place}")
-            frame, self._departures.has_jumped = branch.loop.frame, True
-            self._taken.setdefault(frame.f_code, set()).update(branch.lines)
-            real_values = assign(frame, {branch.counter: value})
-            self._changes.append(_Change(frame, branch.lines, real_values))
+    def _enter(self, waiting: _Waiting) -> None:
+        if (value := waiting.target()) is not None:
+            for branch in waiting.branches:
+                note(f"{waiting.counter} is set to {value:,} for the branch at {branch.place}")
+                self._taken.setdefault(branch.file, set()).update(branch.own_lines)
+            frame, lines = waiting.loop.frame, waiting.branches[0].lines
+            self._departures.has_jumped = True
+            self._changes.append(_Change(frame, lines, assign(frame, {waiting.counter: value})))
 
     def forget(self, frame: FrameType | None = None) -> None:
         """One frame, or all. A branch that was never come to is named."""

@@ -48,12 +48,14 @@ def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> None:
         counts = " and ".join(f"{length:,}" for length in sorted(current.lengths))
         finding.problem += f". The ranks' loaders end after different counts of batches: {counts}"
         finding.fix = "give each rank the same number of batches, or loop under DDP's join()"
-    elif 0 <= number < len(current.delivered):
-        given, ran = current.delivered[number], current.traits_before(number)
+        return
+    for each in (p for p in (current, *current.beside) if 0 <= number < len(p.delivered)):
+        given, ran = each.delivered[number], each.traits_before(number)
         if cause := _cause(given, ran, finding):
-            if current.survey is None:
-                current.look(rows.budget(current), ran)
-            _describe(finding, current, given, *cause)
+            if each.survey is None:
+                each.look(rows.budget(each), ran)
+            _describe(finding, each, given, *cause)
+            return
 
 
 def blame_a_value(rows: Rows, finding: Finding) -> None:

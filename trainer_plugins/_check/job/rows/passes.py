@@ -33,6 +33,7 @@ class Plan:
     ends_steps: bool = False  # each unusual batch ends a step, and so runs beside the gradients
     is_in_lockstep: bool = False  # with other ranks, which must then run the same positions
     is_dealt_out: bool = False  # this rank reads for all
+    is_own: bool = False  # a loop of the user's reads it, and no trainer
 
 
 Stack = list[tuple[FrameType, int]]  # of an error, outermost first, with each frame's line
@@ -61,6 +62,8 @@ class Pass:
         self.tail: list[int | None] | None = None  # what follows the cut
         self.survey: Survey | None = None
         self.has_ended = False
+        self.beside: list[Pass] = []  # those that the job reads in step with it, as in a zip()
+        self._picks: dict[int, Traits] = {}
         self.lengths: set[int] = set()  # of the ranks' loaders, where they differ
         self.live_indices: Callable[[], Iterator[Any]] = lambda: iter(())
         self._issued = IndexLists()
@@ -163,27 +166,31 @@ class Pass:
         self.source.survey(self.survey, budget)
         return self.survey
 
-    def cut(self, budget: Budget | None, measures: Collection[Measure]) -> None:
-        """With no budget nothing is surveyed, as in a later epoch."""
-        self.head, picks, positions = self.count, {}, []
-        if budget is not None:
-            picks = self.look(budget, self.traits_before(self.count)).picks(measures)
-            positions = self._agree(picks, wants_the_last=Measure.FEWEST_ROWS in measures)
+    def pick(self, budget: Budget, measures: Collection[Measure]) -> set[int]:
+        """The positions of the batches that should run."""
+        self._picks = self.look(budget, self.traits_before(self.count)).picks(measures)
+        return self._agree(wants_the_last=Measure.FEWEST_ROWS in measures)
+
+    def cut(self, positions: list[int], start: int) -> None:
+        """Go on as far as the position `start`, and then with those batches alone."""
+        self.head = self.count
+        if isinstance(self.source, Indexed):
+            self.source.walk_to({*range(self.count, start), *positions})
         room = (length_of(self.loader) or math.inf) - self.count
-        tail = self._in_steps(positions, self.plan.pauses)
-        self.tail = tail if len(tail) <= room else self._in_steps(positions, ())
+        tail = self._in_steps(start, positions, self.plan.pauses)
+        self.tail = tail if len(tail) <= room else self._in_steps(start, positions, ())
         if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
             self.tail = list(range(int(room)))
         else:
-            self._batches = self._deliver(self.tail, room, picks)
+            self._batches = self._deliver(self.tail, room)
 
-    def _agree(self, picks: dict[int, Traits], wants_the_last: bool) -> list[int]:
+    def _agree(self, wants_the_last: bool) -> set[int]:
         plan, source, last = self.plan, self.source, self.source.last_position()
         # A stream's end is another with a cap, and with a reader that deals its batches out.
         is_end_true = isinstance(source, Indexed) or not (
             plan.is_dealt_out or (plan.real_size and source.rows_seen % plan.real_size != 1)
         )
-        own = list(picks), source.length, source.length or source.seen
+        own = list(self._picks), source.length, source.length or source.seen
         shared = _peers.share(self.key, own) if plan.is_in_lockstep else [own]
         positions = {position for theirs, _, _ in shared for position in theirs}
         lengths = {length for _, length, _ in shared}
@@ -196,12 +203,12 @@ class Pass:
             positions -= {shortest - 1}
         elif last is not None and last < plan.reach and wants_the_last:
             positions |= {last} if plan.real_size or last >= self.head else set()
-        if isinstance(source, Indexed):
-            source.walk_to(positions)
-        return sorted(positions)
+        return positions
 
-    def _in_steps(self, positions: list[int], pauses: Sequence[float]) -> list[int | None]:
-        plan, tail = self.plan, list[int | None]()
+    def _in_steps(
+        self, start: int, positions: list[int], pauses: Sequence[float]
+    ) -> list[int | None]:
+        plan, tail = self.plan, list[int | None](range(self.count, start))
         for position, is_pick in sorted(
             [*((p, False) for p in pauses), *((p, True) for p in positions)]
         ):
@@ -212,11 +219,9 @@ class Pass:
                 tail += [None] * (-(self.count + len(tail)) % plan.step_size + plan.step_size)
         return tail
 
-    def _deliver(
-        self, tail: list[int | None], room: float, picks: dict[int, Traits]
-    ) -> Iterator[object]:
+    def _deliver(self, tail: list[int | None], room: float) -> Iterator[object]:
         for position in tail:
-            yield self._fetch(position, {} if position is None else picks.get(position, {}))
+            yield self._fetch(position, {} if position is None else self._picks.get(position, {}))
         for count in () if self.plan.ends else itertools.count(len(tail)):
             if count >= room:
                 return

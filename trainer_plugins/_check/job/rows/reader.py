@@ -2,11 +2,12 @@
 
 import collections
 import functools
+import itertools
 import math
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -25,7 +26,16 @@ from .traits import Measure, traits_of
 SECONDS = 20  # for all surveys of a process, unless --rows says how much to read
 _FOR_TRAINING = 0.75  # of the time that is left, so that evaluation gets some
 _PASS = "_trainer_plugins_pass"  # on a loader's iterator
+_MOST_NAMESAKES = 3  # data sets of one size at one line, which may be one that is made anew
 _MEDIA = ("image", "video", "audio")
+
+
+class _Count(NamedTuple):
+    """The rows of a data set that the pass with this `key` has seen."""
+
+    seen: int
+    total: int | None
+    key: str
 
 
 class Driver(Protocol):
@@ -48,8 +58,9 @@ class Rows:
         self._placeholders: set[int] = set()
         self._starting: Pass | None = None
         self._visits = collections.Counter[str]()
-        self._surveyed: set[object] = set()
-        self._counts: dict[object, tuple[int, int | None]] = {}  # rows seen, and of how many
+        self._begun = collections.Counter[str]()  # at each place, since any batch was read
+        self._surveyed: dict[object, set[object]] = {}
+        self._counts: dict[object, _Count] = {}  # by the data set's name
         self._shown = 0.0
 
     def install(self, patches: Patches) -> None:
@@ -70,7 +81,8 @@ class Rows:
     def _begin(self, original: Method, loader: DataLoader[Any]) -> object:
         if isinstance(loader, OwnLoader):
             return original(loader)
-        place = Site.of_caller().place
+        self._begun[place := Site.of_caller().place] += 1
+        place += f"#{self._begun[place]}"  # one line may begin several, as with zip()
         self._visits[place] += 1
         measure = functools.partial(traits_of, placeholders=self._placeholders)
         current = Pass(loader, f"{place}/{self._visits[place]}", measure)
@@ -97,6 +109,9 @@ class Rows:
             return original(iterator)
         reference = weakref.ref(iterator)  # so that its workers end when the job lets go of it
         current.live = lambda: original(reference())
+        self._begun.clear()
+        if current.tail is None:
+            current.beside = self._read_beside(current)
         if not self.recent or self.recent[-1] is not current:
             if current in self.recent:
                 self.recent.remove(current)
@@ -112,17 +127,36 @@ class Rows:
             change(current, batch)
         return batch
 
-    def cut(self, current: Pass) -> None:
-        """End the first batches of a pass. A data set is surveyed once."""
-        plan, collator = current.plan, type(current.loader.collate_fn)
-        name = _name_of(current), collator, plan.is_training, plan.reach
-        is_new = name not in self._surveyed and self._limit != 0
-        self._surveyed.add(name)
-        start = time.monotonic()
-        current.cut(self.budget(current) if is_new else None, self.measures)
-        self._seconds -= time.monotonic() - start
-        self._count(current)
+    def _read_beside(self, current: Pass) -> list[Pass]:
+        """Those that have given a batch since it last did, and have kept its pace."""
+        since = itertools.takewhile(lambda other: other is not current, reversed(self.recent))
+        others = [other for other in since if other.tail is None and not other.has_ended]
+        # Either may be first in a lap, and accelerate reads a loader one batch ahead.
+        return [
+            other for other in others if current.count and -1 <= other.count - current.count <= 2
+        ]
+
+    def cut(self, *passes: Pass) -> None:
+        """End their first batches. All go on with the same positions, as rows may be paired."""
+        positions, start = set[int](), max(each.count for each in passes)
+        for each in filter(self._is_new, passes):
+            began = time.monotonic()
+            positions |= each.pick(self.budget(each), self.measures)
+            self._seconds -= time.monotonic() - began
+        for each in passes:
+            each.cut(sorted(positions), start)
+            self._count(each)
         self._publish()
+
+    def _is_new(self, current: Pass) -> bool:
+        """A data set is surveyed once."""
+        plan, loader = current.plan, current.loader
+        name = _name_of(current), type(loader.collate_fn), plan.is_training, plan.reach
+        known = self._surveyed.setdefault(name, set())
+        identity = getattr(loader.dataset, FINGERPRINT, None) or id(loader.dataset)
+        is_new = identity not in known and len(known) < _MOST_NAMESAKES and self._limit != 0
+        known.add(identity)
+        return is_new
 
     def forget(self, is_over: Callable[[Pass], bool]) -> None:
         for current in list(filter(is_over, self.recent)):
@@ -155,13 +189,15 @@ class Rows:
             total = round(min(reach, length) * per_batch) if length and size else None
             seen = min(round(batches * per_batch), total) if total else source.rows_seen
         name = _name_of(current)
-        if seen >= self._counts.get(name, (0,))[0]:
-            self._counts[name] = seen, total
+        # A reader that is ahead has two batches before any step, and so is first taken to evaluate.
+        self._counts = {n: c for n, c in self._counts.items() if n == name or c.key != current.key}
+        if name not in self._counts or seen >= self._counts[name].seen:
+            self._counts[name] = _Count(seen, total, current.key)
 
     def _publish(self) -> None:
-        totals = [total for _, total in self._counts.values()]
+        totals = [count.total for count in self._counts.values()]
         self._coverage.update(
-            rows=sum(seen for seen, _ in self._counts.values()),
+            rows=sum(count.seen for count in self._counts.values()),
             total_rows=0 if None in totals else sum(filter(None, totals)),
             rows_being_read=0,
         )
@@ -172,6 +208,6 @@ class Rows:
 def _name_of(current: Pass) -> object:
     """One data set may be a new object in each evaluation of a trainer, or in each epoch."""
     dataset, place = current.loader.dataset, current.key.rpartition("/")[0]
-    is_own_training = current.plan.is_training and current.plan.ends
+    is_own_training = current.plan.is_training and current.plan.is_own
     identity = (place, type(dataset)) if is_own_training else id(dataset)
     return getattr(dataset, FINGERPRINT, None) or (identity, length_of(dataset))
