@@ -136,13 +136,13 @@ def shadowing(count):
     if count % 500 == 0:
         log.append(count)
 class Job:
-    count, every = 0, 400
+    count, every, state = 0, 400, {{}}
     def save(self):
         if self.count % self.every == 0:
             log.append(self.count)
 job = Job()
 for n in range(9):
-    count = job.count = n + 1
+    count = job.count = job.state['n'] = n + 1
     step()
 {}
 return count, job.count"""
@@ -159,11 +159,15 @@ return count, job.count"""
         ("shadowing(count)", []),
         ("job.save()", [400]),
         ("if count % 900:\n continue\nlog.append(count)", [900]),
+        ("if count < 900:\n pass\nelse:\n log.append(count)", [900]),
+        ("is_due = count % 900 == 0\nif log == [] and is_due:\n log.append(count)", [900]),
+        ("if job.state['n'] % 900 == 0:\n log.append(job.state['n'])", [900]),
     ],
 )
-def test_a_branch_is_taken_in_a_called_function_or_after_a_skip(statement, taken, tmp_path):
+def test_a_branch_is_taken_however_it_is_written(statement, taken, tmp_path):
     def act(steering, loops):
-        steering.enter_branches(loops[0], {"count": 10**4, "job.count": 10**4})
+        counters = ["count", "job.count", "job.state['n']"]
+        steering.enter_branches(loops[0], dict.fromkeys(counters, 10**4))
 
     names = steered(HELPERS.format(textwrap.indent(statement, "    ")), tmp_path, act)
     assert names["log"] == [*taken, (9, 9)]

@@ -99,6 +99,25 @@ def test_each_row_is_counted_once_however_its_loader_is_read(check):
 
 
 @slow
+@pytest.mark.parametrize(("steps", "status"), [(1_800, 0), (1_900, 1)])
+def test_a_pass_that_outlasts_an_inner_loop_is_read_as_far_as_the_outer_goes(steps, status, check):
+    done, findings = check(f"""{LOOP}
+        y[30_001] = 3
+        def forever(loader):
+            while True:
+                yield from loader
+        batches = forever(DataLoader(TensorDataset(x, y), 8))
+        for _ in range({steps}):
+            for _ in range(2):
+                step(*next(batches))
+        """)
+    assert done.returncode == status, done.stderr
+    assert [finding["subject"] for finding in findings] == [
+        "row 30001 of the training set"
+    ] * status
+
+
+@slow
 def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
     done, (finding,) = check(f"""{LOOP}
         wrong = y.clone().index_fill(0, torch.tensor(30_001), 3)

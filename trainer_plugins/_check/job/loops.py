@@ -316,17 +316,18 @@ def _skipped(current: Pass) -> float:
 
 
 def _reach(loops: list[Running], count: int) -> float:
-    """The batches that the innermost loop reads, of which `count` have been."""
-    if not loops:
-        return math.inf
-    loop, reach = loops[0], loops[0].length()
-    own = loop.own_counter()
-    for name, now in loop.counters().items():
-        is_own = own is not None and name == ast.unparse(own)
-        if is_own or now > 0:
-            reach = min(
-                reach, count + (loop.exit_at(name, now) - now - 1) * (1 if is_own else count / now)
-            )
+    """The batches that the loops read from one pass, of which `count` have been."""
+    reach = 1.0 if loops else math.inf
+    for loop in loops:
+        per_lap, own = reach, loop.own_counter()
+        reach *= loop.length()
+        for name, now in loop.counters().items():
+            is_own = own is not None and name == ast.unparse(own)
+            if is_own or now > 0:
+                left = loop.exit_at(name, now) - now - 1
+                reach = min(reach, count + left * (per_lap if is_own else count / now))
+        if count <= reach or count <= per_lap or not reach:
+            break  # else the pass has outlasted this loop, as one over the passes of a step
     return reach
 
 

@@ -20,7 +20,7 @@ _DEEPEST = 3  # calls below the loop
 class Branch(NamedTuple):
     """`tests` must all hold while the loop's frame is in `lines`, and are in that frame's names."""
 
-    node: ast.If
+    words: str
     file: str
     own_lines: range  # in that file
     tests: list[ast.expr]
@@ -28,26 +28,41 @@ class Branch(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{short_path(self.file)}:{self.node.lineno}"
+        return f"{short_path(self.file)}:{self.own_lines[0]}"
 
 
 def branches_of(loop: Running) -> Iterator[Branch]:
-    for node, following in _statements(loop.node.body):
+    for before, node, after in _statements(loop.node.body):
         if isinstance(node, ast.If):
-            yield _branch(node, following, loop.frame.f_code, ast.Continue)
+            yield from _branches(before, node, after, loop.frame.f_code, ast.Continue)
         elif (call := _call_in(node)) is not None:
             yield from _inside(loop, call, _span(node, node), _DEEPEST)
 
 
-def _branch(node: ast.If, following: list[ast.stmt], code: CodeType, jump: type) -> Branch:
-    """Its body or, if that is only a `jump` over the following statements, those."""
-    if following and len(node.body) == 1 and isinstance(node.body[0], jump):
-        tests: list[ast.expr] = [ast.UnaryOp(ast.Not(), p) for p in _parts(node.test, ast.Or)]
-        lines = _span(node, following[-1])
-    else:
-        leaves = any(isinstance(part, ast.Break | ast.Return | ast.Continue) for part in node.body)
-        tests, lines = [] if leaves else _parts(node.test, ast.And), _span(node, node.body[-1])
-    return Branch(node, code.co_filename, lines, tests, lines)
+def _branches(
+    before: list[ast.stmt], node: ast.If, after: list[ast.stmt], code: CodeType, jump: type
+) -> Iterator[Branch]:
+    """Its body and its `else`. After a body that is only a `jump`, the rest is the `else`."""
+    test, words = node.test, f"`if {ast.unparse(node.test)}`"
+    first: ast.stmt = node
+    for earlier in reversed(before):
+        match earlier:  # as in `is_due = step % 500 == 0`
+            case ast.Assign([ast.Name(name)], ast.Compare() | ast.BoolOp() as value):
+                if name in map(ast.unparse, ast.walk(test)):
+                    first, test = earlier, _renamed(test, {name: value})
+    is_a_skip = len(node.body) == 1 and isinstance(node.body[0], jump)
+    otherwise = node.orelse or after * is_a_skip
+    negated: list[ast.expr] = [ast.UnaryOp(ast.Not(), part) for part in _parts(test, ast.Or)]
+    if not _leaves(node.body):
+        own, lines = _span(node, node.body[-1]), _span(first, node.body[-1])
+        yield Branch(words, code.co_filename, own, _parts(test, ast.And), lines)
+    if otherwise and not _leaves(node.orelse):
+        own, lines = _span(otherwise[0], otherwise[-1]), _span(first, otherwise[-1])
+        yield Branch(f"the other side of {words}", code.co_filename, own, negated, lines)
+
+
+def _leaves(block: list[ast.stmt]) -> bool:
+    return any(isinstance(node, ast.Break | ast.Return | ast.Continue) for node in block)
 
 
 def _inside(loop: Running, call: ast.Call, lines: range, depth: int) -> Iterator[Branch]:
@@ -61,10 +76,10 @@ def _inside(loop: Running, call: ast.Call, lines: range, depth: int) -> Iterator
         return
     receiver = [call.func.value] if is_method else []  # type: ignore[attr-defined]
     names = _names_for(function, definition, [*receiver, *call.args], call.keywords, loop)
-    for node, following in _statements(definition.body):
+    for before, node, after in _statements(definition.body):
         if isinstance(node, ast.If):
-            branch = _branch(node, following, function.__code__, ast.Return)
-            yield branch._replace(tests=[_renamed(t, names) for t in branch.tests], lines=lines)
+            for branch in _branches(before, node, after, function.__code__, ast.Return):
+                yield branch._replace(tests=[_renamed(t, names) for t in branch.tests], lines=lines)
         elif (inner := _call_in(node)) is not None:
             yield from _inside(loop, _renamed(inner, names), lines, depth - 1)
 
@@ -115,10 +130,10 @@ def _definition(code: CodeType) -> ast.FunctionDef | None:
     return None
 
 
-def _statements(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
-    """At any depth, each with those that follow it in its block."""
+def _statements(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], ast.stmt, list[ast.stmt]]]:
+    """At any depth, each between those before and after it in its block."""
     for number, statement in enumerate(body):
-        yield statement, body[number + 1 :]
+        yield body[:number], statement, body[number + 1 :]
         for holder in (statement, *getattr(statement, "handlers", ())):
             for block in ("body", "orelse", "finalbody"):
                 yield from _statements(getattr(holder, block, []))

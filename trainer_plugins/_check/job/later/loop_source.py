@@ -170,5 +170,6 @@ class _Replacing(ast.NodeTransformer):
         self._counter = counter
 
     def visit(self, node: ast.AST) -> Any:
-        is_it = isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) == self._counter
+        is_a_target = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+        is_it = is_a_target and ast.unparse(node) == self._counter
         return ast.Name(_COUNTER) if is_it else self.generic_visit(node)

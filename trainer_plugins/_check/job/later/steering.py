@@ -52,7 +52,7 @@ class _Waiting:
 
     def say_not_reached(self) -> None:
         for branch in self.branches:
-            note(f"not reached: `if {ast.unparse(branch.node.test)}` at {branch.place}")
+            note(f"not reached: {branch.words} at {branch.place}")
 
 
 @dataclasses.dataclass
@@ -83,7 +83,7 @@ class Steering:
     def __init__(self, departures: Departures, must_stay: Callable[[], bool]) -> None:
         self._departures, self._must_stay = departures, must_stay
         self._branches: dict[tuple[FrameType, int], _Waiting] = {}
-        self._seen: set[ast.AST] = set()
+        self._seen: set[tuple[str, str]] = set()
         self._changes: list[_Change] = []
         self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
@@ -107,9 +107,9 @@ class Steering:
         for branch in branches_of(loop):
             for counter, last in lasts.items():
                 waiting = _Waiting(loop, [branch], counter, math.inf if last is None else last)
-                if branch.node in self._seen or waiting.target() is None:
+                if (branch.words, branch.place) in self._seen or waiting.target() is None:
                     continue
-                self._seen.add(branch.node)
+                self._seen.add((branch.words, branch.place))
                 if last is None or not self.is_possible:
                     waiting.say_not_reached()
                     continue
