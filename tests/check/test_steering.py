@@ -82,7 +82,7 @@ def test_a_loop_with_no_way_out_is_not_left(head, tmp_path):
         steered(f"{head}:\n step()", tmp_path, try_to_leave)
 
 
-def test_branches_in_a_row_each_get_their_step_and_the_counter_its_own(tmp_path):
+def test_branches_are_taken_in_the_real_order_and_the_counter_keeps_its_value(tmp_path):
     loop = """for n in range(9):
     count += 1
     step()
@@ -92,7 +92,7 @@ def test_branches_in_a_row_each_get_their_step_and_the_counter_its_own(tmp_path)
         log.append(count)
 return count"""
     names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
-    assert names["log"] == [500, 300, 9]
+    assert names["log"] == [300, 500, 9]
 
 
 def test_a_branch_is_taken_in_the_call_that_follows_a_left_loop(tmp_path):

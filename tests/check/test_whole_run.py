@@ -99,22 +99,50 @@ def test_each_row_is_counted_once_however_its_loader_is_read(check):
 
 
 @slow
-@pytest.mark.parametrize(("steps", "status"), [(1_800, 0), (1_900, 1)])
-def test_a_pass_that_outlasts_an_inner_loop_is_read_as_far_as_the_outer_goes(steps, status, check):
+@pytest.mark.parametrize(
+    ("outside", "inside", "outer", "inner", "status"),
+    [
+        ("batches = forever(loader)", "pass", 1_800, 2, 0),
+        ("batches = forever(loader)", "pass", 2, 1_900, 1),
+        ("batches = iter(loader)", "pass", 2, 1_900, 1),
+        ("pass", "batches = forever(loader)", 2, 1_900, 0),
+    ],
+)
+def test_a_pass_is_read_as_far_as_the_loops_that_it_outlasts_go(
+    outside, inside, outer, inner, status, check
+):
     done, findings = check(f"""{LOOP}
         y[30_001] = 3
         def forever(loader):
             while True:
                 yield from loader
-        batches = forever(DataLoader(TensorDataset(x, y), 8))
-        for _ in range({steps}):
-            for _ in range(2):
+        loader = DataLoader(TensorDataset(x, y), 8)
+        {outside}
+        for _ in range({outer}):
+            {inside}
+            for _ in range({inner}):
                 step(*next(batches))
         """)
     assert done.returncode == status, done.stderr
     assert [finding["subject"] for finding in findings] == [
         "row 30001 of the training set"
     ] * status
+
+
+@slow
+def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
+    done, findings = check(f"""{LOOP}
+        seen, history = 0, []
+        for epoch in range(20):
+            for a, b in DataLoader(TensorDataset(x, y), 8):
+                history.append(step(a, b) or 0.0)
+        for a in DataLoader(x[:4_000], 8):
+            seen += len(model(a.cuda()))
+        assert seen == 4_000
+        torch.tensor(history).view(20, 5_000)
+        """)
+    assert (done.returncode, findings) == (2, []), done.stderr
+    assert "running again with fewer cuts" in done.stdout + done.stderr
 
 
 @slow

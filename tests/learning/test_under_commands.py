@@ -39,6 +39,21 @@ def test_check_sees_what_a_script_does_around_its_training(check):
     assert {(f["kind"], f["outcome"]) for f in findings} == {("learning", "silent")}
 
 
+def test_a_trainer_that_drops_every_row_is_told_which_limit_did_it(check):
+    done, (finding,) = check(
+        """
+        import datasets, kit, trl
+        rows = datasets.Dataset.from_list([{"prompt": "the cat " * 9, "completion": "sat"}] * 40)
+        args = kit.arguments(None, trl.SFTConfig, max_length=8)
+        trl.SFTTrainer(kit.llama(), args, None, rows, processing_class=kit.tokenizer()).train()
+        """
+    )
+    assert (done.returncode, finding["kind"], finding["user_line"]) == (1, "learning", 4), (
+        done.stderr
+    )
+    assert "all 40 rows: none has its answer within max_length=8" in finding["problem"]
+
+
 def test_a_nan_in_a_loop_of_ones_own_is_traced_by_a_second_run(check):
     done, (finding,) = check(
         """

@@ -11,6 +11,7 @@ from .._base.stand_ins import StandIn, install
 from ._backend.autocast import cache_casts
 from ._faults import Fault as Fault
 from ._faults import Listener, listen
+from ._faults import refusal as refusal
 from ._memory import fused
 from ._memory.allocator import Allocator as Allocator
 from ._memory.allocator import Block as Block

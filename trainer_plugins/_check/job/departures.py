@@ -25,6 +25,7 @@ class Departures:
     keeps_width: bool
     has_started: bool = False  # to train or to read batches
     has_learnt: bool = False  # a backward pass has run
+    steps: int = 0  # of the user's own loops
     has_jumped: bool = False
     has_cut_training: bool = False
     has_made_up_text: bool = False
@@ -53,8 +54,9 @@ class Departures:
         if is_in_a_batch:
             return None
         if isinstance(error, _ABOUT_COUNTS):
-            numbers |= set(_lengths_on_the_line(frame))
-            for counts in (self.evaluation_counts, self.training_counts):
+            numbers |= set(_counts_on_the_line(frame))
+            steps = {self.steps} - {0, 1, 2} if self.has_cut_training else set()
+            for counts in (self.evaluation_counts, self.training_counts | steps):
                 if numbers & counts:
                     reason = (
                         f"it involves the count {min(numbers & counts)}, of a loop that was cut"
@@ -72,12 +74,14 @@ def _users_frame(error: BaseException) -> tuple[FrameType, int] | None:
     return next((e for e in stack[::-1] if package_of(e[0].f_code.co_filename) is None), None)
 
 
-def _lengths_on_the_line(entry: tuple[FrameType, int] | None) -> Iterator[int]:
+def _counts_on_the_line(entry: tuple[FrameType, int] | None) -> Iterator[int]:
     if entry is not None:
         names = entry[0].f_globals | locals_of(entry[0])
         for name in re.findall(r"\w+", source_line(entry[0].f_code.co_filename, entry[1])):
             value = names.get(name)
-            if isinstance(value, list) or (
+            if type(value) is int:
+                yield value
+            elif isinstance(value, list) or (
                 isinstance(value, Sized) and getattr(value, "shape", None)
             ):
                 yield len(value)

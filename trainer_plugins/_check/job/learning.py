@@ -12,7 +12,7 @@ from ..._base.foreign import Method, Trainer
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from ..._findings.finding import NOT_FINITE, Finding
+from ..._findings.finding import NOT_FINITE, Finding, Kind
 from ..._findings.site import Site
 from ..._learning.files import Files
 from ..._learning.labels import LARGE_SHARE
@@ -22,7 +22,7 @@ from ..._learning.ranks import Ranks
 from ..._learning.schedule import Known, Schedule, know
 from ..._learning.subject import Setting, looking, own_part
 from ..._learning.weights import LOADED_AT
-from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention
+from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention, refusal
 from ..messages import Settings
 from .coverage import CoverageLog, has_capped
 from .fault_log import FaultLog
@@ -74,6 +74,7 @@ class Learning(Setting):
             "torch.nn.modules.module:Module.load_state_dict": self._load_state_dict,
             "torch.nn.modules.module:Module.to_empty": _to_zeros,
             FROM_PRETRAINED: self._from_pretrained,
+            "transformers.trainer:Trainer.get_train_dataloader": _refuse_an_emptied_set,
             "torch:save": functools.partial(self._save, "f"),
             "safetensors.torch:save_file": functools.partial(self._save, "filename"),
             "peft.peft_model:PeftModel.save_pretrained": self._save_an_adapter,
@@ -182,6 +183,18 @@ class Learning(Setting):
     ) -> None:
         original(ddp, *args, **kwargs)
         self._own[Ranks].meet(ddp)
+
+
+def _refuse_an_emptied_set(original: Method, trainer: Trainer) -> object:
+    """The sampler would raise too, without naming the cause."""
+    if (dropped := dropped_from(trainer.train_dataset)) and not len(trainer.train_dataset):
+        limit = f"max_length={getattr(trainer.args, 'max_length', None)}"
+        problem = (
+            f"the trainer has dropped all {dropped:,} rows: none has its answer within {limit}"
+        )
+        fix = "raise max_length, or shorten the prompts"
+        raise refusal(problem, "labels", kind=Kind.LEARNING, fix=fix, error_type=ValueError)
+    return original(trainer)
 
 
 def _load_an_adapter(original: Method, *args: object, **kwargs: object) -> object:

@@ -2,19 +2,18 @@
 
 import ast
 import dataclasses
-import dis
 import functools
 import math
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import TYPE_CHECKING
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ... import _peers
 from ..._base.foreign import Function
-from ..._base.frames import PLUMBING, frames, package_of
+from ..._base.frames import frames, package_of
 from ..._base.groups import world_size
 from ..._base.notes import note
 from ..._base.patching import Patches
@@ -26,7 +25,8 @@ from .coverage import CoverageLog
 from .departures import Departures
 from .evaluations import Evaluations
 from .later import lightning
-from .later.loop_source import Running, expects_the_end, running_loops
+from .later.loop_source import Running, running_loops
+from .later.reading import TRAINERS, is_iterating, is_ready_for_the_end, reach_of
 from .later.steering import Steering
 from .rows.passes import Pass, Stack, length_of
 from .rows.reader import Rows
@@ -38,7 +38,6 @@ _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no o
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
 _MOST_CHEAP_STEPS, _MOST_STEPS_ON_RANKS = 1000, 10
-_TRAINERS = ("transformers", "trl")
 
 
 @dataclasses.dataclass
@@ -51,6 +50,7 @@ class _Start:
     forwards: int
     collectives: int
     growth: "Growth | None"
+    begun_in: list[ast.AST]  # the user's loops that were running
     ahead: int | None = None  # batches that its reader holds beyond the one that runs
     lines: list[tuple[CodeType, range]] | None = None  # of the user's loops around it
     is_for: bool = False  # whether the first of those reads it
@@ -119,7 +119,7 @@ class Loops:
         if optimizer is next(iter(self._by_optimizer)) or self._by_optimizer[optimizer] > max(
             count for other, count in self._by_optimizer.items() if other is not optimizer
         ):
-            self._steps += 1
+            self._steps = self._departures.steps = self._steps + 1
             self._coverage.on_step(is_later=self._steps > self._settings.steps)
             if self._steps == 2:
                 self._planned = self._count_real_steps()
@@ -207,9 +207,9 @@ class Loops:
         is_endless = isinstance(loop.node, ast.While) or "count(" in ast.unparse(loop.node.iter)
         return laps if laps < math.inf or is_endless else None
 
-    def _enter_branches(self, loops: list[Running]) -> bool:
-        """Each counter may be set as far as the real run would take it."""
-        found, every = False, running_loops()
+    def _enter_branches(self, loops: list[Running]) -> int:
+        """Returns the laps that this takes. A counter is set as far as the real run takes it."""
+        needed, every = 0, running_loops()
         for loop in loops:
             own, outer = loop.own_counter(), every[every.index(loop) :]
             laps, lasts = [self._laps(other) for other in outer], dict[str, float | None]()
@@ -220,15 +220,21 @@ class Loops:
                 most = laps[0] if is_own else laps[0] and math.prod(n or 1 for n in laps) / passes
                 end = min(other.exit_at(name, now) for other in outer)
                 lasts[name] = min(most or math.inf, end) - 1 if most or end < math.inf else None
-            found |= self._steering.enter_branches(loop, lasts)
-        return found
+            needed = max(needed, self._steering.enter_branches(loop, lasts))
+        return needed
 
     def begin(self, current: Pass) -> None:
         self._departures.has_started = True
         if not self._is_taken(current):
             marks = counts.kernels, self._evaluations.forwards, collectives_so_far()
             growth = self._watch_growth() if self._watch_growth else None
-            self._starts[current] = start = _Start(self._steps, self._backwards, *marks, growth)
+            self._starts[current] = start = _Start(
+                self._steps,
+                self._backwards,
+                *marks,
+                growth,
+                [loop.node for loop in running_loops()],
+            )
             current.plan.is_own = True
             current.running = functools.partial(self._running, weakref.proxy(current), start)
 
@@ -246,11 +252,11 @@ class Loops:
         if start.lines is None:
             loops = running_loops()
             start.lines = [(loop.frame.f_code, loop.lines) for loop in loops]
-            start.is_for = bool(loops) and _is_iterating(loops[0].frame)
+            start.is_for = bool(loops) and is_iterating(loops[0].frame)
         if start.growth:
             start.growth.tick()
         if current.beside:  # another may cut it, and cannot see how it is read
-            current.plan.ends = bool(_expects_the_end())
+            current.plan.ends = bool(is_ready_for_the_end())
         if current.count == length_of(current.loader):
             return
         current.plan.is_training = self._backwards > start.backwards or not current.count
@@ -267,7 +273,7 @@ class Loops:
             is_done = is_long and counts.kernels > start.kernels and not self._settings.is_gentle
         if is_done and start.growth:
             is_done = not start.growth.needs_more(_skipped(current))
-        if is_done and (ends := _expects_the_end()) is not None and (ends or passes):
+        if is_done and (ends := is_ready_for_the_end()) is not None and (ends or passes):
             self._cut(current, start, ends)
 
     def _are_steps_cheap(self, start: _Start) -> bool:
@@ -281,11 +287,15 @@ class Loops:
         loops = [loop for loop in running_loops() if (loop.frame.f_code, loop.lines) in own]
         plan.ends, plan.step_size = ends, int(plan.per_step)
         plan.is_in_lockstep = collectives_so_far() > start.collectives
-        plan.reach = lightning.reach_of(trainer) if trainer else _reach(loops, current.count)
+        plan.reach = (
+            lightning.reach_of(trainer)
+            if trainer
+            else reach_of(loops, start.begun_in, current.count)
+        )
         if plan.reach <= current.count:
             return
         if plan.is_training and not self._settings.is_gentle:
-            plan.pauses = [0] * (self._enter_branches(loops) or plan.is_in_lockstep)
+            plan.pauses = [0] * max(self._enter_branches(loops), plan.is_in_lockstep)
         others = [p for p in current.beside if current in p.beside and p in self._starts]
         for other in others:
             other.plan = dataclasses.replace(plan, ends=other.plan.ends)
@@ -315,37 +325,6 @@ def _skipped(current: Pass) -> float:
     return max(length - current.count - len(current.tail or ()), 0)
 
 
-def _reach(loops: list[Running], count: int) -> float:
-    """The batches that the loops read from one pass, of which `count` have been."""
-    reach = 1.0 if loops else math.inf
-    for loop in loops:
-        per_lap, own = reach, loop.own_counter()
-        reach *= loop.length()
-        for name, now in loop.counters().items():
-            is_own = own is not None and name == ast.unparse(own)
-            if is_own or now > 0:
-                left = loop.exit_at(name, now) - now - 1
-                reach = min(reach, count + left * (per_lap if is_own else count / now))
-        if count <= reach or count <= per_lap or not reach:
-            break  # else the pass has outlasted this loop, as one over the passes of a step
-    return reach
-
-
 def _is_in_a_trainer() -> bool:
     codes = (frame.f_code for frame in frames())
-    return any(c.co_name == "train" and package_of(c.co_filename) in _TRAINERS for c in codes)
-
-
-def _is_iterating(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("FOR_ITER", "SEND")
-
-
-def _expects_the_end() -> bool | None:
-    """Whether the reader of a batch is ready for StopIteration. None if it is a trainer."""
-    for frame in frames():
-        package = package_of(frame.f_code.co_filename)
-        if package is None:
-            return _is_iterating(frame) or expects_the_end(frame)
-        if package not in (*PLUMBING, "tqdm", "rich"):
-            return None if package in _TRAINERS else True
-    return None
+    return any(c.co_name == "train" and package_of(c.co_filename) in TRAINERS for c in codes)

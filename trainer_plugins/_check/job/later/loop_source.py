@@ -4,7 +4,7 @@ import ast
 import functools
 import math
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 import executing
@@ -64,7 +64,7 @@ class Running(NamedTuple):
         return self._length(self.node.iter) if isinstance(self.node, ast.For) else math.inf
 
     def _length(self, node: ast.expr) -> float:
-        name = _called(node)
+        name = called(node)
         if isinstance(node, ast.Call) and name in _PASSING_ON and node.args:
             lengths = [self._length(arg) for arg in (node.args if name == "zip" else node.args[:1])]
             stop = (
@@ -99,6 +99,15 @@ class Running(NamedTuple):
             return target.elts[0] if "enumerate(" in source or "zip(range(" in source else None
         return target
 
+    def reads_an_older_generator(self) -> bool:
+        """Whether one is running now that lasts from each lap to the next."""
+        names = (node for node in body_of(self.node) if isinstance(node, ast.Name))
+        bound = {n.id for n in names if type(n.ctx) is ast.Store}
+        return any(
+            type(value) is GeneratorType and value.gi_running and name not in bound
+            for name, value in (self.frame.f_globals | locals_of(self.frame)).items()
+        )
+
     def first_value(self, test: ast.expr, counter: str, values: range) -> int | None:
         """At which `test` holds."""
         holds = self.as_function(test, counter) if counter in _sources(test) else None
@@ -122,11 +131,11 @@ def running_loops() -> list[Running]:
     found = []
     for frame in frames():
         if package_of(frame.f_code.co_filename) is None:
-            found += [Running(frame, node) for node in _around(frame) if isinstance(node, Loop)]
+            found += [Running(frame, node) for node in around(frame) if isinstance(node, Loop)]
     return found
 
 
-def _around(frame: FrameType) -> Iterator[ast.AST]:
+def around(frame: FrameType) -> Iterator[ast.AST]:
     """The statements that hold the frame's line, from the inside out to its function."""
     source = executing.Source.for_frame(frame)
     node: Any = next(iter(source.statements_at_line(frame.f_lineno)), None) if source.tree else None
@@ -135,29 +144,17 @@ def _around(frame: FrameType) -> Iterator[ast.AST]:
         node = getattr(node, "parent", None)
 
 
-def expects_the_end(frame: FrameType) -> bool:
-    """Whether the `next()` that a frame is at has a default, or a handler for StopIteration."""
-    for node in _around(frame):
-        if isinstance(node, ast.Try) and any(
-            handler.type is None or "StopIteration" in ast.unparse(handler.type)
-            for handler in node.handlers
-        ):
-            return True
-    call = executing.Source.executing(frame).node
-    return isinstance(call, ast.Call) and (_called(call) != "next" or len(call.args) > 1)
-
-
 @functools.cache
 def body_of(loop: Loop) -> list[ast.AST]:
     return [node for statement in loop.body for node in ast.walk(statement)]
 
 
-def _called(node: ast.AST) -> str | None:
+def called(node: ast.AST) -> str | None:
     return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
 
 
 def _is_an_exit(node: ast.stmt) -> bool:
-    is_a_call = isinstance(node, ast.Expr) and _called(node.value) in ("exit", "quit")
+    is_a_call = isinstance(node, ast.Expr) and called(node.value) in ("exit", "quit")
     return is_a_call or isinstance(node, ast.Break | ast.Return)
 
 

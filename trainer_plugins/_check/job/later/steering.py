@@ -2,9 +2,10 @@
 
 import ast
 import dataclasses
+import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class _Waiting:
     branches: list[Branch]
     counter: str
     last: float
+    laps: int = 0  # to let pass first
 
     def target(self) -> int | None:
         """The next value at which all are taken, unless they have been."""
@@ -98,8 +100,8 @@ class Steering:
         """Not under a debugger, or a tool that measures coverage."""
         return sys.gettrace() in (None, _ignore_calls)
 
-    def enter_branches(self, loop: Running, lasts: dict[str, float | None]) -> bool:
-        """Take those that wait for one of these counters. Returns whether there are any.
+    def enter_branches(self, loop: Running, lasts: dict[str, float | None]) -> int:
+        """Take those that wait for one of these counters. Returns the laps that new ones need.
 
         `lasts` has the last value of each in the real run, or None if that is not known.
         """
@@ -117,7 +119,19 @@ class Steering:
                 if first is not waiting and not first.take_in(waiting):
                     waiting.say_not_reached()
                 self._trace(loop.frame)
-        return len(self._branches) > before
+        return self._put_in_order(loop, lasts) if len(self._branches) > before else 0
+
+    def _put_in_order(self, loop: Running, counters: Iterable[str]) -> int:
+        """As in the real run, since a branch may need what an earlier step's has made."""
+        own = [(line, w) for (_, line), w in self._branches.items() if w.loop == loop]
+        for counter in counters:
+            queue = sorted((w.target() or 0, line, w) for line, w in own if w.counter == counter)
+            for (_, line, waiting), (_, next_line, following) in itertools.pairwise(queue):
+                following.laps = waiting.laps + (next_line < line)
+        return self._laps_for_branches(loop)
+
+    def _laps_for_branches(self, loop: Running) -> int:
+        return max((w.laps + 1 for w in self._branches.values() if w.loop == loop), default=0)
 
     def leave(self, loop: Running) -> bool:
         """End it once a second lap and its branches have run. Returns whether that can be done."""
@@ -125,8 +139,7 @@ class Steering:
             return False
         own = loop.own_counter()
         is_in_its_first_lap = own is not None and loop.value_of(own) == 0
-        has_branches = any(branch.loop == loop for branch in self._branches.values())
-        exit = _Exit(loop.node.lineno, way, laps=int(is_in_its_first_lap or has_branches))
+        exit = _Exit(loop.node.lineno, way, max(is_in_its_first_lap, self._laps_for_branches(loop)))
         self._exits.setdefault((loop.frame, loop.node.body[0].lineno), exit)
         self._trace(loop.frame)
         return True
@@ -149,8 +162,10 @@ class Steering:
             self.forget(frame)
         elif place in self._exits and not self._must_stay() and self._exits[place].is_due():
             self._take(frame, self._exits[place])
-        elif not self._changes and (branch := self._branches.pop(place, None)):
-            self._enter(branch)
+        elif not self._changes and (waiting := self._branches.get(place)):
+            waiting.laps -= 1
+            if waiting.laps < 0:
+                self._enter(self._branches.pop(place))
         if not (self._branches or self._exits or self._changes):
             self.forget()
         return self._at_a_line if frame in self._frames else None

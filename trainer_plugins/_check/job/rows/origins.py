@@ -38,9 +38,9 @@ def _is_called_by_trl() -> bool:
 
 def _choose(original: Method, dataset: Dataset, *args: object, **kwargs: object) -> Dataset:
     result = original(dataset, *args, **kwargs)
-    if _is_called_by_trl() and len(dataset) and len(result):
+    if _is_called_by_trl() and len(dataset):
         rows, dropped = getattr(dataset, _ORIGIN, None) or Origin(numpy.arange(len(dataset)))
-        if rows is not None:
+        if rows is not None and len(result):
             by_stored_row = numpy.zeros(len(dataset.data), int)
             by_stored_row[stored_rows(dataset, numpy.arange(len(dataset)))] = rows
             rows = by_stored_row[stored_rows(result, numpy.arange(len(result)))]
