@@ -147,6 +147,10 @@ def test_it_is_the_edit_that_a_reviewer_would_ask_for(code, expected, simulated_
         "w = h\nif calls:\n    w = 0.5\ny = x * w",
         "class A:\n    def __init__(self, w=2): self.w = w\n    def f(self, v): return v * self.w\n"
         "y = A(h).f(x)",
+        "class A:\n    w = 2.0\na = A()\nif not calls: a.w = h\ny = x * a.w",
+        "ws = [h, 2.0] if calls else [h]\ny = sum(x * w for w in ws)",
+        "ws = [h, 2.0]\ny = x * ws[len(calls)]",
+        "ws = {'a': 2.0 if calls else h}\ny = x * ws['a']",
         "y = h\nF.batch_norm(torch.stack([x, x * 2]), y[:], h + 1, training=True)",
     ],
 )
@@ -180,6 +184,8 @@ ORIGINS = [
     ("w = torch.tensor(array)", "array *= 2"),
     ("w = row * 2", "row += 1"),
     ("w = torch.ones(3) if flag else 0.5", "pass"),
+    ("ws = {'a': row if flag else 2}\nw = ws['a']", "row += 1"),
+    ("ws = [row, 2]\nw = ws[0]", "row += 1"),
     ("w = 2\nif flag:\n    w = row", "row *= 3"),
 ]
 PLACEMENTS = [

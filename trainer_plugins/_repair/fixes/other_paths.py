@@ -116,17 +116,21 @@ class _Sources:
                 return self.of(left) & Other.ANY and self.of(right) & Other.ANY
             case ast.Name(name):
                 return self._of_all(v for b in flow.reaching(name, node) for v in _values_of(b))
-            case ast.Attribute(ast.Name("self"), name):
-                stores = filter(flow.is_binding, flow.mentions(flow.file_of(node), f".{name}"))
-                return self._of_all(value for store in stores for value in _values_of(store))
-            case ast.Attribute() | ast.Subscript():
-                value = self._scope.value(node)
-                is_plain = isinstance(value, int | float | list | numpy.ndarray)
-                is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
-                return Other.ANY if is_plain or is_function else Other.NOTHING
+            case ast.Attribute(ast.Name("self")):
+                return self._of_all(_stored_in(node))
+            case ast.Attribute():
+                return self._as_it_is(node) | self._of_all(_stored_in(node))
+            case ast.Subscript(container, key):
+                return self._as_it_is(node) | self._of_all(_items_of(container, key, set()))
             case ast.Call():
                 return self._of_a_call(node)
         return Other.ANY if isinstance(node, _LITERALS) else Other.NOTHING
+
+    def _as_it_is(self, node: ast.expr) -> Other:
+        value = self._scope.value(node)
+        is_plain = isinstance(value, int | float | list | numpy.ndarray)
+        is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
+        return Other.ANY if is_plain or is_function else Other.NOTHING
 
     def _of_a_call(self, node: ast.Call) -> Other:
         called = ast.unparse(node.func)
@@ -142,12 +146,49 @@ class _Sources:
         return self._of_all(r.value or ast.Constant(None) for r in returns)
 
 
-def _values_of(binding: Any) -> Iterator[ast.AST]:
+def _stored_in(attribute: ast.Attribute) -> Iterator[ast.AST]:
+    """What the file gives any attribute of that name, also in the body of a class."""
+    file, name = flow.file_of(attribute), attribute.attr
+    fields = (n for n in flow.mentions(file, name) if isinstance(flow.scope_of(n), ast.ClassDef))
+    for store in filter(flow.is_binding, (*flow.mentions(file, f".{name}"), *fields)):
+        yield from _values_of(store)
+
+
+def _items_of(container: Any, key: ast.expr | None, seen: set[ast.AST]) -> Iterator[ast.AST]:
+    """What it holds, where the file spells that out. With no `key`, what a loop over it gets."""
+    if container in seen or len(seen) > _DEEPEST:
+        return
+    seen.add(container)
+    sources: Iterable[ast.AST] = ()
+    match container, key:
+        case _, ast.Slice():
+            pass
+        case ast.List(items) | ast.Tuple(items), ast.Constant(int(index)):
+            yield from items[index:][:1]
+        case ast.List(items) | ast.Tuple(items), _:
+            yield from items
+        case ast.Dict(keys, items), ast.Constant(name):
+            yield from (
+                v for k, v in zip(keys, items, strict=True) if getattr(k, "value", k) == name
+            )
+        case ast.Dict(_, items), ast.expr():
+            yield from items
+        case ast.IfExp(_, body, orelse), _:
+            sources = body, orelse
+        case ast.Attribute(), _:
+            sources = _stored_in(container)
+        case ast.Name(name), _:
+            sources = (v for b in flow.reaching(name, container) for v in _values_of(b, seen))
+    for source in sources:
+        yield from _items_of(source, key, seen)
+
+
+def _values_of(binding: Any, seen: Iterable[ast.AST] = ()) -> Iterator[ast.AST]:
     match getattr(binding, "parent", None):
         case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.NamedExpr(value=value):
             yield from filter(None, [value])
-        case ast.For(iter=ast.List(items) | ast.Tuple(items)):
-            yield from items
+        case ast.For(iter=container) | ast.comprehension(iter=container):
+            yield from _items_of(container, None, set(seen))
         case ast.Tuple(targets, parent=ast.Assign(value=ast.Tuple(items))):  # type: ignore[misc]
             yield from items[targets.index(binding) :][:1]
         case ast.arguments():
