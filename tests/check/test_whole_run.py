@@ -146,6 +146,59 @@ def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
 
 
 @slow
+def test_the_last_batch_runs_though_the_survey_ends_before_it(check):
+    done, (finding,) = check(
+        f"""{LOOP}
+        class Transformed(TensorDataset):
+            def __getitem__(self, row):
+                return torch.nn.Identity()(super().__getitem__(row))
+        for a, b in DataLoader(Transformed(x[:39_993], y[:39_993]), 8):
+            step(a, b.squeeze())
+        """,
+        "--rows=100",
+    )
+    assert (done.returncode, finding["subject"]) == (1, "the last batch"), done.stderr
+    assert "dies at step 5,000" in finding["problem"]
+
+
+@slow
+def test_a_branch_that_was_reached_is_not_said_to_be_missed_by_a_worker(check):
+    done, _ = check(f"""{LOOP}
+        for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8, num_workers=1)):
+            step(a, b)
+            if number == 4_000:
+                print("reached the branch")
+        """)
+    assert "reached the branch" in done.stdout
+    assert "not reached" not in done.stdout + done.stderr
+
+
+@slow
+def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
+    done, (finding,) = check(
+        f"""{LOOP}
+        import lightning
+        class Job(lightning.LightningModule):
+            def training_step(self, batch):
+                return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+            def validation_step(self, batch):
+                self.log("score", self.training_step(batch))
+            def test_step(self, batch):
+                raise KeyError("in the test")
+            def configure_optimizers(self):
+                return optimizer
+        job, loader = Job(), DataLoader(TensorDataset(x, y), 8)
+        job.model, stop = model, lightning.pytorch.callbacks.EarlyStopping("score")
+        trainer = lightning.Trainer(devices=1, max_epochs=50, callbacks=[stop], logger=False)
+        trainer.fit(job, loader, loader)
+        trainer.test(job, loader)
+        """,
+        "--rows=0",
+    )
+    assert (done.returncode, "in the test" in finding["problem"]) == (1, True), done.stderr
+
+
+@slow
 def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
     done, (finding,) = check(f"""{LOOP}
         wrong = y.clone().index_fill(0, torch.tensor(30_001), 3)

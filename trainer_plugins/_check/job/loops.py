@@ -104,7 +104,8 @@ class Loops:
 
     def _on_forward(self) -> None:
         for current in list(self._rows.recent)[-1:]:
-            if (start := self._starts.get(current)) and start.ahead is None:
+            start = self._starts.get(current)
+            if start and start.ahead is None and not _is_making_a_batch():
                 start.ahead = current.count - 1
                 # A loop that does not run the model is in a helper that only reads.
                 running = [(loop.frame.f_code, loop.lines) for loop in running_loops()]
@@ -296,6 +297,8 @@ class Loops:
             return
         if plan.is_training and not self._settings.is_gentle:
             plan.pauses = [0] * max(self._enter_branches(loops), plan.is_in_lockstep)
+        if trainer and trainer.training:  # it decides to validate only as a batch ends
+            plan.pauses = plan.pauses or [0]
         others = [p for p in current.beside if current in p.beside and p in self._starts]
         for other in others:
             other.plan = dataclasses.replace(plan, ends=other.plan.ends)
@@ -323,6 +326,11 @@ class Loops:
 def _skipped(current: Pass) -> float:
     length = min(current.source.length or length_of(current.loader) or math.inf, current.plan.reach)
     return max(length - current.count - len(current.tail or ()), 0)
+
+
+def _is_making_a_batch() -> bool:
+    """A data set may call modules too, as torchvision's transforms are."""
+    return any(frame.f_code is Pass.read.__code__ for frame in frames())
 
 
 def _is_in_a_trainer() -> bool:

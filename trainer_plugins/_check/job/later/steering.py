@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import itertools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -89,6 +90,7 @@ class Steering:
         self._changes: list[_Change] = []
         self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
+        self._process = os.getpid()
         self._taken: dict[str, set[int]] = {}  # the lines of those branches, by file
 
     def was_in_a_branch(self, stack: list[tuple[FrameType, int]]) -> bool:
@@ -193,7 +195,8 @@ class Steering:
         for (owner, line), branch in list(self._branches.items()):
             if owner in gone:
                 del self._branches[owner, line]
-                branch.say_not_reached()
+                if os.getpid() == self._process:  # a loader's worker has a copy of the loop
+                    branch.say_not_reached()
         self._exits = {place: way for place, way in self._exits.items() if place[0] not in gone}
         self._frames -= gone
         if not self._frames and sys.gettrace() is _ignore_calls:

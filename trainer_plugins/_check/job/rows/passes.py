@@ -202,7 +202,7 @@ class Pass:
         elif not is_end_true or None in lengths:
             positions -= {shortest - 1}
         elif last is not None and last < plan.reach and wants_the_last:
-            positions |= {last} if plan.real_size or last >= self.head else set()
+            positions |= {last} if plan.real_size or last >= self.count else set()
         return positions
 
     def _in_steps(
