@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from trainer_plugins._check.job.departures import Departures
+from trainer_plugins._check.job.later.counters import counters_of, steady_counters
 from trainer_plugins._check.job.later.loop_source import running_loops
 from trainer_plugins._check.job.later.steering import Steering
 
@@ -171,3 +172,69 @@ def test_a_branch_is_taken_however_it_is_written(statement, taken, tmp_path):
 
     names = steered(HELPERS.format(textwrap.indent(statement, "    ")), tmp_path, act)
     assert names["log"] == [*taken, (9, 9)]
+
+
+KEEPERS = """
+global total
+total = 0
+class Job:
+    count = 0
+    def before(self):
+        self.count += 1
+        if self.count % 500 == 0:
+            log.append(self.count)
+    def after(self):
+        if self.count % 500 == 499:
+            log.append(self.count + 1)
+        self.count = self.count + 1
+    def deeper(self):
+        self.add()
+        if self.count == 500:
+            log.append(self.count)
+    def add(self):
+        self.count += 1
+def in_a_global():
+    global total
+    total += 1
+    if total % 500 == 0:
+        log.append(total)
+job = Job()
+for n in range(9):
+    step()
+    {}
+return job.count + total"""
+
+
+@pytest.mark.parametrize("call", ["job.before()", "job.after()", "job.deeper()", "in_a_global()"])
+def test_a_counter_that_a_called_function_keeps_is_set_and_goes_on_counting(call, tmp_path):
+    def act(steering, loops):
+        steering.enter_branches(loops[0], dict.fromkeys(counters_of(loops[0]), 10**4))
+
+    assert steered(KEEPERS.format(call), tmp_path, act)["log"] == [500, 9]
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_steady"),
+    [
+        ("count += 1", True),
+        ("count = count + len(bar)", True),
+        ("count = 7 * n + 1", True),
+        ("other += 1\ncount = other * 4", True),
+        ("if end:\n count += 1", True),
+        ("if n % 100 == 99:\n count += 1", True),
+        ("try:\n pass\nexcept StopIteration:\n count += 1", True),
+        ("count += 1\nif count == 4:\n count = 0", True),
+        ("if not end:\n count += 1", False),
+        ("if n == 0:\n count += 1", False),
+        ("try:\n pass\nexcept MemoryError:\n count += 1", False),
+        ("try:\n pass\nexcept:\n count += 1", False),
+        ("count += int(is_done)", False),
+        ("count = end + 512", False),
+        ("count += 1\nif is_done:\n count = 0", False),
+    ],
+)
+def test_only_what_rises_in_any_run_counts_the_steps(statement, is_steady, tmp_path):
+    seen = []
+    loop = f"other = 0\nfor n in range(6):\n{textwrap.indent(statement, ' ')}\n step()"
+    steered(loop, tmp_path, lambda _, loops: seen.append(steady_counters(loops[0], len(seen) + 1)))
+    assert ("count" in seen[-1]) == is_steady

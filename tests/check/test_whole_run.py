@@ -272,6 +272,58 @@ def test_a_trainer_reaches_its_callbacks_and_its_best_metric(check, tmp_path):
 
 
 @slow
+def test_a_trainer_reaches_what_waits_for_the_users_own_counts(check):
+    done, findings = check(
+        """
+        import kit, transformers
+        class Counting(transformers.Trainer):
+            calls = 0
+            def training_step(self, model, *args, **kwargs):
+                self.calls += 1
+                if self.calls % 301 == 0:
+                    print("call", self.calls, self.state.global_step)
+                return super().training_step(model, *args, **kwargs)
+        class Sampling(transformers.TrainerCallback):
+            steps = odd = 0
+            def on_step_end(self, args, state, control, model, **kwargs):
+                self.steps += 1
+                self.odd += self.steps == 1
+                if self.steps == 700:
+                    print("step", self.steps, state.global_step)
+                    model.lm_head.weight.data.numpy()
+                if self.odd > 5 or self.steps > 1_000:
+                    raise RuntimeError("the real run never comes here")
+        sampling, sizes = Sampling(), {"max_steps": 1_000, "gradient_accumulation_steps": 2}
+        kit.trainer(None, cls=Counting, callbacks=[sampling], **sizes).train()
+        assert type(sampling.steps) is int
+        """
+    )
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 16)], done.stderr
+    assert {"call 301 150", "step 700 700"} <= set(re.findall(r"\w+ \d+ \d+", done.stdout))
+
+
+@slow
+def test_a_called_function_keeps_the_step_and_a_count_of_bad_batches_is_left_alone(check):
+    done, findings = check(f"""{LOOP}
+        class Job:
+            steps = bad = 0
+            def take(self, a, b):
+                step(a, b)
+                self.steps += 1
+                if self.steps % 3_000 == 0:
+                    model[1].weight.detach().numpy()
+                self.bad += not len(a)
+                if self.bad > 10:
+                    raise RuntimeError("too many empty batches")
+        job = Job()
+        for a, b in DataLoader(TensorDataset(x, y), 8):
+            job.take(a, b)
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 15)], done.stderr
+    assert "not reached: `if self.bad > 10`" in done.stderr
+
+
+@slow
 @pytest.mark.parametrize(("size", "status"), [(3, 1), (8, 0)])
 def test_the_last_batch_is_the_real_runs_whatever_shrink_caps(size, status, check):
     done, findings = check(

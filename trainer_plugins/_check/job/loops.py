@@ -25,6 +25,7 @@ from .coverage import CoverageLog
 from .departures import Departures
 from .evaluations import Evaluations
 from .later import lightning
+from .later.counters import counters_of, steady_counters
 from .later.loop_source import Running, running_loops
 from .later.reading import TRAINERS, is_iterating, is_ready_for_the_end, reach_of
 from .later.steering import Steering
@@ -140,7 +141,7 @@ class Loops:
         passes = max(self._backwards / self._steps, 1)
         steps = math.prod(self._laps(loop) or 1 for loop in loops[:2]) / passes
         for loop in loops:
-            for name, now in loop.counters().items():
+            for name, now in counters_of(loop).items():
                 steps = min(steps, loop.exit_at(name, now) / (1 if now <= self._steps else passes))
         return int(steps) if loops and steps < math.inf else 0
 
@@ -211,16 +212,19 @@ class Loops:
     def _enter_branches(self, loops: list[Running]) -> int:
         """Returns the laps that this takes. A counter is set as far as the real run takes it."""
         needed, every = 0, running_loops()
+        steps = self._steps - max((start.steps for _, start in self._active()), default=0)
         for loop in loops:
             own, outer = loop.own_counter(), every[every.index(loop) :]
             laps, lasts = [self._laps(other) for other in outer], dict[str, float | None]()
-            for name, now in loop.counters().items():
+            steady = steady_counters(loop, steps or self._steps)
+            for name, now in counters_of(loop).items():
                 is_own = own is not None and name == ast.unparse(own)
                 # Any other counts at least the optimizer's steps.
                 passes = max(self._backwards / max(self._steps, 1), 1)
                 most = laps[0] if is_own else laps[0] and math.prod(n or 1 for n in laps) / passes
                 end = min(other.exit_at(name, now) for other in outer)
-                lasts[name] = min(most or math.inf, end) - 1 if most or end < math.inf else None
+                is_known = name in steady and (most or end < math.inf)
+                lasts[name] = min(most or math.inf, end) - 1 if is_known else None
             needed = max(needed, self._steering.enter_branches(loop, lasts))
         return needed
 

@@ -21,6 +21,7 @@ from .coverage import CoverageLog, as_written, cap, real_steps
 from .departures import Departures
 from .later import checkpoints
 from .later.counter import Questions
+from .later.tallies import Tallies
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
 
@@ -43,6 +44,7 @@ class _Run:
         self.trainer, self.steps, self.planned = trainer, steps, planned
         self.key = f"run {next(_numbers)}"
         self.questions, self.jumps = Questions(), list[int]()
+        self.tallies = Tallies(())
         self.current: Pass | None = None
         self.taken = self.consumed = 0  # steps of the run, and batches of the epoch
         self.head = 0  # batches of the epoch after which the first steps are done
@@ -85,11 +87,13 @@ class TrainerRehearsal(Progress):
             self.learning.begin_training(trainer, planned)
         if self._jumps and planned > last:
             trainer.state.global_step = run.questions.counter(trainer.state.global_step)
+            run.tallies = Tallies([trainer, *trainer.callback_handler.callbacks])
 
     def after_train(self) -> None:
         run, self._run, self._expected = self._run, None, None
         if run is not None:
             run.trainer.state.global_step = int(run.trainer.state.global_step)
+            run.tallies.settle()
         if self.learning is not None:
             self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
@@ -182,6 +186,8 @@ class TrainerRehearsal(Progress):
         args = run.trainer.args
         if run.taken == 1 and args.logging_strategy == "steps" and self._jumps:
             control.should_log = True  # which shows what the callbacks ask there
+        if run.taken == 1 and run.steps > 2 and run.has_epochs:
+            run.tallies.listen(int(state.global_step))
         if run.taken == min(max(run.steps - 1, 1), 2) and run.has_epochs:
             self._choose_jumps(run, state)
             self._save_early(run, control)
@@ -207,6 +213,8 @@ class TrainerRehearsal(Progress):
         periods = {"on_log": max(int(getattr(state, "logging_steps", args.logging_steps)), 1)}
         last_of_the_first = int(state.global_step) - run.taken + run.steps
         own = run.questions.steps_that_differ(last_of_the_first, run.planned, periods)
+        run.tallies.settle()
+        own |= run.tallies.steps_that_differ(last_of_the_first, run.planned)
         own |= {state.max_steps} if run.questions.mention(state.max_steps) else set()
         steps = sorted(set().union(*_peers.share(f"{run.key}/jumps", own, with_all=True)))
         run.jumps = steps[:_MOST_JUMPS]
@@ -237,6 +245,7 @@ class TrainerRehearsal(Progress):
     def _jump(self, run: _Run, state: TrainerState) -> None:
         step = max(run.jumps.pop(0), int(state.global_step) + 1)
         note(f"the step counter jumps to {step:,}, which the job's code waits for")
+        run.tallies.skip(step - 1 - int(state.global_step))
         state.global_step, self._departures.has_jumped = step - 1, True
 
     def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:

@@ -22,17 +22,28 @@ class Question(NamedTuple):
 
 
 class Questions:
-    def __init__(self) -> None:
-        self.phase = ""
+    """With `keeps_each`, one that a line asks again is a new one."""
+
+    def __init__(self, *, keeps_each: bool = False) -> None:
+        self.phase, self._keeps_each = "", keeps_each
         self._asked: dict[object, Question] = {}
 
-    def counter(self, step: int) -> int:
-        return _Counter.of(step, lambda step: step, self)
+    def __bool__(self) -> bool:
+        return bool(self._asked)
+
+    def counter(self, value: int, from_step: Callable[[int], int] = int) -> int:
+        return _Counter.of(value, from_step, self)
 
     def ask(self, holds: Callable[[int], bool], answer: bool, number: int) -> None:
         frame = sys._getframe(2)
         if package_of(frame.f_code.co_filename) not in STOCK and len(self._asked) < _MOST_QUESTIONS:
-            key = frame.f_code, frame.f_lasti, number, self.phase
+            key = (
+                frame.f_code,
+                frame.f_lasti,
+                number,
+                self.phase,
+                self._keeps_each * len(self._asked),
+            )
             question = self._asked.setdefault(key, Question(holds, self.phase, set(), number))
             question.answers.add(answer)
 

@@ -47,7 +47,7 @@ class Running(NamedTuple):
             or any(getattr(call, "id", None) not in _PURE_CALLS for call in calls)
         ):
             return None
-        body = _Replacing(counter).visit(ast.parse(ast.unparse(node), mode="eval").body)
+        body = replaced(node, {counter: ast.Name(_COUNTER)} if counter else {})
         code = f"lambda {_COUNTER}: ({ast.unparse(body)})"
         function = eval(code, self.frame.f_globals | locals_of(self.frame) | _PURE_CALLS)
 
@@ -75,21 +75,6 @@ class Running(NamedTuple):
             node = ast.Call(ast.Name("range"), node.args, [])
         return math.inf if (length := length_of(self.value_of(node))) is None else length
 
-    def counters(self) -> dict[str, int]:
-        """The integers that it counts with, by their source."""
-        targets: list[ast.expr] = [
-            node.target for node in body_of(self.node) if isinstance(node, ast.AugAssign)
-        ]
-        targets += [
-            node.targets[0]
-            for node in body_of(self.node)
-            if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp)
-        ]
-        if own := self.own_counter():
-            targets.append(own)
-        values = {ast.unparse(target): self.value_of(target) for target in targets}
-        return {name: value for name, value in values.items() if type(value) is int}
-
     def own_counter(self) -> ast.expr | None:
         """The `i` of `for i in range(9)` and of `for i, batch in enumerate(loader)`."""
         if not isinstance(self.node, ast.For):
@@ -110,7 +95,7 @@ class Running(NamedTuple):
 
     def first_value(self, test: ast.expr, counter: str, values: range) -> int | None:
         """At which `test` holds."""
-        holds = self.as_function(test, counter) if counter in _sources(test) else None
+        holds = self.as_function(test, counter) if counter in sources_in(test) else None
         return next((v for v in values[:_FARTHEST] if holds(v) is True), None) if holds else None
 
     def exit_at(self, counter: str, now: int) -> float:
@@ -158,15 +143,26 @@ def _is_an_exit(node: ast.stmt) -> bool:
     return is_a_call or isinstance(node, ast.Break | ast.Return)
 
 
-def _sources(node: ast.AST) -> set[str]:
+def own_names(frame: FrameType) -> set[str]:
+    code = frame.f_code
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def sources_in(node: ast.AST) -> set[str]:
     return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.expr)}
 
 
+def replaced(node: ast.expr, variables: dict[str, ast.expr]) -> ast.expr:
+    """A copy, with other expressions for the variables that have these sources."""
+    copy: ast.expr = ast.parse(f"({ast.unparse(node)})", mode="eval").body
+    return _Replacing(variables).visit(copy) if variables else copy
+
+
 class _Replacing(ast.NodeTransformer):
-    def __init__(self, counter: str | None) -> None:
-        self._counter = counter
+    def __init__(self, variables: dict[str, ast.expr]) -> None:
+        self._variables = variables
 
     def visit(self, node: ast.AST) -> Any:
-        is_a_target = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-        is_it = is_a_target and ast.unparse(node) == self._counter
-        return ast.Name(_COUNTER) if is_it else self.generic_visit(node)
+        is_a_variable = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+        other = self._variables.get(ast.unparse(node)) if is_a_variable else None
+        return other or self.generic_visit(node)

@@ -8,6 +8,7 @@ from types import FrameType
 import executing
 
 from ...._base.frames import PLUMBING, frames, package_of
+from .counters import counters_of
 from .loop_source import Running, around, called
 
 TRAINERS = ("transformers", "trl")
@@ -22,7 +23,7 @@ def reach_of(loops: list[Running], begun_in: list[ast.AST], count: int) -> float
             break  # each lap of this loop may begin another pass
         per_lap, own = reach, loop.own_counter()
         reach *= loop.length()
-        for name, now in loop.counters().items():
+        for name, now in counters_of(loop).items():
             is_own = own is not None and name == ast.unparse(own)
             if is_own or now > 0:
                 left = loop.exit_at(name, now) - now - 1

@@ -14,7 +14,7 @@ from ...._base.notes import note
 from ...._findings.finding import short_path
 from ..departures import Departures
 from .branches import Branch, branches_of
-from .loop_source import Running
+from .loop_source import Running, sources_in
 from .way_out import WayOut, assign, way_out_of
 
 
@@ -36,7 +36,7 @@ class _Waiting:
             test
             for branch in self.branches
             for test in branch.tests
-            if counter in map(ast.unparse, ast.walk(test)) and loop.as_function(test, counter)
+            if counter in sources_in(test) and loop.as_function(test, counter)
         ]
         if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
             return None
@@ -78,6 +78,17 @@ class _Change(NamedTuple):
     frame: FrameType
     lines: range
     real_values: dict[str, object]
+    counter: "tuple[Running, str, int] | None" = None  # with the value that we gave it
+
+    def undo(self) -> None:
+        """A counter keeps what those lines have added to it."""
+        values = self.real_values
+        if self.counter:
+            loop, name, given = self.counter
+            now, real = loop.value_of(ast.parse(name, mode="eval").body), values[name]
+            if type(now) is int and type(real) is int and now > given:
+                values = {name: real + now - given}
+        assign(self.frame, values)
 
 
 class Steering:
@@ -158,7 +169,7 @@ class Steering:
             return self._at_a_line
         for change in self._changes[::-1]:
             if change.frame is frame and (event == "return" or frame.f_lineno not in change.lines):
-                assign(frame, change.real_values)
+                change.undo()
                 self._changes.remove(change)
         if event == "return":
             self.forget(frame)
@@ -187,7 +198,10 @@ class Steering:
                 self._taken.setdefault(branch.file, set()).update(branch.own_lines)
             frame, lines = waiting.loop.frame, waiting.branches[0].lines
             self._departures.has_jumped = True
-            self._changes.append(_Change(frame, lines, assign(frame, {waiting.counter: value})))
+            real = assign(frame, {waiting.counter: value})
+            self._changes.append(
+                _Change(frame, lines, real, (waiting.loop, waiting.counter, value))
+            )
 
     def forget(self, frame: FrameType | None = None) -> None:
         """One frame, or all. A branch that was never come to is named."""

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ...._base.frames import locals_of
-from .loop_source import Running
+from .loop_source import Running, own_names
 
 _UNBOUND = object()
 
@@ -66,7 +66,7 @@ def _with_nothing_to_do(loop: Running) -> WayOut | None:
     is_for, code = isinstance(loop.node, ast.For), loop.frame.f_code
     head = loop.node.iter if isinstance(loop.node, ast.For) else loop.node.test
     names = {node.id for node in ast.walk(head) if isinstance(node, ast.Name)}
-    if (names & _own_names(loop.frame)) - locals_of(loop.frame).keys():  # it could not be undone
+    if (names & own_names(loop.frame)) - locals_of(loop.frame).keys():  # it could not be undone
         return None
     for truth in (False, True):
         values: dict[str, object] = dict.fromkeys(names, _Nothing(truth))
@@ -105,7 +105,7 @@ for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]:
 
 def assign(frame: FrameType, values: dict[str, object]) -> dict[str, object]:
     """From a trace function. Any key but a name must get a number. Returns what undoes it."""
-    scope, own, before = frame.f_locals, _own_names(frame), {}
+    scope, own, before = frame.f_locals, own_names(frame), {}
     for target, value in values.items():
         if not target.isidentifier():
             before[target] = eval(target, frame.f_globals, scope)
@@ -120,8 +120,3 @@ def assign(frame: FrameType, values: dict[str, object]) -> dict[str, object]:
     if sys.version_info < (3, 13):  # else the next look at f_locals would forget the change
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     return before
-
-
-def _own_names(frame: FrameType) -> set[str]:
-    code = frame.f_code
-    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
