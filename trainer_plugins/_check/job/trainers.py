@@ -20,7 +20,7 @@ from ..messages import Settings
 from .coverage import CoverageLog, as_written, cap, real_steps
 from .departures import Departures
 from .later import checkpoints
-from .later.counter import Questions
+from .later.questions import Questions
 from .later.tallies import Tallies
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
@@ -246,7 +246,8 @@ class TrainerRehearsal(Progress):
         step = max(run.jumps.pop(0), int(state.global_step) + 1)
         note(f"the step counter jumps to {step:,}, which the job's code waits for")
         run.tallies.skip(step - 1 - int(state.global_step))
-        state.global_step, self._departures.has_jumped = step - 1, True
+        state.global_step = step - 1
+        self._departures.on_jump("global_step")
 
     def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:
         args = run.trainer.args

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ...._findings.finding import short_path
 from .counters import write_in
-from .loop_source import Running, replaced, sources_in
+from .expressions import replaced, sources_in
+from .loop_source import Running
 from .statements import Statement, statements_of
 
 

@@ -3,7 +3,8 @@
 import ast
 from typing import NamedTuple
 
-from .loop_source import Running, running_loops, sources_in
+from .expressions import sources_in
+from .loop_source import Running, running_loops
 from .statements import Statement, statements_of
 
 

@@ -3,7 +3,7 @@
 import ast
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -11,14 +11,12 @@ import executing
 
 from ...._base.frames import frames, locals_of, package_of
 from ..rows.passes import length_of
+from .expressions import as_function, sources_in, value_in
 
 Loop = ast.For | ast.While
 _PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
-_PURE_CALLS = {"len": len, "int": int, "min": min, "max": max, "abs": abs, "range": range}
-_IMPURE = (ast.Await, ast.Yield, ast.YieldFrom, ast.NamedExpr, ast.Lambda)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _FARTHEST = 200_000  # values of a counter that are tried
-_COUNTER = "_trainer_plugins_counter"
 
 
 class Running(NamedTuple):
@@ -32,32 +30,7 @@ class Running(NamedTuple):
         return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
 
     def value_of(self, node: ast.expr) -> Any:
-        """None if evaluating it could have an effect, or fails."""
-        if (function := self.as_function(node, None)) is None:
-            return None
-        return function(None)
-
-    def as_function(self, node: ast.expr, counter: str | None) -> Callable[[object], Any] | None:
-        """`node` for any value of the variable `counter`."""
-        parts = list(ast.walk(node))
-        calls = (part.func for part in parts if isinstance(part, ast.Call))
-        if (
-            isinstance(node, ast.Starred)
-            or any(isinstance(part, _IMPURE) for part in parts)
-            or any(getattr(call, "id", None) not in _PURE_CALLS for call in calls)
-        ):
-            return None
-        body = replaced(node, {counter: ast.Name(_COUNTER)} if counter else {})
-        code = f"lambda {_COUNTER}: ({ast.unparse(body)})"
-        function = eval(code, self.frame.f_globals | locals_of(self.frame) | _PURE_CALLS)
-
-        def value(at: object) -> Any:
-            try:
-                return function(at)
-            except Exception:  # as with a name that the loop has not bound yet
-                return None
-
-        return value
+        return value_in(self.frame, node)
 
     def length(self) -> float:
         """Of its iterations, as far as its first line tells."""
@@ -95,7 +68,7 @@ class Running(NamedTuple):
 
     def first_value(self, test: ast.expr, counter: str, values: range) -> int | None:
         """At which `test` holds."""
-        holds = self.as_function(test, counter) if counter in sources_in(test) else None
+        holds = as_function(self.frame, test, counter) if counter in sources_in(test) else None
         return next((v for v in values[:_FARTHEST] if holds(v) is True), None) if holds else None
 
     def exit_at(self, counter: str, now: int) -> float:
@@ -141,28 +114,3 @@ def called(node: ast.AST) -> str | None:
 def _is_an_exit(node: ast.stmt) -> bool:
     is_a_call = isinstance(node, ast.Expr) and called(node.value) in ("exit", "quit")
     return is_a_call or isinstance(node, ast.Break | ast.Return)
-
-
-def own_names(frame: FrameType) -> set[str]:
-    code = frame.f_code
-    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-
-
-def sources_in(node: ast.AST) -> set[str]:
-    return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, ast.expr)}
-
-
-def replaced(node: ast.expr, variables: dict[str, ast.expr]) -> ast.expr:
-    """A copy, with other expressions for the variables that have these sources."""
-    copy: ast.expr = ast.parse(f"({ast.unparse(node)})", mode="eval").body
-    return _Replacing(variables).visit(copy) if variables else copy
-
-
-class _Replacing(ast.NodeTransformer):
-    def __init__(self, variables: dict[str, ast.expr]) -> None:
-        self._variables = variables
-
-    def visit(self, node: ast.AST) -> Any:
-        is_a_variable = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-        other = self._variables.get(ast.unparse(node)) if is_a_variable else None
-        return other or self.generic_visit(node)

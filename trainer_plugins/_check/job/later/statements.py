@@ -10,7 +10,8 @@ from typing import NamedTuple
 import executing
 
 from ...._base.frames import package_of
-from .loop_source import Running, own_names, replaced
+from .expressions import own_names, replaced
+from .loop_source import Running
 
 _DEEPEST = 3  # calls below the loop
 _UNKNOWN = ast.Name("_trainer_plugins_unknown")

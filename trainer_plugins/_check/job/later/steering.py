@@ -14,7 +14,8 @@ from ...._base.notes import note
 from ...._findings.finding import short_path
 from ..departures import Departures
 from .branches import Branch, branches_of
-from .loop_source import Running, sources_in
+from .expressions import as_function, sources_in
+from .loop_source import Running
 from .way_out import WayOut, assign, way_out_of
 
 
@@ -36,7 +37,7 @@ class _Waiting:
             test
             for branch in self.branches
             for test in branch.tests
-            if counter in sources_in(test) and loop.as_function(test, counter)
+            if counter in sources_in(test) and as_function(loop.frame, test, counter)
         ]
         if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
             return None
@@ -197,7 +198,7 @@ class Steering:
                 note(f"{waiting.counter} is set to {value:,} for the branch at {branch.place}")
                 self._taken.setdefault(branch.file, set()).update(branch.own_lines)
             frame, lines = waiting.loop.frame, waiting.branches[0].lines
-            self._departures.has_jumped = True
+            self._departures.on_jump(waiting.counter)
             real = assign(frame, {waiting.counter: value})
             self._changes.append(
                 _Change(frame, lines, real, (waiting.loop, waiting.counter, value))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...._base.frames import is_stock_class
-from .counter import Questions
+from .questions import Questions
 
 
 class _Tally(NamedTuple):

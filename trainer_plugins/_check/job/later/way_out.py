@@ -8,7 +8,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ...._base.frames import locals_of
-from .loop_source import Running, own_names
+from .expressions import own_names
+from .loop_source import Running
 
 _UNBOUND = object()
 
