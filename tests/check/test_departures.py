@@ -10,11 +10,19 @@ from trainer_plugins._check.job.later.expressions import replaced
 from trainer_plugins._check.job.later.questions import Questions
 
 AVOIDABLE, UNSURE, THE_JOBS = True, False, None
+CALLBACK = """
+class Callback:
+    last, window, names = None, [0.0] * 5, ["loss"] * 7
+    def {}(self):
+        self.last = dict(loss=1)
+    def on_step_end(self):
+        {}
+Callback().on_step_end()"""
 
 
 def verdict_on(source, folder, **names):
     """Of an error after 300 steps and a jump of `step`."""
-    departures = Departures(keeps_width=False, steps=300, has_cut_training=True)
+    departures = Departures(keeps_width=False, steps=300, has_cut_training=True, steps_taken={5})
     departures.on_jump("self.step")
     (folder / "train.py").write_text(f"import os\nstep = 4000\n{source}\n")
     (folder / "model-4000.pt").touch()
@@ -41,6 +49,11 @@ def verdict_on(source, folder, **names):
         ("best = None\nif not folder:\n    best = {}\nbest.items()", THE_JOBS),
         ("best, other = 1, None\nif step > 9000:\n    best = 2\nother.save(best)", THE_JOBS),
         ("print(socre)", THE_JOBS),
+        (CALLBACK.format("on_evaluate", "self.last['loss']"), AVOIDABLE),
+        (CALLBACK.format("on_train_begin", "self.last['loss']"), THE_JOBS),
+        (CALLBACK.format("on_evaluate", "self.lats"), THE_JOBS),
+        (CALLBACK.format("on_log", "assert len(self.window) == 100, 'short'"), AVOIDABLE),
+        (CALLBACK.format("on_log", "assert len(self.names) == 100, 'short'"), THE_JOBS),
     ],
 )
 def test_an_error_is_ours_only_if_a_skipped_step_could_have_prevented_it(

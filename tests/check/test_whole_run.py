@@ -285,20 +285,26 @@ def test_a_trainer_reaches_what_waits_for_the_users_own_counts(check):
                 return super().training_step(model, *args, **kwargs)
         class Sampling(transformers.TrainerCallback):
             steps = odd = 0
+            def on_evaluate(self, *args, metrics, **kwargs):
+                self.loss = metrics["eval_loss"]
+            def on_save(self, args, state, control, **kwargs):
+                assert state.global_step != 900
             def on_step_end(self, args, state, control, model, **kwargs):
                 self.steps += 1
                 self.odd += self.steps == 1
                 if self.steps == 700:
-                    print("step", self.steps, state.global_step)
+                    print("step", self.steps, state.global_step, self.loss)
                     model.lm_head.weight.data.numpy()
                 if self.odd > 5 or self.steps > 1_000:
                     raise RuntimeError("the real run never comes here")
         sampling, sizes = Sampling(), {"max_steps": 1_000, "gradient_accumulation_steps": 2}
-        kit.trainer(None, cls=Counting, callbacks=[sampling], **sizes).train()
+        every = dict(eval_strategy="steps", save_strategy="steps", eval_steps=300, save_steps=300)
+        kit.trainer(None, cls=Counting, callbacks=[sampling], **sizes, **every).train()
         assert type(sampling.steps) is int
         """
     )
-    assert [(f["kind"], f["line"]) for f in findings] == [("host", 16)], done.stderr
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 20)], done.stderr
+    assert "what the job does at step 900 is not reached" in done.stderr
     assert {"call 301 150", "step 700 700"} <= set(re.findall(r"\w+ \d+ \d+", done.stdout))
 
 

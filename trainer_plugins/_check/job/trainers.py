@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 from ... import _peers
 from ..._base.foreign import Trainer, TrainerControl, TrainerState
-from ..._base.notes import note
 from ..._base.ranks import launched_ranks, real_ranks
 from ..._cut.evaluation import WHOLE_UP_TO
 from ..._cut.trainers import Progress
@@ -20,8 +19,7 @@ from ..messages import Settings
 from .coverage import CoverageLog, as_written, cap, real_steps
 from .departures import Departures
 from .later import checkpoints
-from .later.questions import Questions
-from .later.tallies import Tallies
+from .later.jumps import Jumps
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
 
@@ -32,19 +30,17 @@ if TYPE_CHECKING:
 # From the second on, each batch runs beside what the one before has left in memory.
 EVALUATED_AT_FULL_SIZE = 2
 _EVALUATED_GENTLY = 1024  # batches
-_MOST_JUMPS = 8
 _ENDS_A_BATCH = ("on_substep_end", "on_step_end")
 _numbers = itertools.count()  # of the runs, which every rank makes in the same order
 
 
 class _Run:
-    """One call of `train()`. `jumps` are the later step numbers that it has yet to take."""
+    """One call of `train()`."""
 
     def __init__(self, trainer: Trainer, steps: int, planned: int) -> None:
         self.trainer, self.steps, self.planned = trainer, steps, planned
         self.key = f"run {next(_numbers)}"
-        self.questions, self.jumps = Questions(), list[int]()
-        self.tallies = Tallies(())
+        self.jumps = Jumps(trainer, planned)
         self.current: Pass | None = None
         self.taken = self.consumed = 0  # steps of the run, and batches of the epoch
         self.head = 0  # batches of the epoch after which the first steps are done
@@ -86,14 +82,12 @@ class TrainerRehearsal(Progress):
         if self.learning is not None:
             self.learning.begin_training(trainer, planned)
         if self._jumps and planned > last:
-            trainer.state.global_step = run.questions.counter(trainer.state.global_step)
-            run.tallies = Tallies([trainer, *trainer.callback_handler.callbacks])
+            run.jumps.listen()
 
     def after_train(self) -> None:
         run, self._run, self._expected = self._run, None, None
         if run is not None:
-            run.trainer.state.global_step = int(run.trainer.state.global_step)
-            run.tallies.settle()
+            run.jumps.finish()
         if self.learning is not None:
             self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
@@ -108,16 +102,17 @@ class TrainerRehearsal(Progress):
             self._coverage.on_step(is_later=is_later)
         if (run := self._run) is None:
             return
-        is_before_the_count = event in ("on_step_begin", "on_substep_end") or "optimizer" in event
-        run.questions.phase = "on_step_begin" if is_before_the_count else event
+        run.jumps.on_event(event)
         run.consumed += event in _ENDS_A_BATCH
         run.taken += event == "on_step_end"
         if event in _ENDS_A_BATCH and run.growth:
             run.growth.tick()
         if event == "on_epoch_begin":
             self._begin_epoch(run)
-        elif event == "on_step_begin" and run.jumps and self._is_ordinary_step(run):
-            self._jump(run, state)
+        elif event == "on_step_begin" and run.jumps.steps and self._is_ordinary_step(run):
+            run.jumps.take()
+            self._departures.on_jump("global_step")
+            self._departures.steps_taken |= {run.taken, run.taken + 1}
         elif event == "on_save":
             self._weigh_checkpoint(run, state)
 
@@ -176,7 +171,7 @@ class TrainerRehearsal(Progress):
         left = (length_of(current.loader) or math.inf) - current.count
         if current.tail is None and current.count >= head and left > 0:
             if current.plan.is_training and (run := self._run):
-                jumps = () if current.plan.is_dealt_out else run.jumps
+                jumps = () if current.plan.is_dealt_out else run.jumps.steps
                 current.plan.pauses = [(step - 1) * current.plan.per_step for step in jumps]
             self._rows.cut(current)
 
@@ -187,15 +182,16 @@ class TrainerRehearsal(Progress):
         if run.taken == 1 and args.logging_strategy == "steps" and self._jumps:
             control.should_log = True  # which shows what the callbacks ask there
         if run.taken == 1 and run.steps > 2 and run.has_epochs:
-            run.tallies.listen(int(state.global_step))
+            run.jumps.listen_to_tallies()
         if run.taken == min(max(run.steps - 1, 1), 2) and run.has_epochs:
-            self._choose_jumps(run, state)
+            run.jumps.choose(run.steps - run.taken, run.key)
             self._save_early(run, control)
         if run.taken < run.steps:
             return False
         if run.later is None:
             run.later = self._later_batches(run)
-        if any(run.later[run.consumed - run.head :]) or run.jumps:
+        run.jumps.catch_up(control)
+        if any(run.later[run.consumed - run.head :]) or run.jumps.steps:
             return True
         passes = as_written(args).get(
             "gradient_accumulation_steps", args.gradient_accumulation_steps
@@ -207,19 +203,6 @@ class TrainerRehearsal(Progress):
         if run.growth:
             run.growth.extend(skipped)
         return False
-
-    def _choose_jumps(self, run: _Run, state: TrainerState) -> None:
-        args = run.trainer.args
-        periods = {"on_log": max(int(getattr(state, "logging_steps", args.logging_steps)), 1)}
-        last_of_the_first = int(state.global_step) - run.taken + run.steps
-        own = run.questions.steps_that_differ(last_of_the_first, run.planned, periods)
-        run.tallies.settle()
-        own |= run.tallies.steps_that_differ(last_of_the_first, run.planned)
-        own |= {state.max_steps} if run.questions.mention(state.max_steps) else set()
-        steps = sorted(set().union(*_peers.share(f"{run.key}/jumps", own, with_all=True)))
-        run.jumps = steps[:_MOST_JUMPS]
-        if steps[_MOST_JUMPS:]:
-            note(f"what the job does at step {steps[_MOST_JUMPS]:,} is not reached")
 
     def _save_early(self, run: _Run, control: TrainerControl) -> None:
         """So that the last save has a checkpoint to delete."""
@@ -241,13 +224,6 @@ class TrainerRehearsal(Progress):
     def _is_ordinary_step(self, run: _Run) -> bool:
         start, size = run.consumed - run.head, run.trainer.args.gradient_accumulation_steps
         return run.later is not None and not any(run.later[start : start + size])
-
-    def _jump(self, run: _Run, state: TrainerState) -> None:
-        step = max(run.jumps.pop(0), int(state.global_step) + 1)
-        note(f"the step counter jumps to {step:,}, which the job's code waits for")
-        run.tallies.skip(step - 1 - int(state.global_step))
-        state.global_step = step - 1
-        self._departures.on_jump("global_step")
 
     def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:
         args = run.trainer.args
