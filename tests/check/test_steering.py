@@ -96,6 +96,23 @@ return count"""
     assert names["log"] == [300, 500, 9]
 
 
+@pytest.mark.parametrize(("test", "taken"), [("n == 700", 700), ("n % 2 == 0", 4)])
+def test_a_branch_that_waits_for_two_counters_is_taken(test, taken, tmp_path):
+    loop = f"""for epoch in range(2):
+    for n in range(1, 5):
+        if {test} and epoch > 6:
+            log.append((epoch, n))
+        if (epoch, n) == (0, 2):
+            step()
+return epoch, n"""
+
+    def act(steering, loops):
+        steering.enter_branches(loops[0], {"n": 999})
+        steering.enter_branches(loops[1], {"epoch": 9})
+
+    assert steered(loop, tmp_path, act)["log"] == [(7, taken), (1, 4)]
+
+
 def test_a_branch_is_taken_in_the_call_that_follows_a_left_loop(tmp_path):
     phases = """def train(last):
     for n in range(last):

@@ -146,6 +146,18 @@ def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
 
 
 @slow
+def test_an_array_that_a_cut_evaluation_leaves_unfilled_is_no_crash(check):
+    done, findings = check(f"""{LOOP}
+        scores = torch.full((1_000,), torch.nan)
+        for rows in DataLoader(range(1_000), 4):
+            scores[rows] = model(x[rows].cuda())[:, 0].detach().cpu()
+        assert scores.isfinite().all()
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "running again with fewer cuts" in done.stdout + done.stderr
+
+
+@slow
 def test_the_last_batch_runs_though_the_survey_ends_before_it(check):
     done, (finding,) = check(
         f"""{LOOP}

@@ -68,7 +68,7 @@ class Departures:
         if self.has_cut_training and marks.names_a_later_file(error):
             return Departure("it names a file that a longer run may have written: raise --steps")
         if self.has_cut_training and self.steps and (name := marks.left_to_a_branch(error, frame)):
-            return Departure(f"it reads {name}, which a longer run may have set: raise --steps")
+            return Departure(f"it reads {name}, which a longer run may have made: raise --steps")
         if (self.has_cut_training or self.sizes) and marks.tests_a_figure(error, frame):
             return Departure("it tests a figure that a short run does not reach: raise --steps")
         return None

@@ -320,6 +320,8 @@ class Loops:
         rows = sum(len(given.rows) for given in current.delivered) + sum(map(len, later))
         rows += (current.tail or []).count(None) * current.first_size
         sizes = {batches, rows, rows * world_size()} - {1, 2}
+        if not plan.is_training:  # the job may fill an array that has a place for every row
+            sizes |= {length_of(current.loader.dataset) or rows} - {1, 2}
         counted = "training_counts" if plan.is_training else "evaluation_counts"
         getattr(self._departures, counted).update(sizes)
         self._departures.has_cut_training |= plan.is_training

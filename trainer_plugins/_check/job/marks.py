@@ -20,7 +20,7 @@ from .later import questions
 from .later.expressions import sources_in, value_in
 
 Entry = tuple[FrameType, int] | None  # of a traceback
-_Variable = ast.Name | ast.Attribute
+_A_FIGURE = re.compile(r"(acc|accuracy|loss|score|metric|f1|step|epoch)$")
 _A_LATER_EVENT = re.compile("on_(epoch_end|evaluate|save|log)")
 _A_LATER_FILE = re.compile(r"(?i)(checkpoint|ckpt|step|epoch|iter)\w*?[-_=]?\d+|\bbest|_best")
 
@@ -84,12 +84,29 @@ def names_a_later_file(error: BaseException) -> bool:
 
 
 def left_to_a_branch(error: BaseException, entry: Entry) -> str | None:
-    """A variable that it lacks, and that an `if` on some step or score would set."""
+    """A variable or a file that it lacks, and that an `if` on some step or score would make."""
+    lacking = [*_lacking(error, entry, _is_a_branch_on_a_figure)]
+    if entry and (paths := {path for path, _ in _missing(error)}):
+        calls = (n for n in _skipped(entry, _is_a_branch_on_a_figure) if isinstance(n, ast.Call))
+        for argument in (argument for call in calls for argument in call.args):
+            value = value_in(entry[0], argument)
+            is_the_file = isinstance(value, str | Path) and Path(value) in paths
+            if is_the_file or (
+                isinstance(argument, ast.Call) and ast.unparse(argument) in _read(entry)
+            ):
+                lacking.append(argument)
+    return next(map(ast.unparse, lacking), None)
 
-    def is_a_branch(node: ast.AST) -> bool:
-        return isinstance(node, ast.If) and bool(re.search(r"[<>%]|== \d", ast.unparse(node.test)))
 
-    return next(map(ast.unparse, _lacking(error, entry, is_a_branch)), None)
+def _is_a_branch_on_a_figure(node: ast.AST) -> bool:
+    """Not one on a rank or a setting, which goes the same way in a run of any length."""
+    if not isinstance(node, ast.If) or not re.search(r"[<>%]|== \d", ast.unparse(node.test)):
+        return False
+    changing, outer = set[str](), node
+    while outer := getattr(outer, "parent", None):  # type: ignore[assignment]
+        if isinstance(outer, ast.For | ast.While):
+            changing |= {ast.unparse(v) for v in map(_filled_by, ast.walk(outer)) if v}
+    return any(s in changing or _A_FIGURE.search(s) for s in sources_in(node.test))
 
 
 def is_left_to_an_event(error: BaseException, entry: Entry) -> bool:
@@ -103,17 +120,43 @@ def is_left_to_an_event(error: BaseException, entry: Entry) -> bool:
 
 def _lacking(
     error: BaseException, entry: Entry, may_be_skipped: Callable[[ast.AST], bool]
-) -> Iterator[_Variable]:
-    """The variables on the error's line that have no value, and that such code in its file sets."""
-    if entry and (isinstance(error, NameError | AttributeError) or "None" in str(error)):
-        source = executing.Source.for_frame(entry[0])
-        read = {name for node in source.statements_at_line(entry[1]) for name in sources_in(node)}
-        holders = filter(may_be_skipped, ast.walk(source.tree) if source.tree else ())
-        for node in (node for holder in holders for node in ast.walk(holder)):
-            if not isinstance(node, _Variable) or type(node.ctx) is not ast.Store:
-                continue
-            if ast.unparse(node) in read and value_in(entry[0], node) is None:
+) -> Iterator[ast.expr]:
+    """The variables on the error's line that are unset or empty, and that such code fills."""
+    if entry is None:
+        return
+    may_be_unset = isinstance(error, NameError | AttributeError) or "None" in str(error)
+    may_be_empty = isinstance(error, LookupError | ZeroDivisionError) or "empty" in str(error)
+    read = _read(entry)
+    for node in map(_filled_by, _skipped(entry, may_be_skipped)):
+        if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in read:
+            value = value_in(entry[0], node)
+            is_empty = isinstance(value, list | dict | deque | int) and not value
+            if (value is None and may_be_unset) or (is_empty and may_be_empty):
                 yield node
+
+
+def _read(entry: tuple[FrameType, int]) -> set[str]:
+    statements = executing.Source.for_frame(entry[0]).statements_at_line(entry[1])
+    return {source for statement in statements for source in sources_in(statement)}
+
+
+def _skipped(
+    entry: tuple[FrameType, int], may_be_skipped: Callable[[ast.AST], bool]
+) -> Iterator[ast.AST]:
+    """All that is inside such code in that file, unless the error arose there."""
+    tree = executing.Source.for_frame(entry[0]).tree
+    for holder in filter(may_be_skipped, ast.walk(tree) if tree else ()):
+        if not holder.lineno <= entry[1] <= holder.end_lineno:  # type: ignore[attr-defined]
+            yield from ast.walk(holder)
+
+
+def _filled_by(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Subscript(holder, _, ast.Store()) | ast.Attribute(holder, "append" | "extend"):
+            return holder
+        case ast.Name(_, ast.Store()) | ast.Attribute(_, _, ast.Store()):
+            return node
+    return None
 
 
 def tests_a_figure(error: BaseException, entry: Entry) -> bool:

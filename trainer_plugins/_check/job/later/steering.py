@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ...._base.notes import note
@@ -31,6 +31,13 @@ class _Waiting:
 
     def target(self) -> int | None:
         """The next value at which all are taken, unless they have been."""
+        return self._search(skips_taken=True)
+
+    def value_needed(self) -> int | None:
+        """The value nearest to the present one at which their tests of this counter hold."""
+        return self._search(skips_taken=False)
+
+    def _search(self, *, skips_taken: bool) -> int | None:
         loop, counter = self.loop, self.counter
         # Beside the counter they may test the rank or call a function, which the job then does.
         tests = [
@@ -42,10 +49,10 @@ class _Waiting:
         if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
             return None
         test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
-        if loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
+        if skips_taken and loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
             return None
         end = sys.maxsize if self.last == math.inf else int(self.last) + 1
-        return loop.first_value(test, counter, range(now + 1, end))
+        return loop.first_value(test, counter, range(now, end))
 
     def take_in(self, other: "_Waiting") -> bool:
         """Returns whether one value of the counter serves both."""
@@ -99,6 +106,7 @@ class Steering:
         self._departures, self._must_stay = departures, must_stay
         self._branches: dict[tuple[FrameType, int], _Waiting] = {}
         self._seen: set[tuple[str, str]] = set()
+        self._lasts: dict[tuple[CodeType, range], dict[str, float | None]] = {}  # by the loop
         self._changes: list[_Change] = []
         self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
         self._frames: set[FrameType] = set()
@@ -120,6 +128,7 @@ class Steering:
         `lasts` has the last value of each in the real run, or None if that is not known.
         """
         before = len(self._branches)
+        self._lasts[loop.frame.f_code, loop.lines] = lasts
         for branch in branches_of(loop):
             for counter, last in lasts.items():
                 waiting = _Waiting(loop, [branch], counter, math.inf if last is None else last)
@@ -193,16 +202,27 @@ class Steering:
             self._changes.append(_Change(frame, lines, assign(frame, values)))
 
     def _enter(self, waiting: _Waiting) -> None:
-        if (value := waiting.target()) is not None:
+        if waiting.target() is None:
+            return
+        loop, lines = waiting.loop, waiting.branches[0].lines
+        # A test may wait for two counters, as `epoch > 0 and step % 100 == 99` does.
+        others = {
+            counter: last
+            for (code, span), lasts in self._lasts.items()
+            if code is loop.frame.f_code and lines[0] in span
+            for counter, last in lasts.items()
+            if last is not None and counter != waiting.counter
+        }
+        for counter, last in ({waiting.counter: waiting.last} | others).items():
+            value = dataclasses.replace(waiting, counter=counter, last=last).value_needed()
+            if value in (None, loop.value_of(ast.parse(counter, mode="eval").body)):
+                continue
             for branch in waiting.branches:
-                note(f"{waiting.counter} is set to {value:,} for the branch at {branch.place}")
+                note(f"{counter} is set to {value:,} for the branch at {branch.place}")
                 self._taken.setdefault(branch.file, set()).update(branch.own_lines)
-            frame, lines = waiting.loop.frame, waiting.branches[0].lines
-            self._departures.on_jump(waiting.counter)
-            real = assign(frame, {waiting.counter: value})
-            self._changes.append(
-                _Change(frame, lines, real, (waiting.loop, waiting.counter, value))
-            )
+            self._departures.on_jump(counter)
+            real = assign(loop.frame, {counter: value})
+            self._changes.append(_Change(loop.frame, lines, real, (loop, counter, value)))
 
     def forget(self, frame: FrameType | None = None) -> None:
         """One frame, or all. A branch that was never come to is named."""
