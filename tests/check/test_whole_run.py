@@ -26,6 +26,12 @@ LOOP = """
             optimizer.step(), optimizer.zero_grad()"""
 
 
+@pytest.fixture
+def check(check):
+    """With no limit of time on the rows, which a busy machine would reach."""
+    return lambda source, *options: check(source, "--rows=all", *options)
+
+
 def random_rows(draw, count):
     return [[draw.randrange(500) for _ in range(draw.randint(1, 60))] for _ in range(count)]
 
