@@ -113,6 +113,19 @@ return epoch, n"""
     assert steered(loop, tmp_path, act)["log"] == [(7, taken), (1, 4)]
 
 
+def test_a_counter_gets_only_a_value_that_the_real_run_gives_it(tmp_path):
+    loop = """for n in range(9):
+    count += 48
+    step()
+    if count > 1000:
+        log.append(count)
+    if count % 2:
+        log.append("odd")
+return count"""
+    names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
+    assert names["log"] == [1008, 9 * 48]
+
+
 def test_a_branch_is_taken_in_the_call_that_follows_a_left_loop(tmp_path):
     phases = """def train(last):
     for n in range(last):

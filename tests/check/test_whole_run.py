@@ -105,6 +105,27 @@ def test_each_row_is_counted_once_however_its_loader_is_read(check):
 
 
 @slow
+def test_a_loop_that_cycles_through_its_loader_ends(check):
+    done, findings = check(
+        f"""{LOOP}
+        import accelerate
+        loader = accelerate.Accelerator().prepare(DataLoader(TensorDataset(x[:999], y[:999]), 8))
+        def cycle():
+            while True:
+                yield from loader
+        batches, count = cycle(), 0
+        while count < 700_000:
+            next(batches), step(*next(batches))
+            count += 1
+        print("the last line")
+        """,
+        "--timeout=200",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert re.search(r"the last line.* 999 of 999 rows", done.stdout, re.DOTALL)
+
+
+@slow
 @pytest.mark.parametrize(
     ("outside", "inside", "outer", "inner", "status"),
     [

@@ -28,6 +28,8 @@ _OPTIONS = "_simulated_options"
 def stand_in_for_the_reducer(patches: Patches) -> None:
     patches.wrap(DistributedDataParallel, "__init__", _construct)
     patches.wrap(DistributedDataParallel, "forward", _forward)
+    # DDP's logger has no timer for our device, and would warn of that on each rank.
+    patches.set(dist.Logger, "set_runtime_stats_and_log", lambda logger: None)
 
 
 def _construct(

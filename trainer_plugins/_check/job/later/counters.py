@@ -1,6 +1,7 @@
 """Finds the integers that a user's loop counts with, and tells those that count its steps."""
 
 import ast
+import math
 from typing import NamedTuple
 
 from .expressions import sources_in
@@ -47,6 +48,12 @@ def counters_of(loop: Running) -> dict[str, int]:
         targets.append(own)
     values = {ast.unparse(target): loop.value_of(target) for target in targets}
     return {name: value for name, value in values.items() if type(value) is int}
+
+
+def stride_of(loop: Running, counter: str) -> int:
+    """A counter that rises by 4 has no value in between."""
+    rises = [loop.value_of(w.rise) for w in _writes_of(loop) if w.name == counter and w.rise]
+    return math.gcd(*(rise if type(rise) is int else 1 for rise in rises)) or 1
 
 
 def steady_counters(loop: Running, steps: int) -> set[str]:

@@ -14,6 +14,7 @@ from ...._base.notes import note
 from ...._findings.finding import short_path
 from ..departures import Departures
 from .branches import Branch, branches_of
+from .counters import stride_of
 from .expressions import as_function, sources_in
 from .loop_source import Running
 from .way_out import WayOut, assign, way_out_of
@@ -49,10 +50,12 @@ class _Waiting:
         if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
             return None
         test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
-        if skips_taken and loop.first_value(test, counter, range(min(now, 1), now + 1)) is not None:
+        stride = stride_of(loop, counter)
+        past = range(now, min(now, 1) - 1, -stride)
+        if skips_taken and loop.first_value(test, counter, past) is not None:
             return None
         end = sys.maxsize if self.last == math.inf else int(self.last) + 1
-        return loop.first_value(test, counter, range(now, end))
+        return loop.first_value(test, counter, range(now, end, stride))
 
     def take_in(self, other: "_Waiting") -> bool:
         """Returns whether one value of the counter serves both."""

@@ -26,7 +26,7 @@ from .traits import Measure, traits_of
 SECONDS = 20  # for all surveys of a process, unless --rows says how much to read
 _FOR_TRAINING = 0.75  # of the time that is left, so that evaluation gets some
 _PASS = "_trainer_plugins_pass"  # on a loader's iterator
-_MOST_NAMESAKES = 3  # data sets of one size at one line, which may be one that is made anew
+_MOST_NAMESAKES = 3  # surveys of one size at one line, where a data set may be made anew
 _MEDIA = ("image", "video", "audio")
 
 
@@ -59,7 +59,7 @@ class Rows:
         self._starting: Pass | None = None
         self._visits = collections.Counter[str]()
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
-        self._surveyed: dict[object, set[object]] = {}
+        self._surveyed: dict[object, list[tuple[object, float]]] = {}  # each set, and how far
         self._counts: dict[object, _Count] = {}  # by the data set's name
         self._shown = 0.0
 
@@ -149,13 +149,15 @@ class Rows:
         self._publish()
 
     def _is_new(self, current: Pass) -> bool:
-        """A data set is surveyed once."""
+        """A data set is surveyed again only if this pass reads further."""
         plan, loader = current.plan, current.loader
-        name = _name_of(current), type(loader.collate_fn), plan.is_training, plan.reach
-        known = self._surveyed.setdefault(name, set())
+        name = _name_of(current), type(loader.collate_fn), plan.is_training
+        known = self._surveyed.setdefault(name, [])
         identity = getattr(loader.dataset, FINGERPRINT, None) or id(loader.dataset)
-        is_new = identity not in known and len(known) < _MOST_NAMESAKES and self._limit != 0
-        known.add(identity)
+        reach = plan.reach if plan.reach < (length_of(loader) or math.inf) else math.inf
+        is_known = any(other == identity and reach <= far for other, far in known)
+        if is_new := not is_known and len(known) < _MOST_NAMESAKES and self._limit != 0:
+            known.append((identity, reach))
         return is_new
 
     def forget(self, is_over: Callable[[Pass], bool]) -> None:
@@ -188,8 +190,10 @@ class Rows:
             per_batch = (size or 0) / (length or math.inf)
             total = round(min(reach, length) * per_batch) if length and size else None
             seen = min(round(batches * per_batch), total) if total else source.rows_seen
-        name = _name_of(current)
+        name, as_training = _name_of(current), _name_of(current, trains=True)
         # A reader that is ahead has two batches before any step, and so is first taken to evaluate.
+        if current.count <= 2 and as_training in self._counts:
+            name = as_training
         self._counts = {n: c for n, c in self._counts.items() if n == name or c.key != current.key}
         if name not in self._counts or seen >= self._counts[name].seen:
             self._counts[name] = _Count(seen, total, current.key)
@@ -205,9 +209,9 @@ class Rows:
     finish = _publish
 
 
-def _name_of(current: Pass) -> object:
+def _name_of(current: Pass, *, trains: bool = False) -> object:
     """One data set may be a new object in each evaluation of a trainer, or in each epoch."""
     dataset, place = current.loader.dataset, current.key.rpartition("/")[0]
-    is_own_training = current.plan.is_training and current.plan.is_own
+    is_own_training = (trains or current.plan.is_training) and current.plan.is_own
     identity = (place, type(dataset)) if is_own_training else id(dataset)
     return getattr(dataset, FINGERPRINT, None) or (identity, length_of(dataset))
