@@ -223,18 +223,22 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
             def validation_step(self, batch):
                 self.log("score", self.training_step(batch))
             def test_step(self, batch):
+                pass
+            def on_test_start(self):
                 raise KeyError("in the test")
             def configure_optimizers(self):
                 return optimizer
         job, loader = Job(), DataLoader(TensorDataset(x, y), 8)
+        few = DataLoader(TensorDataset(x[:20], y[:20]), 8)
         job.model, stop = model, lightning.pytorch.callbacks.EarlyStopping("score")
         trainer = lightning.Trainer(devices=1, max_epochs=50, callbacks=[stop], logger=False)
-        trainer.fit(job, loader, loader)
+        trainer.fit(job, loader, few)
         trainer.test(job, loader)
         """,
         "--rows=0",
     )
     assert (done.returncode, "in the test" in finding["problem"]) == (1, True), done.stderr
+    assert finding["subject"] is None  # though the last batch that ran was a short one
 
 
 @slow

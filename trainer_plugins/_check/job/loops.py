@@ -249,6 +249,8 @@ class Loops:
         is_inside = next(around, not current.has_ended and not start.lines)
         if not is_inside or self._steering.was_in_a_branch(stack):
             return None
+        if lightning.is_between_batches([frame for frame, _ in stack]):  # it ends no pass
+            return None
         return current.count - 1 - (0 if current.has_ended else start.ahead or 0)
 
     def before_a_batch(self, current: Pass) -> None:

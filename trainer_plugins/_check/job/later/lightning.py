@@ -1,6 +1,8 @@
 """Lightning counts an epoch's batches beforehand, and so has to be told of a shorter one."""
 
 import math
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from ...._base.frames import frames, owner_of, package_of
@@ -8,9 +10,18 @@ from ...._base.frames import frames, owner_of, package_of
 _PACKAGES = ("lightning", "pytorch_lightning")
 
 
-def running_trainer() -> Any:
-    theirs = (frame for frame in frames() if package_of(frame.f_code.co_filename) in _PACKAGES)
+def running_trainer(stack: Iterable[FrameType] = ()) -> Any:
+    theirs = (
+        frame for frame in stack or frames() if package_of(frame.f_code.co_filename) in _PACKAGES
+    )
     return next((owner for owner in map(owner_of, theirs) if hasattr(owner, "fit_loop")), None)
+
+
+def is_between_batches(stack: list[FrameType]) -> bool:
+    """Whether it is at work on something else, such as an epoch's end or a checkpoint."""
+    codes = (frame.f_code for frame in stack)
+    parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount]}
+    return running_trainer(stack) is not None and parameters.isdisjoint({"batch", "batch_idx"})
 
 
 def reach_of(trainer: Any) -> float:
