@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 # Code that is trusted to keep its own tensors together once it has been seen to.
@@ -82,6 +82,11 @@ def owner_of(frame: FrameType) -> Any:
     return locals_of(frame).get("self") if code.co_varnames[:1] == ("self",) else None
 
 
+def own_names(code: CodeType) -> set[str]:
+    """Those that a function does not look up among its globals."""
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's variables, made so that a later `del` there still frees the object."""
     snapshot, code = frame.f_locals, frame.f_code
@@ -89,7 +94,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     # Before Python 3.13 the frame keeps the snapshot, unless locals() or a debugger shares it.
     if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED:
         if sys.getrefcount(snapshot) <= 3 and sys.gettrace() is None:
-            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            for name in own_names(code):
                 snapshot.pop(name, None)
     return found
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from .._base.foreign import EvalPrediction, Function, Trainer
+from .._base.foreign import EvalPrediction, Function, Trainer, TrainingArguments
 from .._base.notes import note
 from .._base.patching import Patches
 
@@ -116,3 +116,9 @@ class FirstBatches:
                 if hasattr(self._loader, "end"):
                     self._loader.end()
                 return
+
+
+def evaluation_strategy(args: TrainingArguments) -> str:
+    """Older versions of transformers have it under its longer name."""
+    strategy: str = getattr(args, "eval_strategy", None) or args.evaluation_strategy
+    return strategy

@@ -20,7 +20,7 @@ from .._base.notes import note
 from .._base.patching import Patches
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
 from .._base.upstream import CALL_EVENT
-from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly
+from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
 
 
 class Progress:
@@ -163,10 +163,9 @@ class ShortRun:
         if self._progress.goes_on(state, control) and not is_stopped:
             control.should_training_stop = False
         elif state.global_step >= self._last_step:
-            evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
             control.should_training_stop = control.should_log = True
             # The "epoch" strategies fire by themselves, since stopping ends the epoch.
-            control.should_evaluate |= evaluation == "steps"
+            control.should_evaluate |= evaluation_strategy(args) == "steps"
             control.should_save |= args.save_strategy == "steps" or self._must_save
 
     def _evaluation_loop(

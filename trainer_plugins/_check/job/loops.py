@@ -29,7 +29,7 @@ from .later.counters import counters_of, steady_counters
 from .later.loop_source import Running, running_loops
 from .later.reading import TRAINERS, is_iterating, is_ready_for_the_end, reach_of
 from .later.steering import Steering
-from .rows.passes import Pass, Stack, length_of
+from .rows.passes import Pass, Stack, is_making_a_batch, length_of
 from .rows.reader import Rows
 
 if TYPE_CHECKING:
@@ -106,7 +106,8 @@ class Loops:
     def _on_forward(self) -> None:
         for current in list(self._rows.recent)[-1:]:
             start = self._starts.get(current)
-            if start and start.ahead is None and not _is_making_a_batch():
+            # A data set may call modules too, as torchvision's transforms are.
+            if start and start.ahead is None and not is_making_a_batch(frames()):
                 start.ahead = current.count - 1
                 # A loop that does not run the model is in a helper that only reads.
                 running = [(loop.frame.f_code, loop.lines) for loop in running_loops()]
@@ -334,11 +335,6 @@ class Loops:
 def _skipped(current: Pass) -> float:
     length = min(current.source.length or length_of(current.loader) or math.inf, current.plan.reach)
     return max(length - current.count - len(current.tail or ()), 0)
-
-
-def _is_making_a_batch() -> bool:
-    """A data set may call modules too, as torchvision's transforms are."""
-    return any(frame.f_code is Pass.read.__code__ for frame in frames())
 
 
 def _is_in_a_trainer() -> bool:

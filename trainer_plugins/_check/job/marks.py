@@ -17,7 +17,7 @@ from ..._base.frames import locals_of, package_of
 from ..._findings.site import source_line
 from . import later
 from .later import questions
-from .later.expressions import sources_in, value_in
+from .later.expressions import sources_in, value_in, value_of_variable
 
 Entry = tuple[FrameType, int] | None  # of a traceback
 _A_FIGURE = re.compile(r"(acc|accuracy|loss|score|metric|f1|step|epoch)$")
@@ -46,7 +46,7 @@ def counts_on_the_line(entry: Entry) -> Iterator[int]:
     words = [word.split(".") for word in words_on_the_line(entry)]
     variables = {".".join(w[: n + 1]) for w in words for n in range(1 + (w[0] == "self"))}
     for variable in variables - {*keyword.kwlist}:
-        value = entry and value_in(entry[0], ast.Name(variable))
+        value = entry and value_of_variable(entry[0], variable)
         if type(value) is int:
             yield value
         elif isinstance(value, list | deque) or (
@@ -88,12 +88,11 @@ def left_to_a_branch(error: BaseException, entry: Entry) -> str | None:
     lacking = [*_lacking(error, entry, _is_a_branch_on_a_figure)]
     if entry and (paths := {path for path, _ in _missing(error)}):
         calls = (n for n in _skipped(entry, _is_a_branch_on_a_figure) if isinstance(n, ast.Call))
+        read = _read(entry)
         for argument in (argument for call in calls for argument in call.args):
             value = value_in(entry[0], argument)
             is_the_file = isinstance(value, str | Path) and Path(value) in paths
-            if is_the_file or (
-                isinstance(argument, ast.Call) and ast.unparse(argument) in _read(entry)
-            ):
+            if is_the_file or (isinstance(argument, ast.Call) and ast.unparse(argument) in read):
                 lacking.append(argument)
     return next(map(ast.unparse, lacking), None)
 

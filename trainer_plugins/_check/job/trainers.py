@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ... import _peers
 from ..._base.foreign import Trainer, TrainerControl, TrainerState
 from ..._base.ranks import launched_ranks, real_ranks
-from ..._cut.evaluation import WHOLE_UP_TO
+from ..._cut.evaluation import WHOLE_UP_TO, evaluation_strategy
 from ..._cut.trainers import Progress
 from ..messages import Settings
 from .coverage import CoverageLog, as_written, cap, real_steps
@@ -210,8 +210,7 @@ class TrainerRehearsal(Progress):
         limit = as_written(args).get("save_total_limit", args.save_total_limit)
         if self._jumps and limit and checkpoints.saves_in(args, run.planned) > limit:
             cap(args, "save_total_limit", 1)
-            evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
-            control.should_save, control.should_evaluate = True, evaluation != "no"
+            control.should_save, control.should_evaluate = True, evaluation_strategy(args) != "no"
 
     def _later_batches(self, run: _Run) -> list[bool]:
         current, later = run.current, []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...._findings.finding import short_path
 from .counters import write_in
-from .expressions import replaced, sources_in
+from .expressions import replaced, sources_in, span
 from .loop_source import Running
 from .statements import Statement, statements_of
 
@@ -54,19 +54,15 @@ def _branches(statement: Statement, node: ast.If) -> Iterator[Branch]:
     otherwise = node.orelse or statement.after * is_a_skip
     negated: list[ast.expr] = [ast.UnaryOp(ast.Not(), part) for part in _parts(test, ast.Or)]
     if not _leaves(node.body):
-        own, lines = _span(node, node.body[-1]), _span(call or first, call or node.body[-1])
+        own, lines = span(node, node.body[-1]), span(call or first, call or node.body[-1])
         yield Branch(words, file, own, _parts(test, ast.And), lines)
     if otherwise and not _leaves(node.orelse):
-        own, lines = _span(otherwise[0], otherwise[-1]), _span(call or first, call or otherwise[-1])
+        own, lines = span(otherwise[0], otherwise[-1]), span(call or first, call or otherwise[-1])
         yield Branch(f"the other side of {words}", file, own, negated, lines)
 
 
 def _leaves(block: list[ast.stmt]) -> bool:
     return any(isinstance(node, ast.Break | ast.Return | ast.Continue) for node in block)
-
-
-def _span(first: ast.stmt, last: ast.stmt) -> range:
-    return range(first.lineno, (last.end_lineno or 0) + 1)
 
 
 def _parts(test: ast.expr, operator: type[ast.boolop]) -> list[ast.expr]:

@@ -43,7 +43,11 @@ def _writes_of(loop: Running) -> list[Write]:
 
 def counters_of(loop: Running) -> dict[str, int]:
     """The integers that it computes, by their source."""
-    targets = [write.target for write in _writes_of(loop) if isinstance(write.value, ast.BinOp)]
+    return _counters_among(_writes_of(loop), loop)
+
+
+def _counters_among(writes: list[Write], loop: Running) -> dict[str, int]:
+    targets = [write.target for write in writes if isinstance(write.value, ast.BinOp)]
     if own := loop.own_counter():
         targets.append(own)
     values = {ast.unparse(target): loop.value_of(target) for target in targets}
@@ -61,7 +65,8 @@ def steady_counters(loop: Running, steps: int) -> set[str]:
 
     A count of bad batches is none, and nor is a batch's length: no real run need raise these.
     """
-    writes, values = _writes_of(loop), counters_of(loop)
+    writes = _writes_of(loop)
+    values = _counters_among(writes, loop)
     steady = {ast.unparse(own) for other in running_loops() if (own := other.own_counter())}
 
     def is_regular(write: Write) -> bool:

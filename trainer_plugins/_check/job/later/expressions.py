@@ -19,6 +19,11 @@ def value_in(frame: FrameType, node: ast.expr) -> Any:
     return function(None)
 
 
+def value_of_variable(frame: FrameType, source: str) -> Any:
+    """Such as `step` or `self.state['n']`."""
+    return value_in(frame, ast.parse(source, mode="eval").body)
+
+
 def as_function(
     frame: FrameType, node: ast.expr, counter: str | None
 ) -> Callable[[object], Any] | None:
@@ -44,9 +49,8 @@ def as_function(
     return value
 
 
-def own_names(frame: FrameType) -> set[str]:
-    code = frame.f_code
-    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+def span(first: ast.stmt, last: ast.stmt) -> range:
+    return range(first.lineno, (last.end_lineno or 0) + 1)
 
 
 def sources_in(node: ast.AST) -> set[str]:

@@ -3,6 +3,7 @@
 from .... import _peers
 from ...._base.foreign import Trainer, TrainerControl
 from ...._base.notes import note
+from ...._cut.evaluation import evaluation_strategy
 from .questions import Questions
 from .tallies import Tallies
 
@@ -43,12 +44,10 @@ class Jumps:
 
     def catch_up(self, control: TrainerControl) -> None:
         """Evaluate and save once, if the real run has done either before the next jump's step."""
+        if not self.steps or self._has_caught_up:
+            return
         periods = {event: steps for event, steps in self._periods().items() if event != "on_log"}
-        if (
-            self.steps
-            and not self._has_caught_up
-            and any(n < self.steps[0] for n in periods.values())
-        ):
+        if any(period < self.steps[0] for period in periods.values()):
             self._has_caught_up = True
             control.should_evaluate |= "on_evaluate" in periods
             control.should_save |= "on_save" in periods
@@ -72,10 +71,9 @@ class Jumps:
     def _periods(self) -> dict[str, int]:
         """The steps between two of each event that comes by steps."""
         args, state = self._trainer.args, self._trainer.state
-        evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
         settings = {
             "on_log": ("steps", "logging_steps"),
-            "on_evaluate": (evaluation, "eval_steps"),
+            "on_evaluate": (evaluation_strategy(args), "eval_steps"),
             "on_save": (args.save_strategy, "save_steps"),
         }
         return {

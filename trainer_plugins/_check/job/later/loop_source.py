@@ -11,7 +11,7 @@ import executing
 
 from ...._base.frames import frames, locals_of, package_of
 from ..rows.passes import length_of
-from .expressions import as_function, sources_in, value_in
+from .expressions import as_function, sources_in, span, value_in
 
 Loop = ast.For | ast.While
 _PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
@@ -27,7 +27,7 @@ class Running(NamedTuple):
 
     @property
     def lines(self) -> range:
-        return range(self.node.lineno, (self.node.body[-1].end_lineno or 0) + 1)
+        return span(self.node, self.node.body[-1])
 
     def value_of(self, node: ast.expr) -> Any:
         return value_in(self.frame, node)

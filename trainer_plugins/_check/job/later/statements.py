@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import executing
 
-from ...._base.frames import package_of
-from .expressions import own_names, replaced
+from ...._base.frames import own_names, package_of
+from .expressions import replaced
 from .loop_source import Running
 
 _DEEPEST = 3  # calls below the loop
@@ -101,7 +101,7 @@ def _names_for(
     stored = (n for n in ast.walk(definition) if isinstance(getattr(n, "ctx", None), ast.Store))
     own = {node.id for node in stored if isinstance(node, ast.Name)}
     if function.__globals__ is loop.frame.f_globals:  # a `global` is the loop's too
-        own &= {*code.co_varnames, *code.co_cellvars, *code.co_freevars} | own_names(loop.frame)
+        own &= own_names(code) | own_names(loop.frame.f_code)
     return names | dict.fromkeys(own, _UNKNOWN)
 
 

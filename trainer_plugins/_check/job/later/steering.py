@@ -15,7 +15,7 @@ from ...._findings.finding import short_path
 from ..departures import Departures
 from .branches import Branch, branches_of
 from .counters import stride_of
-from .expressions import as_function, sources_in
+from .expressions import as_function, sources_in, value_of_variable
 from .loop_source import Running
 from .way_out import WayOut, assign, way_out_of
 
@@ -47,7 +47,7 @@ class _Waiting:
             for test in branch.tests
             if counter in sources_in(test) and as_function(loop.frame, test, counter)
         ]
-        if not tests or type(now := loop.value_of(ast.parse(counter, mode="eval").body)) is not int:
+        if not tests or type(now := value_of_variable(loop.frame, counter)) is not int:
             return None
         test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
         stride = stride_of(loop, counter)
@@ -89,14 +89,14 @@ class _Change(NamedTuple):
     frame: FrameType
     lines: range
     real_values: dict[str, object]
-    counter: "tuple[Running, str, int] | None" = None  # with the value that we gave it
+    counter: tuple[str, int] | None = None  # with the value that we gave it
 
     def undo(self) -> None:
         """A counter keeps what those lines have added to it."""
         values = self.real_values
         if self.counter:
-            loop, name, given = self.counter
-            now, real = loop.value_of(ast.parse(name, mode="eval").body), values[name]
+            name, given = self.counter
+            now, real = value_of_variable(self.frame, name), values[name]
             if type(now) is int and type(real) is int and now > given:
                 values = {name: real + now - given}
         assign(self.frame, values)
@@ -218,14 +218,14 @@ class Steering:
         }
         for counter, last in ({waiting.counter: waiting.last} | others).items():
             value = dataclasses.replace(waiting, counter=counter, last=last).value_needed()
-            if value in (None, loop.value_of(ast.parse(counter, mode="eval").body)):
+            if value in (None, value_of_variable(loop.frame, counter)):
                 continue
             for branch in waiting.branches:
                 note(f"{counter} is set to {value:,} for the branch at {branch.place}")
                 self._taken.setdefault(branch.file, set()).update(branch.own_lines)
             self._departures.on_jump(counter)
             real = assign(loop.frame, {counter: value})
-            self._changes.append(_Change(loop.frame, lines, real, (loop, counter, value)))
+            self._changes.append(_Change(loop.frame, lines, real, (counter, value)))
 
     def forget(self, frame: FrameType | None = None) -> None:
         """One frame, or all. A branch that was never come to is named."""

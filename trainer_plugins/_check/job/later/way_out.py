@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ...._base.frames import locals_of
-from .expressions import own_names
+from ...._base.frames import locals_of, own_names
 from .loop_source import Running
 
 _UNBOUND = object()
@@ -67,7 +66,7 @@ def _with_nothing_to_do(loop: Running) -> WayOut | None:
     is_for, code = isinstance(loop.node, ast.For), loop.frame.f_code
     head = loop.node.iter if isinstance(loop.node, ast.For) else loop.node.test
     names = {node.id for node in ast.walk(head) if isinstance(node, ast.Name)}
-    if (names & own_names(loop.frame)) - locals_of(loop.frame).keys():  # it could not be undone
+    if (names & own_names(code)) - locals_of(loop.frame).keys():  # it could not be undone
         return None
     for truth in (False, True):
         values: dict[str, object] = dict.fromkeys(names, _Nothing(truth))
@@ -106,7 +105,7 @@ for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]:
 
 def assign(frame: FrameType, values: dict[str, object]) -> dict[str, object]:
     """From a trace function. Any key but a name must get a number. Returns what undoes it."""
-    scope, own, before = frame.f_locals, own_names(frame), {}
+    scope, own, before = frame.f_locals, own_names(frame.f_code), {}
     for target, value in values.items():
         if not target.isidentifier():
             before[target] = eval(target, frame.f_globals, scope)

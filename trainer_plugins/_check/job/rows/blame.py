@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from .... import _peers
 from ...._findings.finding import Finding, Kind, counted, listed
 from .origins import origin_of
-from .passes import Delivery, Pass, Stack
+from .passes import Delivery, Pass, Stack, is_making_a_batch
 from .reader import Rows
 from .sources import Stream
 from .traits import ERROR, FEWEST_ROWS, Measure, Trait, Traits, beyond, by_weight
@@ -32,9 +32,9 @@ class Culprits(NamedTuple):
 
 def failing_batch(rows: Rows, stack: Stack) -> tuple[Pass, int] | None:
     """The pass and the number of the batch in which an error arose, if it did in one."""
+    is_reading = is_making_a_batch(frame for frame, _ in stack)
     for current in reversed(rows.recent):
         number, count = current.running(stack), len(current.delivered)
-        is_reading = any(frame.f_code is Pass.read.__code__ for frame, _ in stack)
         if is_reading and count and ERROR in current.delivered[-1].traits:
             return current, count - 1
         if not is_reading and number is not None:

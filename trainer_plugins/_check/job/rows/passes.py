@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -261,6 +261,10 @@ class Pass:
                 places.append(values.index(max(values)))
         places = list(dict.fromkeys([*places, *range(size)]))[: max(size, len(places))]
         return [rows[place] for place in sorted(places)]
+
+
+def is_making_a_batch(stack: Iterable[FrameType]) -> bool:
+    return any(frame.f_code is Pass.read.__code__ for frame in stack)
 
 
 def _given(batch: object) -> object:
