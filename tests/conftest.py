@@ -16,7 +16,10 @@ from trainer_plugins.simulator._state import NAME, machine
 
 pytest.register_assert_rewrite("kit")
 # Asked now, since the simulator would later pass for one.
-ACCELERATOR = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+if hasattr(torch, "accelerator"):
+    ACCELERATOR = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+else:  # torch is older than 2.6
+    ACCELERATOR = "cuda" if torch.cuda.is_available() else None
 NOT_ON_A_HOLLOW_NPU = {
     "what_needs_the_host|recurrent_module": "RNNs",
     "forgotten_teacher": "inference mode",

@@ -2,58 +2,30 @@
 
 import logging
 import os
-import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from transformers import TrainerCallback
 
-from . import _peers
 from ._base.foreign import CallbackHandler, Trainer, TrainerControl, TrainerState, TrainingArguments
 from ._base.options import SANITY_KEY, ConfigFile, as_boolean
-from ._base.patching import Patches
 from ._base.pickles import pickled_by_public_name
-from ._base.ranks import is_rehearsal, rank
-from ._findings.finding import Finding
+from ._base.ranks import is_rehearsal
 from ._findings.report import Report
-from ._findings.site import Site, is_ignored
 from ._hf import discovery
-from ._learning.files import Files
-from ._learning.monitor import WINDOW, Monitor
-from ._learning.ranks import Ranks
-from ._learning.schedule import base_of
-from ._learning.subject import Setting
+
+if TYPE_CHECKING:
+    from ._learning.real_run import RealRun
 
 _logger = logging.getLogger("trainer_plugins")
 
 
-class _RealRun(Setting):
-    """One call of `train()`. `news` holds the findings that the ranks have not yet shared."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.news: list[Finding] = []
-        self.patches, self.steps, self._trainer = Patches(), 0, trainer
-        self.monitor = Monitor(self, trainer)
-        self.checkpoint: Path | None = None  # the first, until it has been looked at
-        self.has_saved = False
-
-    def planned_steps(self) -> int:
-        return self._trainer.state.max_steps
-
-    def report(self, finding: Finding) -> None:
-        if not is_ignored(finding):
-            self.news.append(finding)
-
-    def note(self, message: str) -> None:
-        if rank() == 0:
-            _logger.warning("%s", message)
-
-
 @pickled_by_public_name
 class SanityCheckCallback(TrainerCallback):
-    """Stops a run that cannot learn, in its first 20 steps or at its first save.
+    """Stops a run that is seen not to learn in its first 20 steps, and logs what else looks wrong.
 
     Args:
-        strict: Raise a `RuntimeError` with the finding, on every rank. With False, only log it.
+        strict: Raise a `RuntimeError` at such a run, on every rank. With False, only log it.
 
     Attributes:
         report: What has been found; see `report.findings`.
@@ -62,7 +34,7 @@ class SanityCheckCallback(TrainerCallback):
     def __init__(self, strict: bool = True) -> None:
         self.strict, self.report = as_boolean("strict", strict), Report()
         self._is_on = True
-        self._run: _RealRun | None = None
+        self._run: RealRun | None = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "SanityCheckCallback":
@@ -87,14 +59,9 @@ class SanityCheckCallback(TrainerCallback):
         self._end()  # a run that has crashed fires no last event
         if not self._is_on or is_rehearsal():  # `check` has the same tests, and knows its values
             return
-        found = discovery.trainer_firing_an_event()
-        if found is None or not hasattr(found[0], "training_step"):
-            warnings.warn(
-                "SanityCheckCallback needs a Trainer with a training_step: it is off", stacklevel=2
-            )
-            return
-        self._run = run = _RealRun(trainer := found[0])
-        run.monitor.follow_trainer(run.patches, optimizer=base_of(vars(trainer)["optimizer"]))
+        from ._learning.real_run import RealRun
+
+        self._run = RealRun(_trainer, self.report)
 
     def on_step_begin(
         self,
@@ -103,8 +70,10 @@ class SanityCheckCallback(TrainerCallback):
         control: TrainerControl,
         **kwargs: object,
     ) -> None:
-        if self._run is not None and self._run.checkpoint is not None:
-            self._look_at_the_checkpoint(self._run)
+        """A step is judged only now, when it is known not to have been the run's last."""
+        if self._run is not None and (harm := self._run.review(may_stop=self.strict)):
+            self._end()
+            raise RuntimeError(harm)
 
     def on_step_end(
         self,
@@ -113,15 +82,8 @@ class SanityCheckCallback(TrainerCallback):
         control: TrainerControl,
         **kwargs: object,
     ) -> None:
-        if (run := self._run) is None or run.steps >= WINDOW:
-            return
-        run.steps += 1
-        is_last = run.steps == WINDOW or state.global_step >= state.max_steps
-        if is_last or (run.monitor.can_judge and not run.monitor[Ranks].awaits_a_call):
-            run.monitor.judge()
-        if run.steps == WINDOW:
-            run.patches.undo()
-        self._share(run, f"step {run.steps}")
+        if self._run is not None:
+            self._run.has_stepped = True
 
     def on_save(
         self,
@@ -130,10 +92,8 @@ class SanityCheckCallback(TrainerCallback):
         control: TrainerControl,
         **kwargs: object,
     ) -> None:
-        """The checkpoint is looked at later, since another callback may add to it."""
-        if (run := self._run) is not None and not run.has_saved:
-            run.checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            run.has_saved = True
+        if self._run is not None and args.should_save:
+            self._run.on_save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
     def on_train_end(
         self,
@@ -142,39 +102,19 @@ class SanityCheckCallback(TrainerCallback):
         control: TrainerControl,
         **kwargs: object,
     ) -> None:
-        self.on_step_begin(args, state, control)
+        if self._run is not None:
+            self._run.review(may_stop=False, is_over=True)
         self._end()
-
-    def _look_at_the_checkpoint(self, run: _RealRun) -> None:
-        folder, run.checkpoint = run.checkpoint, None
-        files, model = run.monitor[Files], run.monitor.run.trainer.model
-        if (
-            folder
-            and run.monitor.run.trainer.args.should_save
-            and any(folder.rglob("adapter_model.*"))
-        ):
-            for path in folder.rglob("*"):
-                files.on_file(path)
-            files.on_adapter_saved(model, Site.of_caller())
-            files.judge_saves()
-        self._share(run, "save")
-
-    def _share(self, run: _RealRun, moment: str) -> None:
-        parts = _peers.share(f"{run.monitor.run.key}/{moment}", run.news, with_all=True)
-        run.news, known = [], len(self.report.findings)
-        findings = {id(held): held for part in parts for held in map(self.report._add, part)}
-        if findings and self.strict:
-            self._end()
-            raise RuntimeError(
-                "This run cannot learn as it should.\n" + "\n".join(map(str, findings.values()))
-            )
-        for finding in self.report.findings[known:] if rank() == 0 else ():
-            _logger.warning("%s", finding)
 
     def _end(self) -> None:
         if self._run is not None:
-            self._run.patches.undo()
+            self._run.stop_looking()
         self._run = None
+
+
+def _trainer() -> Trainer:
+    found = discovery.trainer_firing_an_event()
+    return found[0] if found and hasattr(found[0], "training_step") else None
 
 
 def add_once(handler: CallbackHandler, callback: SanityCheckCallback) -> None:

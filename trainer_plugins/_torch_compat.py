@@ -4,6 +4,7 @@ Each is a plain alias, an `attrgetter` or an attribute's name, so using one adds
 tests/base/test_upstream.py tries them all, and finds any private name that is used elsewhere.
 """
 
+import ctypes
 import importlib
 from collections.abc import Iterator
 from operator import attrgetter
@@ -33,7 +34,6 @@ pack_padded_sequence = _torch._pack_padded_sequence
 base_of = attrgetter("_base")
 version_of = attrgetter("_version")
 address_of = attrgetter("_cdata")
-storage_use_count = _torch._C._storage_Use_Count
 gradient_metadata_of = attrgetter("_input_metadata")
 sparse_indices, sparse_values = _torch.Tensor._indices, _torch.Tensor._values
 can_take_data_of = _torch._has_compatible_shallow_copy_type
@@ -41,6 +41,14 @@ gradient_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 leaves_of = _torch.utils._pytree.tree_leaves
 running_backward_node = _torch._C._current_autograd_node
+
+
+def _read_use_count(address: int) -> int:
+    """Before torch 2.8 only CUDA builds have the function. The count follows the vtable pointer."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+storage_use_count = getattr(_torch._C, "_storage_Use_Count", _read_use_count)
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
@@ -60,6 +68,7 @@ CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 MODULE_CALL = _torch.nn.Module._call_impl.__code__
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+communication_hooks_of = attrgetter("_comm_hooks")  # of DDP's wrapper
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")
 
 # Optimizers

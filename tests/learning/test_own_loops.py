@@ -14,12 +14,15 @@ from trainer_plugins._learning.files import Files
 from trainer_plugins._learning.monitor import Monitor
 from trainer_plugins._learning.schedule import Schedule, know
 from trainer_plugins._learning.subject import Setting
+from trainer_plugins._learning.values import fingerprints
 
 
 class Job(Setting):
+    may_call_the_job = True
+
     def __init__(self):
         torch.manual_seed(0)
-        self.model, self.problems, self.monitor = nn.Linear(3, 1), [], Monitor(self)
+        self.model, self.problems, self.monitor = nn.Linear(3, 1), [], Monitor(self, "test")
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
         self.monitor.run.models.add(self.model)
 
@@ -33,8 +36,9 @@ class Job(Setting):
     def watched(self):
         with Patches() as patches:
             self.monitor.watch_passes(patches)
+            self.monitor.watch_updates(patches)
             yield
-        self.monitor.judge()
+        self.monitor.finish()
 
     def play(self, moves, times=4):
         """b: a batch's backward pass. s: a step. z, Z: clearing to None, and to zeros."""
@@ -118,6 +122,43 @@ def test_a_schedule_that_ticks_for_each_rank(length, ticks, words):
     job.optimizer.register_step_post_hook(lambda *_: [schedule.step() for _ in range(ticks)])
     problems = job.play("bsz")
     assert words in problems if words else problems == ""
+
+
+def stateful():
+    """A schedule's function that keeps state: its rate is 0 once it has been called ten times."""
+    calls = []
+    return lambda step: calls.append(step) or float(len(calls) < 10)
+
+
+@pytest.mark.parametrize(
+    ("factors", "is_found"),
+    [
+        ([lambda step: float(step < 50)] * 2, True),
+        ([lambda step: float(step < 50), lambda step: 1.0], False),
+        ([stateful(), stateful()], False),
+    ],
+)
+def test_a_schedule_is_over_only_if_every_groups_is(factors, is_found):
+    job = Job()
+    job.optimizer = torch.optim.SGD([{"params": p} for p in job.model.parameters()], 0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(job.optimizer, factors)
+    job.monitor[Schedule].known.append(know(schedule, Site.of_caller()))
+    with job.watched():
+        for _ in range(4):
+            job.model(torch.ones(3)).backward()
+            job.optimizer.step(), job.optimizer.zero_grad(), schedule.step()
+    assert ["reaches rate 0" in problem for problem in job.problems] == [True] * is_found
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fingerprint_shows_a_change_of_any_one_element(dtype, seed):
+    draw = random.Random(seed)
+    weight = torch.randn(draw.randint(1, 90), 70, generator=torch.manual_seed(seed)).to(dtype).T
+    before = fingerprints([weight])
+    assert [*fingerprints([weight.clone()]).values()] == [*before.values()]
+    weight[draw.randrange(70), draw.randrange(weight.shape[1])] *= 1.01
+    assert fingerprints([weight]) != before
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """Finds the faults of a parallel run that need no comparison, and that one would misname."""
 
-from .._base.foreign import Trainer
+from .. import _peers
+from .._base.foreign import Trainer, TrainerState
 from .._base.patching import Patches
 from .._base.ranks import rank
 from .._cut.trainers import Progress
 from .._findings.finding import Finding
 from .._launch.folder import RunFolder
+from .._learning.batches import SameBatches
 from .._learning.monitor import Monitor
-from .._learning.ranks import Ranks
-from .._learning.schedule import base_of
+from .._learning.replicas import Replicas
 from .._learning.subject import Setting
 
 
@@ -17,14 +18,21 @@ class RanksWatch(Progress, Setting):
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._patches = folder, Patches()
+        self._monitor: Monitor | None = None
 
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
-        monitor = Monitor(self, trainer, [Ranks])
-        monitor.follow_trainer(self._patches, optimizer=base_of(trainer.optimizer))
-        self._patches.on_undo(monitor.judge)
+        self._monitor = Monitor(self, _peers.new_key("align"), trainer, [SameBatches, Replicas])
+        self._monitor.follow_trainer(self._patches)
+
+    def on_event(self, event: str, state: TrainerState) -> None:
+        if event == "on_step_end" and self._monitor is not None:
+            self._monitor.end_step()
 
     def after_train(self) -> None:
+        monitor, self._monitor = self._monitor, None
         self._patches.undo()
+        if monitor is not None:
+            monitor.finish()
 
     def report(self, finding: Finding) -> None:
         self._folder.post(finding, (finding.operation, rank()))

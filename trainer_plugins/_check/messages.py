@@ -8,7 +8,7 @@ and `Failure`, and its containment posts `Withheld`, `Denied` and `Download`.
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base.cards import Card
 from .._base.options import DevicePlacementConfig
@@ -86,6 +86,13 @@ class Waiting(NamedTuple):
     since: float
     ranks: int  # how many the job has
     finding: Finding  # which says where, should they all wait for good
+
+
+class Part(NamedTuple):
+    """What one rank has seen, for a test of learning that needs all ranks' word."""
+
+    key: str
+    value: Any
 
 
 class Departure(NamedTuple):

@@ -98,7 +98,9 @@ class Finding:
 
     @property
     def _line_key(self) -> tuple[object, ...]:
-        return self.kind, self.file, self.line, self.user_file, self.user_line
+        key = self.kind, self.file, self.line, self.user_file, self.user_line
+        # Several tests of learning may point at one line, such as `trainer.train()`.
+        return (*key, self.operation) if self.kind == Kind.LEARNING else key
 
     @property
     def _key(self) -> tuple[object, ...]:

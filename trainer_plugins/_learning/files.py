@@ -1,33 +1,36 @@
 """A checkpoint that loads nothing, and trained weights that no checkpoint holds."""
 
 import collections
-import os
-import re
-import struct
-import sys
+import mmap
 import weakref
-import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._findings.finding import listed
 from .._findings.site import Site
 from .subject import Run, Subject, parameters_of, plain
+from .values import is_readable, looking, own_part
 
-_LONGEST_INDEX = 2**27  # bytes of a file's list of names
+_SOUGHT_ELEMENTS = 16  # of a weight, whose bytes are looked for in the saved files
+_MOST_SOUGHT = 4  # weights. The first and the last two stand for all.
 
 
 class Files(Subject):
+    """A weight counts as saved if its bytes are in a file, whatever the name and the format."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.trained: set[int] = set()
-        self.may_have_saved_all = False  # into a stream, whose names cannot be read
-        self._indexes: set[bytes] = set()  # the part of each saved file that holds its names
-        self._unsaved: tuple[list[str], Site] | None = None
+        self.may_have_saved_all = False  # in a way that we cannot read, such as into a stream
+        self._files: set[Path] = set()
+        self._left_out: list[str] = []  # the trained weights that are no adapter's
+        self._sought: dict[str, Tensor] = {}  # some of those, until a file is seen to hold them
+        self._site: Site | None = None  # of the first save of an adapter
         self._empty_loads: weakref.WeakKeyDictionary[nn.Module, tuple[Site, str, str]]
         self._empty_loads = weakref.WeakKeyDictionary()
         self._unloaded: list[tuple[Site, str, str]] = []
@@ -57,44 +60,60 @@ class Files(Subject):
         for site, problem, fix in self._unloaded:
             self.run.find(site, f"load at {site.place}", problem, fix)
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         self.trained.update(id(p) for p in parameters_of(optimizer) if p.grad is not None)
 
-    def on_file(self, path: object) -> None:
-        """One that has just been written. Its names matter only beside a PEFT adapter."""
-        if "peft" in sys.modules and isinstance(path, str | os.PathLike) and os.path.isfile(path):
-            self._indexes.add(_index_of(Path(path)))
+    def on_file(self, path: Path) -> None:
+        """One that has just been written."""
+        self._files.add(path)
+        self._search(path)
 
     def on_adapter_saved(self, model: Any, site: Site) -> None:
         """PEFT saves its adapters, and never the base model's weights, even trained ones."""
-        trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad]
-        has_masters = self.trained and not any(id(p) in self.trained for _, p in trained)
-        names = [plain(n) for n, p in trained if has_masters or id(p) in self.trained]
-        names = [n for n in names if n.startswith("base_model.") and not _adapter_in(model, n)]
-        self._unsaved = self._unsaved or (names and (names, site)) or None
+        trainable = {plain(n): p for n, p in model.named_parameters() if p.requires_grad}
+        has_masters = self.trained and self.trained.isdisjoint(map(id, trainable.values()))
+        weights = {
+            name.removeprefix("base_model.").removeprefix("model."): weight
+            for name, weight in trainable.items()
+            if name.startswith("base_model.") and not _adapter_in(model, name)
+            if has_masters or id(weight) in self.trained
+        }
+        if self._site is None and weights and self.run.setting.has_values():
+            self._site, self._left_out = site, list(weights)
+            some = self._left_out[: _MOST_SOUGHT // 2] + self._left_out[-_MOST_SOUGHT // 2 :]
+            self._sought = {name: weights[name] for name in some if is_readable(weights[name])}
+        for path in self._files:
+            self._search(path)
 
-    def judge_saves(self) -> None:
-        names, site = self._unsaved or ([], None)
-        tails = {name: name.removeprefix("base_model.").removeprefix("model.") for name in names}
-        lost = [name for name, tail in tails.items() if not self._is_saved(tail)]
-        if lost and site is not None and not self.may_have_saved_all:
-            modules = sorted(
-                {tails[name].replace(".base_layer", "").split(".")[-2:][0] for name in lost}
-            )
-            self.run.find(
-                site,
-                "not saved",
-                f"{listed(tails[name] for name in lost)} is trained and in no saved file: PEFT "
-                "saves its adapters alone",
-                f"add modules_to_save={modules} to the adapter's config, in place of unfreezing",
-                f"parameter {tails[lost[0]]}",
-            )
+    def _search(self, path: Path) -> None:
+        if not (self._sought and path.is_file() and path.stat().st_size):
+            return
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for name, weight in list(self._sought.items()):
+                if any(data.find(encoded) >= 0 for encoded in _encodings(weight)):
+                    del self._sought[name]
+                    self._left_out.remove(name)
 
-    def _is_saved(self, name: str) -> bool:
-        """A model that is pickled whole names each module by itself."""
-        spellings = map(re.escape, (name, name.replace(".base_layer", "")))
-        pattern = "|".join((*spellings, r"(?<![a-z])_parameters")).encode()
-        return any(re.search(pattern, index) for index in self._indexes)
+    def judge_saves(self, where: str = "no saved file") -> None:
+        if not self._sought or self._site is None or self.may_have_saved_all:
+            return
+        paths = (name.replace(".base_layer", "").split(".") for name in self._left_out)
+        modules = sorted({path[-2:][0] for path in paths})
+        self.run.find(
+            self._site,
+            "not saved",
+            f"{listed(self._left_out)} is trained and in {where}: PEFT saves its adapters alone",
+            f"add modules_to_save={modules} to the adapter's config, in place of unfreezing",
+            f"parameter {self._left_out[0]}",
+        )
+
+
+def _encodings(weight: Tensor) -> set[bytes]:
+    """The bytes of its first elements, in each dtype that it is likely to be saved in."""
+    with looking():
+        first = own_part(weight).flatten()[:_SOUGHT_ELEMENTS].cpu()
+        dtypes = (first.dtype, torch.float32, torch.float16, torch.bfloat16)
+        return {bytes(first.to(dtype).view(torch.uint8).tolist()) for dtype in dtypes}
 
 
 def _adapter_in(model: object, name: str) -> bool:
@@ -113,13 +132,3 @@ def _prefixes(given: Collection[str], own: Collection[str]) -> tuple[str, str] |
 
 def _heads(name: str) -> list[str]:
     return [name[: place + 1] for place, letter in enumerate(name) if letter == "."]
-
-
-def _index_of(path: Path) -> bytes:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            return b"".join(archive.read(n) for n in archive.namelist() if n.endswith("data.pkl"))
-    with path.open("rb") as file:
-        if path.suffix == ".safetensors":
-            return file.read(min(struct.unpack("<Q", file.read(8))[0], _LONGEST_INDEX))
-        return file.read(_LONGEST_INDEX) if path.name == ".metadata" else b""

@@ -1,10 +1,11 @@
 """Tells the subjects, in a fixed order, what a run does in its first steps."""
 
 import collections
-import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -15,86 +16,95 @@ from torch.optim.optimizer import (
 from .._base.foreign import Function, Method, Trainer
 from .._base.patching import Patches
 from .._torch_compat import RUN_BACKWARD, running_backward_node
+from .batches import SameBatches
 from .files import Files
+from .gradients import Gradients
 from .labels import Labels
 from .not_finite import NotFinite
 from .packing import Packing
-from .ranks import Ranks
+from .replicas import Replicas
 from .schedule import Schedule
-from .steps import Steps
-from .subject import Run, Setting, Subject, looking
+from .subject import Run, Setting, Subject
+from .values import looking
 from .weights import Weights
 
 WINDOW = 20  # steps
-_ENOUGH_TO_JUDGE = 3  # steps
 _MOST_PASSES = 4096  # in the window, for a loop that never steps
-SUBJECTS = (Steps, Weights, NotFinite, Schedule, Labels, Packing, Ranks, Files)
-_numbers = itertools.count()  # of the runs, which every rank starts in the same order
+SUBJECTS = (Gradients, Labels, Weights, NotFinite, Schedule, Packing, SameBatches, Replicas, Files)
 
 
 class Monitor:
-    """Of one training run. Past the window, only the subjects in `stays` hear of steps."""
+    """Follows one training run. Past the window, only the subjects in `stays` hear of events.
+
+    Whoever follows a trainer calls `end_step`. In any other loop the optimizers count the steps.
+    """
 
     def __init__(
-        self, setting: Setting, trainer: Trainer = None, kinds: Iterable[type[Subject]] = SUBJECTS
+        self,
+        setting: Setting,
+        key: str,
+        trainer: Trainer = None,
+        kinds: Iterable[type[Subject]] = SUBJECTS,
     ) -> None:
-        self.run = Run(setting, f"learning {next(_numbers) if trainer else ''}", trainer)
+        self.run = Run(setting, key, trainer)
         self._subjects = {kind: kind(self.run) for kind in kinds}
-        self._steps = collections.Counter[int]()  # by the optimizer's id
-        self._passes = 0
+        self._updates = collections.Counter[int]()  # by the optimizer's id
+        self._passes, self._has_judged = 0, False
         self.stays: tuple[type[Subject], ...] = ()
         if trainer is not None:
             self.run.models.add(trainer.model)
+            self._tell("begin")
 
     def __getitem__(self, kind: type[Any]) -> Any:
         return self._subjects[kind]
 
     @property
     def is_looking(self) -> bool:
-        return max(self._steps.values(), default=0) < WINDOW and self._passes < _MOST_PASSES
+        is_stuck = self.run.trainer is None and self._passes >= _MOST_PASSES
+        return not (self._has_judged or is_stuck or self.run.has_failed)
 
-    def _tell(self, event: str, *args: object) -> None:
-        is_looking = self.is_looking
+    def _tell(self, event: str, *args: object, to_all: bool = False) -> None:
+        to_all |= self.is_looking
         with looking():
             for kind, subject in self._subjects.items():
-                if is_looking or kind in self.stays:
-                    getattr(subject, event)(*args)
+                if to_all or kind in self.stays:
+                    self.run.guarded(getattr(subject, event))(*args)
 
-    def watch_passes(self, patches: Patches, known: Optimizer | None = None) -> None:
-        """For the whole process, until `patches` is undone. `known` has hooks of its own."""
+    def watch_passes(self, patches: Patches) -> None:
+        """For the whole process, until `patches` is undone."""
         patches.wrap(*RUN_BACKWARD, self._backward)
-        for register, hook in (
-            (register_optimizer_step_pre_hook, self.before_step),
-            (register_optimizer_step_post_hook, self.after_step),
-        ):
-            patches.enter(register(_unless(known, hook)))
-        for subject in self._subjects.values():
-            subject.watch_passes(patches)
+        self._tell("watch_passes", patches)
 
-    def follow_trainer(self, patches: Patches, *, optimizer: Optimizer | None) -> None:
-        """With `optimizer`, nothing is patched outside the trainer's own training step."""
+    def watch_updates(self, patches: Patches) -> None:
+        """These hooks are global, since a trainer's optimizer may be a wrapper that takes none."""
+        patches.enter(register_optimizer_step_pre_hook(_as_hook(self._before_update)))
+        patches.enter(register_optimizer_step_post_hook(_as_hook(self._after_update)))
 
-        def training_step(
-            original: Method, model: nn.Module, inputs: object, *args: object, **kwargs: object
-        ) -> object:
-            self.on_batch(inputs, self.run.trainer.callback_handler.train_dataloader)
-            if NotFinite in self._subjects:
-                self[NotFinite].remember(original, model, inputs, args, kwargs)
+    def follow_trainer(self, patches: Patches) -> None:
+        """Nothing that is process-wide outlasts a training step that raises."""
+
+        def training_step(original: Method, *args: object, **kwargs: object) -> object:
             with Patches() as in_the_step:
-                if optimizer is not None:
-                    self.watch_passes(in_the_step, optimizer)
-                return original(model, inputs, *args, **kwargs)
+                self.run.guarded(self._begin_a_pass)(in_the_step, *args[1:2], *kwargs.values())
+                try:
+                    return original(*args, **kwargs)
+                except BaseException:
+                    patches.undo()
+                    raise
 
         patches.wrap(self.run.trainer, "training_step", training_step)
-        if optimizer is not None:
-            patches.enter(optimizer.register_step_pre_hook(self.before_step))
-            patches.enter(optimizer.register_step_post_hook(self.after_step))
+        self.watch_updates(patches)
+
+    def _begin_a_pass(self, patches: Patches, *arguments: object) -> None:
+        batch = next((value for value in arguments if not isinstance(value, nn.Module)), None)
+        self.on_batch(batch, self.run.trainer.callback_handler.train_dataloader)
+        self.watch_passes(patches)
 
     def on_batch(self, batch: object, loader: object) -> None:
         self.run.batches += 1
         self._tell("on_batch", batch, loader)
 
-    def after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+    def after_call(self, module: nn.Module, args: object, kwargs: object) -> None:
         if self.is_looking and type(module).__hash__ is not None:
             self.run.models.add(module)
             for subject in self._subjects.values():
@@ -103,36 +113,45 @@ class Monitor:
     def _backward(
         self, original: Function, roots: Iterable[Tensor], *args: object, **kwargs: object
     ) -> object:
-        is_replayed = NotFinite in self._subjects and self[NotFinite].is_replaying
-        if not kwargs.get("accumulate_grad") or running_backward_node() is not None or is_replayed:
+        if not kwargs.get("accumulate_grad") or running_backward_node() is not None:
             return original(roots, *args, **kwargs)
         self._passes += 1
-        self._tell("before_backward", list(roots))
+        self._tell("before_backward", [root for root in roots if isinstance(root, Tensor)])
         result = original(roots, *args, **kwargs)
         self._tell("after_backward")
         return result
 
-    def before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if NotFinite in self._subjects and (self.is_looking or NotFinite in self.stays):
-            self[NotFinite].trace_if_doomed(optimizer)  # with the run's modes and autograd on
-        self._tell("before_step", optimizer)
+    def _before_update(self, optimizer: Optimizer) -> None:
+        self._tell("before_update", optimizer)
 
-    def after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._tell("after_step", optimizer)
-        was_looking = self.is_looking
-        self._steps[id(optimizer)] += 1
-        if was_looking and not self.is_looking:
-            self.judge()
+    def _after_update(self, optimizer: Optimizer) -> None:
+        self._tell("after_update", optimizer)
+        self._updates[id(optimizer)] += 1
+        if self.run.trainer is None and self._updates[id(optimizer)] > self.run.steps:
+            self.end_step()
 
-    @property
-    def can_judge(self) -> bool:
-        return max(self._steps.values(), default=0) >= _ENOUGH_TO_JUDGE
+    def end_step(self) -> None:
+        self.run.steps += 1
+        self._tell("after_step")
+        if self.run.steps == WINDOW:
+            self._judge()
 
-    def judge(self) -> None:
-        with looking():
-            for subject in self._subjects.values():
-                subject.judge()
+    def _judge(self) -> None:
+        if not self._has_judged:
+            self._has_judged = True
+            self._tell("judge", to_all=True)
+
+    def finish(self) -> None:
+        self._judge()
+        self._tell("finish", to_all=True)
 
 
-def _unless(known: Optimizer | None, hook: Callable[..., None]) -> Callable[..., None]:
-    return lambda optimizer, *call: None if optimizer is known else hook(optimizer, *call)
+def _as_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+    """A run that dies between two steps leaves the hook behind, so it must not hold the model."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling() and (alive := reference()) is not None:
+            alive(optimizer)
+
+    return hook

@@ -1,15 +1,18 @@
 """Rows that are packed into one sequence, and attend to each other all the same."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .._base.frames import is_stock
 from .._base.patching import Patches
 from .._base.upstream import ATTENTION
 from .._findings.site import Site
-from .._torch_compat import COMPILED_CHILD
-from .subject import Run, Subject, looking
+from .subject import Run, Subject, is_compiled
+from .values import looking
 
 _UNSEEN = object()
 
@@ -29,18 +32,17 @@ class Packing(Subject):
     def watch_passes(self, patches: Patches) -> None:
         """In a real run, a hook goes on a model only for a batch that is packed."""
         trainer = self.run.trainer
-        if trainer is None or self._is_judged or not self._is_packed:
+        if trainer is None or self._is_judged or not self._is_packed or is_compiled(trainer):
             return
         modules = list(trainer.model_wrapped.modules())
-        if trainer.args.torch_compile or any(hasattr(m, COMPILED_CHILD) for m in modules):
-            return  # a hook would change what is compiled
         for module in (*filter(_is_a_model, modules), *list(filter(_is_attention, modules))[:1]):
             patches.enter(module.register_forward_hook(self._hook, with_kwargs=True))
 
     def _hook(
         self, module: nn.Module, args: tuple[object, ...], kwargs: Any, output: object
     ) -> None:
-        self.after_call(module, args, kwargs)
+        if not torch.compiler.is_compiling():
+            self.run.guarded(self.after_call)(module, args, kwargs)
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], kwargs: Any) -> None:
         if self._is_judged or not module.training:
@@ -48,6 +50,7 @@ class Packing(Subject):
         if self._mask is _UNSEEN and _is_attention(module) and "attention_mask" in kwargs:
             self._mask = kwargs["attention_mask"]
             self._implementation = getattr(module.config, ATTENTION, "")
+            self._is_judged = not _is_stock_attention(module, self._implementation)
         elif self._mask is not _UNSEEN and _is_a_model(module):
             mask, self._mask = self._mask, _UNSEEN
             with looking():
@@ -77,6 +80,14 @@ class Packing(Subject):
 def _is_attention(module: nn.Module) -> bool:
     is_causal = vars(module).get("is_causal") is True and "config" in vars(module)
     return is_causal and type(module).__name__.endswith("Attention")
+
+
+def _is_stock_attention(module: nn.Module, implementation: str) -> bool:
+    """Replaced attention may keep the rows apart with no mask, as Unsloth's does."""
+    names = vars(sys.modules[type(module).__module__])
+    kernel = names.get("ALL_ATTENTION_FUNCTIONS", {}).get(implementation)
+    parts = (kernel or names.get("eager_attention_forward"), module.forward)
+    return all(map(is_stock, (*parts, nn.functional.scaled_dot_product_attention)))
 
 
 def _is_a_model(module: nn.Module) -> bool:

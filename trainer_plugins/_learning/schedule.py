@@ -1,15 +1,14 @@
 """A schedule that never moves, or that is over long before the run is."""
 
 import dataclasses
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
-from .._base.frames import PLUMBING, frames, package_of
-from .._findings.site import Site, source_line
+from .._base.frames import PLUMBING, frames, is_stock, package_of
+from .._findings.site import Site
 from .subject import Run, Subject
 
 _SAMPLES = 64  # of the rate, over the run
@@ -18,28 +17,35 @@ _MUCH = 0.25  # of the run. Rounding alone may leave a correct schedule a few st
 
 @dataclasses.dataclass
 class Known:
-    """A scheduler, and its count of ticks at each step of its optimizer."""
+    """A scheduler, with its count of ticks and its optimizer's rates at each step."""
 
     scheduler: Callable[[], Any]
     site: Site
     optimizer: int
-    rates: Callable[[int], float] | None
-    length: int | None  # the ticks that it was made for
+    factors: list[Callable[[int], float]]  # a LambdaLR's, one for each group
+    first_rates: list[float]
     latest: int
     ticks: list[int] = dataclasses.field(default_factory=list)
+    rates: list[list[float]] = dataclasses.field(default_factory=list)
     is_by_hand: bool = True  # the user's code steps its optimizer, and no library's loop does
+    has_updated: bool = False  # in this step
+
+    @property
+    def length(self) -> int | None:
+        """The ticks that one of transformers' schedules was made for."""
+        lengths = {getattr(f, "keywords", {}).get("num_training_steps") for f in self.factors}
+        return lengths.pop() if len(lengths) == 1 else None
 
 
 def know(scheduler: Any, site: Site) -> Known:
-    factor = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
-    length = getattr(factor, "keywords", {}).get("num_training_steps")
-    optimizer = base_of(scheduler.optimizer)
-    return Known(weakref.ref(scheduler), site, id(optimizer), factor, length, scheduler.last_epoch)
+    optimizer, state = id(_base_of(scheduler.optimizer)), vars(scheduler)
+    factors, rates = state.get("lr_lambdas", []), state.get("base_lrs", [])
+    return Known(weakref.ref(scheduler), site, optimizer, factors, rates, scheduler.last_epoch)
 
 
-def base_of(optimizer: Any) -> Any:
+def _base_of(optimizer: Any) -> Any:
     """Inside accelerate's and DeepSpeed's wrappers."""
-    while (inner := vars(optimizer).get("optimizer")) is not None:
+    while (inner := vars(optimizer).get("optimizer")) not in (None, optimizer):
         optimizer = inner
     return optimizer
 
@@ -48,19 +54,28 @@ class Schedule(Subject):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.known: list[Known] = []
-        scheduler = getattr(run.trainer, "lr_scheduler", None)
+
+    def begin(self) -> None:
+        scheduler = getattr(self.run.trainer, "lr_scheduler", None)
         scheduler = getattr(scheduler, "scheduler", scheduler)
         if hasattr(scheduler, "last_epoch") and hasattr(scheduler, "optimizer"):
             self.known.append(know(scheduler, Site.of_caller()))
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         for known in self.known:
-            if known.optimizer == id(optimizer) and (scheduler := known.scheduler()) is not None:
+            is_due = known.optimizer == id(optimizer) and not known.has_updated
+            if is_due and (scheduler := known.scheduler()) is not None:
+                known.has_updated = True
                 known.ticks.append(scheduler.last_epoch)
+                known.rates.append([float(g.get("lr") or 0) for g in optimizer.param_groups])
                 callers = (package_of(frame.f_code.co_filename) for frame in frames())
                 known.is_by_hand &= next((c for c in callers if c not in PLUMBING), "") is None
 
-    def judge(self) -> None:
+    def after_step(self) -> None:
+        for known in self.known:
+            known.has_updated = False
+
+    def finish(self) -> None:
         for known in self.known:
             is_alone = sum(other.optimizer == known.optimizer for other in self.known) == 1
             if is_alone and len(known.ticks) > 1:
@@ -75,7 +90,7 @@ class Schedule(Subject):
             return
         if 0 in paces and len(set(known.ticks)) < 3:  # a scaler's skips, or a tick for each epoch
             return
-        if (end := _end_of(known, steps * pace, pace)) is None or (0 in paces and pace == 1):
+        if (0 in paces and pace == 1) or (end := self._end_of(known, steps * pace, pace)) is None:
             return
         cause, fix = "it is made for fewer steps than the run has", "give it the run's steps"
         if pace > 1:
@@ -92,6 +107,7 @@ class Schedule(Subject):
         for known in self.known:
             others = [other for other in self.known if other.optimizer == known.optimizer]
             is_still = all(not other.latest > 0 and set(other.ticks) <= {0} for other in others)
+            is_still &= all(rates == known.rates[0] for rates in known.rates)
             if len(known.ticks) > 1 and known.is_by_hand and is_still and self._should_move(known):
                 self.run.find(
                     known.site,
@@ -101,31 +117,31 @@ class Schedule(Subject):
                 )
 
     def _should_move(self, known: Known) -> bool:
-        file, line = known.site.user or (known.site.file, known.site.line)
-        self.run.files.add(file)
-        names = re.findall(r"(\w+)\s*=", source_line(file, line).partition("(")[0])
-        if self.run.source_has(rf"(?i)({'|'.join(['sched', *names])})[\w\[\]'\"]*\.step\("):
-            return False
-        rates = _rates(known, [0, 1, 10**3, 10**6])
-        return known.rates is None or (rates is not None and len(set(rates)) > 1)
+        return not known.factors or len(set(self._highest_rates(known, [0, 1, 10**3, 10**6]))) > 1
 
+    def _highest_rates(self, known: Known, ticks: list[int]) -> list[float]:
+        """Of any group, at each of those ticks. Empty if the schedule cannot be asked."""
+        factors = known.factors
+        if not factors or not (self.run.setting.may_call_the_job or all(map(is_stock, factors))):
+            return []
 
-def _rates(known: Known, ticks: list[int]) -> list[float] | None:
-    """None unless they can be asked for with no effect."""
-    factor = getattr(known.rates, "func", known.rates)
-    if known.rates is None or not hasattr(factor, "__code__"):
-        return None
-    try:
-        return [known.rates(tick) for tick in ticks]
-    except (LookupError, ArithmeticError, ValueError):  # it has no rate for that tick
-        return None
+        def rates_at(tick: int) -> list[float]:
+            pairs = zip(known.first_rates, factors, strict=True)
+            return [float(rate * factor(tick)) for rate, factor in pairs]
 
+        try:
+            highest = [max(rates_at(tick)) for tick in ticks]
+            # A function that keeps state no longer gives the rates that the run has had.
+            again = list(map(rates_at, known.ticks))
+        except (LookupError, ArithmeticError, ValueError):  # It has no rate for that tick.
+            return []
+        return highest if again == known.rates else []
 
-def _end_of(known: Known, ticks: int, pace: int) -> int | None:
-    """The tick at which the schedule is over, if much of the run comes after it."""
-    if known.length and known.length <= ticks * (1 - _MUCH) and pace > 1:
-        return known.length if _rates(known, [known.length]) == [0] else None
-    points = [ticks * sample // _SAMPLES for sample in range(_SAMPLES)]
-    rates = _rates(known, points) or []
-    moving = max((number for number, rate in enumerate(rates) if rate), default=_SAMPLES)
-    return known.length or points[moving + 1] if moving + 1 <= _SAMPLES * (1 - _MUCH) else None
+    def _end_of(self, known: Known, ticks: int, pace: int) -> int | None:
+        """The tick at which every group's rate is 0 for good, if much of the run comes after it."""
+        if known.length and known.length <= ticks * (1 - _MUCH) and pace > 1:
+            return known.length if self._highest_rates(known, [known.length]) == [0] else None
+        points = [ticks * sample // _SAMPLES for sample in range(_SAMPLES)]
+        rates = self._highest_rates(known, points)
+        moving = max((number for number, rate in enumerate(rates) if rate), default=_SAMPLES)
+        return known.length or points[moving + 1] if moving + 1 <= _SAMPLES * (1 - _MUCH) else None

@@ -1,99 +1,141 @@
-"""What the tests share: the run that they look at, and the moments at which they do."""
+"""What the tests of learning share: the run that they look at, and the moments at which they do.
 
-import contextlib
+A finding describes a mechanism that usually does harm, such as shifted labels. A sound run may have
+any mechanism, so a real run stops only once an outcome confirms the harm, as weights of NaN do.
+"""
+
 import dataclasses
-import linecache
-import re
+import functools
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import _peers
 from .._base.foreign import Trainer
-from .._base.frames import frames, package_of
 from .._base.patching import Patches
 from .._findings.finding import Finding, Kind, listed
 from .._findings.ledger import Explanation, finding_at
 from .._findings.site import Site
-from .._torch_compat import WRAPPED_CHILDREN, without_modes
+from .._torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
+
+if TYPE_CHECKING:
+    from .reading import Reading
 
 
 class Setting:
-    """What only the caller knows. These answers are those of a real run."""
+    """What differs between a real run and a rehearsal. These answers are those of a real run."""
 
-    sees_the_whole_job = False  # and so what the script does before and after it trains
+    may_call_the_job = False  # whether we may call a collator or a schedule's function ourselves
 
     def has_values(self) -> bool:
         """Whether tensors hold values at all."""
         return True
 
     def has_real_values(self) -> bool:
-        """Whether they are those of the real run."""
+        """Whether tensors hold the values of the real run."""
         return True
 
     def has_real_attention(self) -> bool:
         return True
 
     def planned_steps(self) -> int:
-        """At least so many, or 0 if that is not known."""
+        """The real run takes at least so many steps. 0 means that this is not known."""
         return 0
+
+    def random_numbers(self) -> int:
+        """How many the job has drawn so far, where that is counted."""
+        return 0
+
+    def read_again(self, loader: object) -> "Reading | None":
+        """All of a loader's rows, where they may be read."""
+        return None
+
+    def post(self, key: str, own: _peers.Shared) -> list[_peers.Shared] | None:
+        """Waits for nobody. The last rank to come gets what each rank has given."""
+        return _peers.post(key, own)
 
     def report(self, finding: Finding) -> None:
         raise NotImplementedError
 
+    def confirm(self, finding: Finding, outcome: str) -> None:
+        """The harm of a reported finding has been seen, and `outcome` says what was."""
+
     def note(self, message: str) -> None:
         raise NotImplementedError
+
+    def fail(self, error: Exception) -> None:
+        """Called once, if a test raises an error of its own."""
+        raise error
 
 
 @dataclasses.dataclass
 class Run:
-    """One training run. `batches` counts those that it has read."""
+    """One training run. `batches` and `steps` count what it has done since we began to look."""
 
     setting: Setting
     key: str  # the same on each rank
     trainer: Trainer = None
     models: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)
-    files: set[str] = dataclasses.field(default_factory=set)  # the user's, on the stack so far
     batches: int = 0
-    _found: set[str] = dataclasses.field(default_factory=set)
+    steps: int = 0
+    has_failed: bool = False  # a test has raised an error, so all tests are off
+    _found: dict[str, Finding] = dataclasses.field(default_factory=dict)  # by the test
+
+    def guarded(self, function: Callable[..., object]) -> Callable[..., None]:
+        """All our code that the job calls goes through this, so that it cannot end the job."""
+
+        @functools.wraps(function)
+        def call(*args: object, **kwargs: object) -> None:
+            try:
+                if not self.has_failed:
+                    function(*args, **kwargs)
+            except Exception as error:
+                self.has_failed = True
+                self.setting.fail(error)
+
+        return call
 
     def find(
         self, site: Site, test: str, problem: str, fix: str, subject: str | None = None
     ) -> None:
         """Each test reports once."""
         if test not in self._found:
-            self._found.add(test)
             words = Explanation(problem, [], fix, subject=subject)
-            self.setting.report(finding_at(site, Kind.LEARNING, test, words, repaired=False))
+            self._found[test] = finding_at(site, Kind.LEARNING, test, words, repaired=False)
+            self.setting.report(self._found[test])
+
+    def confirm(self, test: str, outcome: str) -> None:
+        self.setting.confirm(self._found[test], outcome)
 
     def has_found(self, test: str) -> bool:
         return test in self._found
 
-    def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
-        """Each by its path in the outermost model that holds it."""
-        wanted, names = dict.fromkeys(map(id, parameters), ""), dict[int, str]()
+    def post(self, name: str, own: _peers.Shared) -> list[_peers.Shared] | None:
+        return self.setting.post(f"{self.key}/{name}", own)
+
+    def trained_weights(self) -> list[Tensor]:
+        """The trainer's model's, which may not be the ones that its optimizer holds."""
+        weights = self.trainer.model.parameters() if self.trainer is not None else ()
+        return [weight for weight in weights if weight.requires_grad]
+
+    def paths_of(self, parameters: Iterable[Tensor]) -> dict[int, str]:
+        """By its id, each parameter's path in the outermost model that holds it, if any does."""
+        wanted, paths = set(map(id, parameters)), dict[int, str]()
         for model in list(self.models):
             for name, parameter in model.named_parameters():
-                if id(parameter) in wanted and len(name) > len(names.get(id(parameter), "")):
-                    names[id(parameter)] = name
-        return [plain(names.get(key, "a parameter outside the model")) for key in wanted]
+                if id(parameter) in wanted and len(name) > len(paths.get(id(parameter), "")):
+                    paths[id(parameter)] = name
+        return {key: plain(path) for key, path in paths.items()}
 
-    def name_some(self, parameters: Iterable[Tensor]) -> str:
-        return listed(self.names_of(parameters))
+    def names_of(self, parameters: list[Tensor]) -> list[str]:
+        paths = self.paths_of(parameters)
+        return [paths.get(id(p), "a parameter outside the model") for p in parameters]
 
-    def users_stack(self) -> tuple[tuple[str, int], ...]:
-        lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
-        stack = tuple((file, line) for file, line in lines if package_of(file) is None)
-        self.files.update(file for file, _ in stack)
-        return stack
-
-    def source_has(self, pattern: str) -> bool:
-        """In the user's files. Code that a short run has not reached may still do something."""
-        lines = (line for file in self.files for line in linecache.getlines(file))
-        return any(re.search(pattern, line.partition("#")[0]) for line in lines)
+    def name_some(self, parameters: list[Tensor]) -> str:
+        return listed(dict.fromkeys(self.names_of(parameters)))
 
 
 class Subject:
@@ -101,6 +143,9 @@ class Subject:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+
+    def begin(self) -> None:
+        """A trainer is about to take its first step."""
 
     def watch_passes(self, patches: Patches) -> None:
         """Install what has to be there while a forward and a backward pass run."""
@@ -114,12 +159,25 @@ class Subject:
 
     def after_backward(self) -> None: ...
 
-    def before_step(self, optimizer: Optimizer) -> None: ...
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Any optimizer's `step()`. ZeRO makes several such calls in one step of the run."""
 
-    def after_step(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+    def after_step(self) -> None:
+        """A step of the run is over."""
 
     def judge(self) -> None:
-        """A few steps have run, or all that will."""
+        """Called once: when the window is over, or the run is."""
+
+    def finish(self) -> None:
+        """Called once, after `judge`: no more of the run will be seen."""
+
+
+def is_compiled(trainer: Trainer) -> bool:
+    """A hook on such a trainer's model would make Dynamo compile it again."""
+    modules = trainer.model_wrapped.modules()
+    return trainer.args.torch_compile or any(hasattr(m, COMPILED_CHILD) for m in modules)
 
 
 def plain(name: str) -> str:
@@ -129,17 +187,3 @@ def plain(name: str) -> str:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def own_part(tensor: Tensor) -> Tensor:
-    """This rank's elements, outside autograd."""
-    tensor = tensor.detach()
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
-@contextlib.contextmanager
-def looking() -> Iterator[None]:
-    """Our own tensor operations are none of the run's, nor a repair's business."""
-    with without_modes(), torch.no_grad():
-        yield

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sized
+from typing import NamedTuple
 
 from ..._base.foreign import TrainingArguments
 from ..._base.patching import Patches
@@ -32,12 +33,18 @@ def as_written(args: TrainingArguments) -> dict[str, int]:
     return vars(args).get(_AS_WRITTEN, {})
 
 
+class Place(NamedTuple):
+    rank: int
+    ranks: int
+
+
 class CoverageLog:
     """Posts this process's coverage at each change, since the process may be killed."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.now = folder, Coverage()
         self._planned: list[int] = []  # for each trainer's run, or 0
+        self.place_in_the_group: Place | None = None  # which outlasts the process group
 
     def update(self, **changes: int) -> None:
         if (new := dataclasses.replace(self.now, **changes)) != self.now:  # type: ignore[arg-type]
@@ -49,10 +56,11 @@ class CoverageLog:
         self.update(ranks=launched_ranks())
 
     def _form_group(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        from ..._base.groups import world_size
+        import torch.distributed as dist
 
         original(*args, **kwargs)
-        self.update(ranks=world_size())
+        self.place_in_the_group = Place(dist.get_rank(), dist.get_world_size())
+        self.update(ranks=dist.get_world_size())
 
     def finish(self) -> None:
         from ...simulator import counts

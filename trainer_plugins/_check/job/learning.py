@@ -1,29 +1,39 @@
 """Puts the tests of whether a run learns on every training run of this process."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
+from ... import _peers
 from ..._base.foreign import Method, Trainer
 from ..._base.notes import note
 from ..._base.patching import Patches
+from ..._base.ranks import plays_all_ranks
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from ..._findings.finding import NOT_FINITE, Finding, Kind
+from ..._findings.finding import NOT_FINITE, UNTRACED, Finding, Kind
 from ..._findings.site import Site
+from ..._launch.folder import RunFolder
 from ..._learning.files import Files
 from ..._learning.labels import LARGE_SHARE
 from ..._learning.monitor import Monitor
-from ..._learning.not_finite import NotFinite, Tracer
-from ..._learning.ranks import Ranks
+from ..._learning.not_finite import NotFinite
+from ..._learning.reading import Reading
+from ..._learning.replicas import Replicas
 from ..._learning.schedule import Known, Schedule, know
-from ..._learning.subject import Setting, looking, own_part
+from ..._learning.subject import Setting
+from ..._learning.tracer import Tracer
+from ..._learning.values import looking, own_part
 from ..._learning.weights import LOADED_AT
 from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention, refusal
-from ..messages import Settings
+from ..messages import Part, Settings
 from .coverage import CoverageLog, has_capped
 from .fault_log import FaultLog
 from .rows.blame import blame_a_value
@@ -35,18 +45,30 @@ from .rows.reader import Rows
 class Learning(Setting):
     """A trainer's run has a monitor of its own. All other loops share one, which has the files."""
 
-    sees_the_whole_job = True
+    may_call_the_job = True
 
     def __init__(
-        self, settings: Settings, rows: Rows, coverage: CoverageLog, log: FaultLog
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        rows: Rows,
+        coverage: CoverageLog,
+        log: FaultLog,
     ) -> None:
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
-        self._own = self._monitor = Monitor(self)
+        self._folder, self._numbers = folder, itertools.count()
+        self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
+        self._own = self._monitor = self._new_monitor(None)
         self._own.stays = (NotFinite, Files)
         self._watching, self._process = Patches(), os.getpid()
         self._schedulers: dict[int, Known] = {}
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
+
+    def _new_monitor(self, trainer: Trainer) -> Monitor:
+        monitor = Monitor(self, f"run {next(self._numbers)}", trainer)
+        monitor[NotFinite].tracer = self._tracer
+        return monitor
 
     def has_values(self) -> bool:
         return not has_blanks()
@@ -61,8 +83,22 @@ class Learning(Setting):
     def planned_steps(self) -> int:
         return self.own_loops_steps() if self._monitor is self._own else self._planned
 
+    def random_numbers(self) -> int:
+        return self._draws.count
+
+    def read_again(self, loader: object) -> Reading:
+        return Reading(loader)
+
+    def post(self, key: str, own: _peers.Shared) -> list[_peers.Shared] | None:
+        """Goes through the folder, since the job may have destroyed its process group by now."""
+        if (place := self._coverage.place_in_the_group) is None or plays_all_ranks():
+            return [own]
+        self._folder.post(Part(key, own), (key, place.rank))
+        parts = [self._folder.get(Part, (key, rank)) for rank in range(place.ranks)]
+        return [part.value for part in parts if part] if all(parts) else None
+
     def report(self, finding: Finding) -> None:
-        if finding.operation == NOT_FINITE:
+        if finding.operation in (NOT_FINITE, UNTRACED):
             blame_a_value(self._rows, finding)
         self._log.store(finding)
 
@@ -90,45 +126,50 @@ class Learning(Setting):
         patches.on_undo(self._watching.undo)
         self._rows.on_batch.insert(0, self._on_batch)  # before a shrunk run cuts it
         self._watch(self._own)
-        if self._settings.traces_nans:
-            self._own[NotFinite].tracer = tracer = Tracer()
-            patches.enter(tracer)
+        patches.enter(self._draws)
+        if self._tracer is not None:
+            patches.enter(self._tracer)
 
     def _watch(self, monitor: Monitor) -> None:
         self._watching.undo()
         self._monitor = monitor
-        monitor.watch_passes(self._watching)
+        if monitor is self._own:
+            monitor.watch_passes(self._watching)
+            monitor.watch_updates(self._watching)
+        else:
+            monitor.follow_trainer(self._watching)
 
     def _on_batch(self, current: Pass, batch: object) -> None:
         if self._monitor is self._own:
             self._own.on_batch(batch, current.loader)
 
     def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        self._monitor.after_call(module, args, kwargs, output)
-        if self._monitor.is_looking:
-            self._monitor[Ranks].notice_a_call(module, args)
+        self._monitor.after_call(module, args, kwargs)
 
     def begin_training(self, trainer: Trainer, planned: int) -> None:
         if not hasattr(trainer, "training_step"):  # PPO's loop is taken as any other
             return
-        self._planned, monitor = planned, Monitor(self, trainer)
+        self._planned, monitor = planned, self._new_monitor(trainer)
         monitor.stays = (NotFinite,)
         monitor[Files].trained = self._own[Files].trained
         self._watch(monitor)
-        monitor.follow_trainer(self._watching, optimizer=None)
         dataset = trainer.train_dataset
         if (dropped := dropped_from(dataset)) and dropped >= LARGE_SHARE * (dropped + len(dataset)):
             note(f"the trainer has dropped {dropped:,} rows, and trains on {len(dataset):,}")
 
+    def end_step(self) -> None:
+        if self._monitor is not self._own:
+            self._monitor.end_step()
+
     def end_training(self) -> None:
         if self._monitor is not self._own:
-            self._monitor.judge()
+            self._monitor.finish()
             self._watch(self._own)
 
     def finish(self) -> None:
         if os.getpid() == self._process:
             self.end_training()
-            self._own.judge()
+            self._own.finish()
             self._own[Files].judge_loads()
             if not self.has_failed:  # else the script's last lines have not run
                 self._own[Files].judge_saves()
@@ -152,8 +193,10 @@ class Learning(Setting):
     def _save(self, name: str, original: Method, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         target = args[1] if len(args) > 1 else kwargs.get(name)
-        self._own[Files].on_file(target)
-        self._own[Files].may_have_saved_all |= not isinstance(target, str | os.PathLike)
+        if isinstance(target, str | os.PathLike):
+            self._own[Files].on_file(Path(target).absolute())
+        else:
+            self._own[Files].may_have_saved_all = True
         return result
 
     def _save_an_adapter(
@@ -182,7 +225,21 @@ class Learning(Setting):
         self, original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object
     ) -> None:
         original(ddp, *args, **kwargs)
-        self._own[Ranks].meet(ddp)
+        self._own[Replicas].meet(ddp)
+
+
+class _Draws(TorchFunctionMode):
+    """Counts the numbers that `torch.rand` and its kin give."""
+
+    count = 0
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "").startswith("rand") and isinstance(result, Tensor):
+            self.count += result.numel()
+        return result
 
 
 def _refuse_an_emptied_set(original: Method, trainer: Trainer) -> object:

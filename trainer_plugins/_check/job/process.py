@@ -114,7 +114,9 @@ class CheckedProcess:
         stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
         patches.set_environment(REHEARSAL, "1")
         if not settings.is_full_size:  # where no tensor of any size has values
-            self._learning = trainers.learning = Learning(settings, rows, self._coverage, self.log)
+            self._learning = trainers.learning = Learning(
+                settings, self._folder, rows, self._coverage, self.log
+            )
             self._learning.own_loops_steps = self.loops.planned_steps
             stand_ins[:0] = self._learning.stand_ins()
             self._at_the_end.insert(0, self._learning.finish)

@@ -100,6 +100,8 @@ class TrainerRehearsal(Progress):
         if event == "on_step_end":
             is_later = self._run is not None and self._run.taken >= self._run.steps
             self._coverage.on_step(is_later=is_later)
+            if self.learning is not None:
+                self.learning.end_step()
         if (run := self._run) is None:
             return
         run.jumps.on_event(event)

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from ...._base.foreign import Dataset
 from ...._base.upstream import ROW_INDICES
-from ...._learning.labels import IGNORED
+from ...._learning.tokens import IGNORED
 from .traits import ERROR, Measure, Trait
 
 _CHUNK = 2**13  # rows

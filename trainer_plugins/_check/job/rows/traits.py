@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
-from ...._learning.labels import IGNORED
+from ...._learning.tokens import IGNORED
 from ...._torch_compat import without_modes
 
 _MOST_READ = 2**24  # elements of one column, above which only its shape counts

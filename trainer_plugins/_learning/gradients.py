@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.foreign import Method
+from .._base.frames import frames, package_of
 from .._base.patching import Patches
 from .._findings.site import Site
 from .._torch_compat import version_of
-from .subject import Run, Subject, own_part, parameters_of
+from .subject import Run, Subject, parameters_of
+from .values import is_readable, own_part
 
 _MOST_EVENTS = 4096
 _TWICE = 2  # steps in a row, which no single mishap explains
@@ -43,7 +45,7 @@ class _Leftover:
         self.site = Site.of_caller()
 
 
-class Steps(Subject):
+class Gradients(Subject):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._events: list[Backward | Clear | Step] = []
@@ -66,16 +68,21 @@ class Steps(Subject):
         *args: object,
         **kwargs: object,
     ) -> object:
-        if self._events and isinstance(self._events[-1], Backward | Clear):
-            self._add(Clear(frozenset(map(id, parameters(owner))), Site.of_caller()))
+        self.run.guarded(self._notice_a_clear)(parameters, owner)
         return original(owner, *args, **kwargs)
 
+    def _notice_a_clear(self, parameters: Callable[..., Iterable[Tensor]], owner: object) -> None:
+        if self._events and isinstance(self._events[-1], Backward | Clear):
+            self._add(Clear(frozenset(map(id, parameters(owner))), Site.of_caller()))
+
     def before_backward(self, roots: list[Tensor]) -> None:
-        self._add(Backward(self.run.users_stack(), self.run.batches))
+        lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+        stack = [(file, line) for file, line in lines if package_of(file) is None]
+        self._add(Backward(stack, self.run.batches))
         for leftover in self._leftovers.values():
             gradient = getattr(leftover.parameter(), "grad", None)
             if not leftover.is_ever_cleared:
-                leftover.is_ever_cleared = gradient is None or not own_part(gradient).any()
+                leftover.is_ever_cleared = not _is_set(gradient)
                 leftover.version = 0 if gradient is None else version_of(gradient)
 
     def after_backward(self) -> None:
@@ -83,11 +90,11 @@ class Steps(Subject):
             if (gradient := getattr(leftover.parameter(), "grad", None)) is not None:
                 leftover.has_grown |= version_of(gradient) != leftover.version
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         if isinstance(next(reversed(self._events), None), Clear):
             self._had_gradients = _with_a_gradient(optimizer) is not None
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         follows_a_clear = isinstance(next(reversed(self._events), None), Clear)
         trained = frozenset(id(p) for p in parameters_of(optimizer) if p.requires_grad)
         self._add(Step(trained, self._had_gradients or not follows_a_clear))
@@ -96,7 +103,9 @@ class Steps(Subject):
             leftover.steps, leftover.has_grown = leftover.steps + leftover.has_grown, False
         elif self.run.setting.has_values() and (used := _with_a_gradient(optimizer)) is not None:
             self._leftovers[id(optimizer)] = leftover = _Leftover()
-            leftover.parameter = weakref.ref(used)
+            # The gradient of a master weight, as in ZeRO, is overwritten and not added to.
+            if self.run.paths_of([used]):
+                leftover.parameter = weakref.ref(used)
 
     def judge(self) -> None:
         self._judge_early_clears()
@@ -172,5 +181,8 @@ def _loses_batches(cycle: _Cycle) -> bool:
 
 def _with_a_gradient(optimizer: Optimizer) -> Tensor | None:
     """One whose gradient is not all zeros. The last layers are the first to get one."""
-    parameters = (p for p in reversed(parameters_of(optimizer)) if p.grad is not None)
-    return next((p for p in parameters if p.grad is not None and own_part(p.grad).any()), None)
+    return next((p for p in reversed(parameters_of(optimizer)) if _is_set(p.grad)), None)
+
+
+def _is_set(gradient: Tensor | None) -> bool:
+    return gradient is not None and is_readable(gradient) and bool(own_part(gradient).any())
