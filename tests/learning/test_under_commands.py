@@ -69,6 +69,61 @@ def test_a_nan_in_a_loop_of_ones_own_is_traced_by_a_second_run(check):
     assert "sqrt() made the first NaN" in finding["problem"]
 
 
+def test_a_trainers_nan_is_traced_on_the_rank_where_it_begins(check):
+    done, (finding,) = check(
+        """
+        import kit
+        def loss(trainer, model, inputs):
+            return (model(**inputs).loss * trainer.args.process_index).sqrt()
+        kit.trainer(None, cls=kit.with_loss(loss)).train()
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, finding["line"], finding["ranks"]) == (1, 3, [0]), done.stderr
+
+
+def test_ranks_are_judged_by_what_ran_and_not_by_the_source(check, tmp_path, monkeypatch):
+    done, findings = check(
+        """
+        import os, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        decay = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for step in range(4):
+            noise = torch.randn(3, 2).cuda()
+            with model.no_sync():
+                (model(noise).sum() * (1 + rank)).backward()
+            optimizer.step(), optimizer.zero_grad()
+            if "AVERAGE" in os.environ:
+                decay.step(), [dist.all_reduce(param.data) for param in model.parameters()]
+        dist.destroy_process_group()
+        """,
+        "--ranks=2",
+    )
+    assert sorted(finding["operation"] for finding in findings) == ["replicas", "schedule"]
+    monkeypatch.setenv("AVERAGE", "1")
+    done, findings = kit.check(tmp_path, "--ranks=2", "train.py", cwd=tmp_path)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+def test_a_trained_weight_is_saved_if_any_file_holds_it(check):
+    done, (finding,) = check(
+        """
+        import kit, peft, torch
+        model = peft.get_peft_model(inner := kit.llama(), peft.LoraConfig(r=2))
+        inner.lm_head.requires_grad_(True), inner.model.norm.requires_grad_(True)
+        kit.trainer(None, model=model).train()
+        torch.save(inner.lm_head.state_dict(), "head.pt")
+        model.save_pretrained("adapter")
+        """
+    )
+    assert (done.returncode, finding["line"]) == (1, 6), done.stderr
+    assert finding["problem"].startswith("model.norm.weight is trained and in no saved file")
+
+
 def test_nothing_is_concluded_from_made_up_weights(check, tmp_path):
     kit.save_checkpoint(tmp_path / "model")
     source = """

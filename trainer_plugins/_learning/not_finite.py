@@ -14,7 +14,7 @@ from .values import is_readable, not_finite
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-_FIND_IT = "find the operation with torch.autograd.set_detect_anomaly(True), or with `check`"
+_FIND_IT = "find the operation with torch.autograd.set_detect_anomaly(True)"
 
 
 class NotFinite(Subject):

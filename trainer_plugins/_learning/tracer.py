@@ -59,7 +59,8 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         # An optimizer's own arithmetic is judged by the weights that it leaves.
         is_left_out = name in ("get", "set", "backward") or "empty" in name or "foreach" in name
-        if self.origin is None and not is_left_out:
+        # Without a graph nothing reaches a gradient, and torch refuses some views' grad_fn.
+        if self.origin is None and not is_left_out and torch.is_grad_enabled():
             with looking():
                 self._inspect(name, tensors_in((args, kwargs)), tensors_in(result))
         return result

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterable
 
 from ..._base.cards import GIB, MIB, in_gib
-from ..._findings.finding import RANK_GONE, Finding, Kind, Outcome, counted
+from ..._findings.finding import NOT_FINITE, RANK_GONE, UNTRACED, Finding, Kind, Outcome, counted
 from ..._findings.report import Report
 from ..._launch.containment.effects import Effects
 from ..._launch.failures import Cause, Failure
@@ -66,6 +66,9 @@ def decide(reported: Reported) -> Verdict:
     if (coverage.stopped or failure) and not (failure and failure.is_consequence):
         # A rank has gone for a reason of its own, so those that wait for it are not at fault.
         findings = tuple(finding for finding in findings if finding.operation != RANK_GONE)
+    if any(finding.operation == NOT_FINITE for finding in findings):
+        # The rank on which a NaN began has named its line, and the others only received it.
+        findings = tuple(finding for finding in findings if finding.operation != UNTRACED)
     report, ignored = _merged(findings), _merged(reported.ignored).findings
     has_run = coverage.used_device or any(
         f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored)

@@ -8,6 +8,7 @@ import importlib
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,8 @@ def join(settings: Settings, member: Member) -> None:
     member.join(patches, process.failure)
     if not is_torchrun():
         process.start(patches)
+        # The simulator's kernels go with weakref's exit hook. Its first use puts that after ours.
+        weakref.finalize(process, int)
         atexit.register(process.finish)
         patches.wrap(sys, "exit", _exit)
         patches.wrap(os, "_exit", functools.partial(_finish_and_exit, process))  # as a fork ends
