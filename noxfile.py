@@ -5,6 +5,7 @@ torch and the test tools. That saves a torch for each, and old pins need not agr
 """
 
 import hashlib
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -42,22 +43,44 @@ WITHOUT_LLAMA = [
     *("tests/hf/test_ppo.py", "tests/hf/test_trainer.py", "tests/base/test_upstream.py"),
     *("-k", "ppo or step_1000 or seq2seq or upstream"),
 ]
+DEEPSPEED_NEEDS = ["hjson", "ninja", "py-cpuinfo", "pydantic", "msgpack", "einops"]
+nox.options.sessions = ["stack"]
 
 
-@nox.session(venv_backend="none")
-@nox.parametrize("name", list(STACKS), ids=list(STACKS))
-def stack(session, name):
-    pins = STACKS[name]
+def installed(session, name, pins, *options):
+    """The folder that holds those packages. The first call for them installs them."""
     overlay = Path(
         ".nox", f"{name}-{hashlib.sha256(repr([pins, sys.version]).encode()).hexdigest()[:8]}"
     ).absolute()
     if pins and not overlay.exists():
         draft = overlay.with_name(f"incomplete-{name}")
         shutil.rmtree(draft, ignore_errors=True)
-        session.run(
-            sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(draft), *pins
-        )
+        pip = sys.executable, "-m", "pip", "install", "-q", "--target", str(draft)
+        session.run(*pip, *options, *pins)
         draft.rename(overlay)
+    return overlay
+
+
+@nox.session(venv_backend="none")
+@nox.parametrize("version", ["0.20.4", "0.18.9"], ids=["0.20.4", "0.18.9"])
+def deepspeed(session, version):
+    """Real DeepSpeed on the CPU. Its first run compiles an optimizer, which takes minutes."""
+    needs = installed(session, "deepspeed-needs", DEEPSPEED_NEEDS)
+    options = "--no-deps", "--no-build-isolation"
+    overlay = installed(session, f"deepspeed-{version}", [f"deepspeed=={version}"], *options)
+    environment = {
+        "PYTHONPATH": os.pathsep.join(map(str, [overlay, needs])),
+        "PATH": os.pathsep.join([os.environ["PATH"], str(needs / "bin")]),
+        "TORCH_EXTENSIONS_DIR": str(overlay / "compiled"),
+    }
+    tests = "tests/learning/test_under_deepspeed.py", "-m", "slow"
+    session.run(sys.executable, "-m", "pytest", "-q", *tests, env=environment)
+
+
+@nox.session(venv_backend="none")
+@nox.parametrize("name", list(STACKS), ids=list(STACKS))
+def stack(session, name):
+    overlay = installed(session, name, STACKS[name], "--no-deps")
     # Plugins by name: the environment's newer libraries advertise some that a stack lacks.
     plugins = ["-p", "xdist", "-p", "trainer_plugins._pytest_plugin"]
     environment = {

@@ -63,7 +63,7 @@ def test_torchs_private_names_exist():
         (layer.weight * 2).grad_fn,
     ]
     for name, value in vars(compat).items():
-        if isinstance(value, attrgetter):
+        if isinstance(value, attrgetter) and value is not compat.communication_hooks_of:
             assert any(hasattr(s, value.__reduce__()[1][-1]) for s in samples), name
     for owner, name in (
         *(compat.RUN_BACKWARD, compat.REPLICATE, compat.CONVERT_TENSORS, compat.SWAP_TENSOR),
@@ -78,6 +78,7 @@ def test_torchs_private_names_exist():
         map(inspect.getsource, (checkpoint_wrapper, _common_utils, _flat_param, _dynamo_utils))
     )
     assert all(name in sources for name in (*compat.FSDP_MARKS, *compat.WRAPPED_CHILDREN[1:]))
+    assert "self._comm_hooks" in inspect.getsource(nn.parallel.DistributedDataParallel)
     assert compat.is_coalescing() is False
     assert compat.traced_stack() == []
 

@@ -63,7 +63,14 @@ def _route() -> Route:
 def current_device() -> torch.device:
     from accelerate import state
 
-    return upstream.accelerate_state().get("device") or state.PartialState().device
+    if device := upstream.accelerate_state().get("device"):
+        return device
+    if hasattr(state, "PartialState"):
+        return state.PartialState().device
+    # accelerate 0.16 has no state without an Accelerator. A Trainer of its time sets CUDA's device.
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def _will_be_pinned() -> bool:
