@@ -6,6 +6,7 @@ import unittest.mock
 
 import pytest
 import scenarios
+import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
 import kit
@@ -50,4 +51,9 @@ def test_on_the_cpu(name):
 
 
 if __name__ == "__main__":
+    # DeepSpeed 0.18 gathers into a tensor that needs a gradient, which NCCL takes and gloo refuses.
+    gather = dist.all_gather_into_tensor
+    dist.all_gather_into_tensor = lambda output_tensor, input_tensor, **options: gather(
+        output_tensor.detach(), input_tensor.detach(), **options
+    )
     scenarios.run_all(globals())
