@@ -4,12 +4,14 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .instances import Around, Layer, add_layer, remove_layer
@@ -179,6 +181,25 @@ def _wrap_function(original: Any, around: Around) -> Any:
         return around(original, *args, **kwargs)
 
     return wrapper
+
+
+def is_a_wrappers_error(error: BaseException) -> bool:
+    """Whether a wrapper of ours could not take a call that its original would have taken."""
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = itertools.takewhile(_is_ours, reversed(stack))
+    wrapper = next((f for f in ours if f.f_globals is globals() and "around" in f.f_locals), None)
+    if not (isinstance(error, TypeError) and wrapper):
+        return False
+    call = wrapper.f_locals
+    try:
+        inspect.signature(call["original"]).bind(*call["args"], **call["kwargs"])
+    except (TypeError, ValueError):  # The call is wrong, or the original is written in C.
+        return False
+    return inspect.isfunction(inspect.unwrap(call["original"]))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("trainer_plugins.")
 
 
 def _first_spec(

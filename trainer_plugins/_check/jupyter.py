@@ -1,6 +1,7 @@
 """`%load_ext trainer_plugins`: checks each cell as it runs. One process is command and job."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from .._base.accelerators import hide_other_accelerators
@@ -37,6 +38,10 @@ def load(shell: "InteractiveShell") -> None:
     contain_this_process(_patches, folder, also_writable=Path(shell.profile_dir.location))
     hide_other_accelerators(_patches)
     process.start(_patches)
+    shell.ast_transformers.append(
+        rewriter := SimpleNamespace(visit=lambda t: process.rewrite(t, "cell"))
+    )
+    _patches.on_undo(shell.ast_transformers.remove, rewriter)
     counts: dict[object, int] = {}
     said: set[object] = set()
 

@@ -1,11 +1,12 @@
 """All that passes between the command and the job. Each message is a file in the run's folder.
 
-The job gets `Settings`. It posts `Coverage`, `Found`, `Waiting`, `Autopsy`, under --gpu a
-`Measurement`, and under --fix `Numbers`. As any launched job does, it also posts `Process`, `Note`
-and `Failure`, and its containment posts `Withheld`, `Denied` and `Download`.
+The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`, `Error`
+and `Passed`, under --gpu a `Measurement`, and under --fix `Numbers`. As any launched job does, it
+also posts `Process`, `Note` and `Failure`, and its containment `Withheld`, `Denied` and `Download`.
 """
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,38 @@ from .._findings.finding import Finding
 
 DEFAULT_DEVICES = 2
 STEPS_FOR_MEMORY = 2  # the first makes the optimizer's state
+Moment = tuple[
+    int, ...
+]  # the number of an outermost training loop, then the lap of each loop in it
+
+
+class Departure(enum.Enum):
+    """A way in which a run differs from the real one. Each value is how the user gets rid of it."""
+
+    EVALUATION = "a higher --settle SECONDS, for whole evaluations"
+    JUMP = "a higher --settle SECONDS, for a run with no jumps"
+    STEPS = "a higher --settle SECONDS, for every step"
+    WIDTH = "--keep-width, or no --shrink"
+    WEIGHTS = "no --shrink"
+    VALUES = "no --gpu"
+    TEXT = "a run that generates without vLLM"
+    CONTAINMENT = "--allow-host or --allow-writes"
+
+
+class Place(NamedTuple):
+    """The user's line at which an error arose, and the laps of the training loops around it."""
+
+    file: str = ""
+    line: int = 0
+    moment: Moment = ()
+    is_in_a_cut: bool = False  # One of those loops reads a loader, or is a trainer's.
+
+
+class Rerun(NamedTuple):
+    """A run that makes fewer departures, to see whether it gets past these places."""
+
+    without: frozenset[Departure] = frozenset()
+    places: tuple[Place, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +69,8 @@ class Settings:
     keeps_numbers: bool = False
     drafts: Mapping[Path, Path] = dataclasses.field(default_factory=dict)  # of edited sources
     traces_nans: bool = False  # in a loop that is no trainer's, which is slow
-    is_gentle: bool = False  # no step is skipped, and evaluations run whole
+    rerun: Rerun = dataclasses.field(default_factory=Rerun)
+    settle_seconds: float = 60  # of CPU time, for all reruns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,19 +129,46 @@ class Part(NamedTuple):
     value: Any
 
 
-class Departure(NamedTuple):
-    """Why an error may be ours. A gentle run does without one that `is_avoidable`."""
+class Branches(NamedTuple):
+    """The branches whose tests the job has come to while it trained, and all that it has taken."""
 
-    reason: str
-    is_avoidable: bool = False
+    reached: set[str]
+    taken: set[str]
+
+    @property
+    def not_taken(self) -> set[str]:
+        return self.reached - self.taken
+
+    @classmethod
+    def of_all(cls, parts: list["Branches"]) -> "Branches":
+        reached = {branch for part in parts for branch in part.reached}
+        return cls(reached, {branch for part in parts for branch in part.taken})
 
 
-class Autopsy(NamedTuple):
-    """Of the error behind the `Failure` of that `time`: a fault of the job's, or our doing."""
+class Departed(NamedTuple):
+    """The first departure of a kind, after so many steps. `words` complete "we had ..."."""
 
     time: float
-    finding: Finding | None
-    departure: Departure | None
+    steps: int
+    kind: Departure
+    words: str
+
+
+class Error(NamedTuple):
+    """The one behind the `Failure` of that `time`, with the finding to make of it."""
+
+    time: float
+    finding: Finding
+    place: Place
+    suspects: frozenset[Departure]  # the departures that could cause it
+    has_started: bool  # An error before the job trains or reads a batch is never a finding.
+    is_likely: bool = False  # It is the job's unless a rerun clears it.
+
+
+class Passed(NamedTuple):
+    """A rerun has got past the place with this number."""
+
+    place: int
 
 
 Line = tuple[str, int]

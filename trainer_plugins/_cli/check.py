@@ -47,6 +47,13 @@ def add_command(commands: Commands) -> None:
         help="how many rows of each data set to go through (default: as many as 20 s allow)",
     )
     parser.add_argument(
+        "--settle",
+        type=positive,
+        default=Settings.settle_seconds,
+        metavar="SECONDS",
+        help="CPU time for reruns that show whether an error is the job's (default: %(default)s)",
+    )
+    parser.add_argument(
         "--shrink",
         action="store_true",
         help="build from_pretrained models narrow and random, and cap batches and generation",
@@ -108,6 +115,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         config=command.config,
         card=options.gpu,
         rows=options.rows,
+        settle_seconds=options.settle,
         takes_cheap_steps=not (options.steps or options.gpu),
     )
     if options.verbose:

@@ -14,9 +14,9 @@ _MAX_REPEATED_BYTES = 2**30
 
 
 def evaluate_briefly(
-    trainer: Trainer, loader: Any, evaluate: Function, on_repeat: Callable[[], object]
+    trainer: Trainer, loader: Any, evaluate: Function, on_error: Callable[[Exception], None]
 ) -> object:
-    """`loader` has been cut. `on_repeat` is called before a metric gets repeated rows."""
+    """`loader` has been cut. `on_error` hears of a metric that fails on so few rows."""
     dataset = getattr(loader, "dataset", None)
     rows = len(dataset) if isinstance(dataset, Sized) else 0
     if rows and trainer.args.dataloader_drop_last:
@@ -24,7 +24,7 @@ def evaluate_briefly(
     by_batch = not getattr(trainer.args, "eval_do_concat_batches", True)
     with Patches() as patches:
         if trainer.compute_metrics and not getattr(trainer.args, "batch_eval_metrics", False):
-            metrics = functools.partial(_metrics, trainer, trainer.compute_metrics, on_repeat)
+            metrics = functools.partial(_metrics, trainer, trainer.compute_metrics, on_error)
             patches.set(
                 trainer, "compute_metrics", functools.partial(metrics, rows * (not by_batch))
             )
@@ -37,7 +37,7 @@ def evaluate_briefly(
 def _metrics(
     trainer: Trainer,
     compute: Function,
-    on_repeat: Callable[[], object],
+    on_error: Callable[[Exception], None],
     rows: int,
     prediction: EvalPrediction,
 ) -> object:
@@ -49,17 +49,13 @@ def _metrics(
         note(
             "compute_metrics gets the batches that ran, repeated to the size of the evaluation set"
         )
-        on_repeat()
         return compute(type(prediction)(**{n: _with_rows(p, rows) for n, p in parts.items()}))
     if is_too_large(list(parts.values()), len(next(_arrays_in(list(parts.values()))))):
         prediction = type(prediction)(**{n: _with_rows(p, 1) for n, p in parts.items()})
     try:
         return compute(prediction)
     except (ValueError, IndexError, AssertionError) as error:
-        note(
-            f"compute_metrics is not checked: on the first batches alone it raised {error!r}. "
-            "Raise --steps to give it more"
-        )
+        on_error(error)
         best = (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
         return {} if best == "loss" else {best: 0.0}
 

@@ -26,6 +26,8 @@ from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_
 class Progress:
     """Hears what a short run does, and may take it further."""
 
+    def before_train(self) -> None: ...
+
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
         """Of the `steps` that a trainer plans over its data set, those up to `last` will run."""
 
@@ -44,7 +46,9 @@ class Progress:
         """An evaluation's loader. With `for_all`, the job looks at each row's result."""
         return FirstBatches(loader, max(batches, WHOLE_UP_TO * for_all))
 
-    def on_repeated_rows(self) -> None: ...
+    def on_metric_error(self, error: Exception) -> None:
+        """`compute_metrics` has failed on fewer rows than the set has."""
+        note(f"compute_metrics is left out: on the first batches alone it raised {error!r}")
 
 
 class ShortRun:
@@ -94,6 +98,7 @@ class ShortRun:
         *args: object,
         **kwargs: object,
     ) -> object:
+        self._progress.before_train()
         self._steps_to_take = self._steps
         checkpoint = resume_from_checkpoint
         if checkpoint and not self._resumes:
@@ -183,7 +188,7 @@ class ShortRun:
             settings, "predict_with_generate", False
         )
         short = progress.shorten(trainer, loader, self._steps, for_all=bool(for_all))
-        return evaluate_briefly(trainer, short, evaluate, progress.on_repeated_rows)
+        return evaluate_briefly(trainer, short, evaluate, progress.on_metric_error)
 
 
 def _contain(args: TrainingArguments) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import executing
 
 from .._base.frames import package_of
+from .._base.rewritten import frame_as_written
 from .edit import Edit
 from .site import Site
 
@@ -70,7 +71,7 @@ class Expression(NamedTuple):
 
 def node_running_in(frame: FrameType) -> ast.AST | None:
     """None if its source is gone or has changed."""
-    return executing.Source.executing(frame).node
+    return executing.Source.executing(frame_as_written(frame)).node
 
 
 def returned_values(site: Site) -> list[Expression]:

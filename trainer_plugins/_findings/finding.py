@@ -139,7 +139,9 @@ class Finding:
             )
             lines.append(f"  In {self.library}{caller}")
         is_code = any(edit.safe for edit in self.edits)
-        return "\n".join([*lines, f"  Fix: {self.fix}{'' if is_code else ' (advice: no edit)'}"])
+        if self.fix:
+            lines.append(f"  Fix: {self.fix}{'' if is_code else ' (advice: no edit)'}")
+        return "\n".join(lines)
 
     def _move(self, operand: Operand) -> str:
         if operand.moved_to is None:

@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 
 from .._base.notes import note
 from .._base.yaml_files import ConfigError
+from .loading import compile_source
 
 _MAX_BYTES = 200_000_000
 _NOT_PYTHON = re.compile(r"(\s*)(([\w.,\s]+=\s*)?[!%].*|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*$")
@@ -69,7 +70,7 @@ def _compile(source: str, name: str, number: int) -> CodeType:
         lines = []
     while True:
         try:
-            code = compile("\n".join(lines), name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+            code = compile_source("\n".join(lines), name, flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             break
         except SyntaxError as error:
             # The parser says which line it is, since a string or a formula may look the same.

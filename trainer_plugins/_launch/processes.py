@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
+
 from .._base.patching import Patches
 from . import inherited
 from .containment.downloads import keep_awaited_downloads, keep_downloads
@@ -126,6 +128,15 @@ def _wait(
 
 def _first_failure(folder: RunFolder) -> Failure | None:
     return min(folder.read(Failure), key=lambda f: (f.is_consequence, f.time), default=None)
+
+
+def cpu_seconds_in(folder: RunFolder) -> dict[int, float]:
+    """What each Python process of a run that is still alive has used, by its id."""
+    used = {}
+    for process in folder.read(Process):
+        with contextlib.suppress(psutil.Error):  # It has ended.
+            used[process.pid] = sum(psutil.Process(process.pid).cpu_times()[:2])
+    return used
 
 
 def stack_of(folder: RunFolder, pid: int) -> str:

@@ -134,15 +134,15 @@ class Monitor:
         self.run.steps += 1
         self._tell("after_step")
         if self.run.steps == WINDOW:
-            self._judge()
+            self.close_window()
 
-    def _judge(self) -> None:
+    def close_window(self) -> None:
         if not self._has_judged:
             self._has_judged = True
             self._tell("judge", to_all=True)
 
     def finish(self) -> None:
-        self._judge()
+        self.close_window()
         self._tell("finish", to_all=True)
 
 

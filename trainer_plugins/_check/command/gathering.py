@@ -11,7 +11,7 @@ from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
 from ..._launch.member import notes_in
 from ..measurement import Measurement
-from ..messages import Autopsy, Coverage, Found, Waiting
+from ..messages import Branches, Coverage, Departed, Error, Found, Passed, Waiting
 
 _PATIENCE_SECONDS = 8  # for ranks that all wait
 
@@ -28,8 +28,11 @@ class Reported:
     effects: Effects = dataclasses.field(default_factory=Effects)
     memory: Measurement | None = None
     last_lines: str = ""  # of the job's output, if it was not shown
-    autopsy: Autopsy | None = None
-    is_autopsy_ignored: bool = False
+    error: Error | None = None
+    is_error_ignored: bool = False
+    departures: tuple[Departed, ...] = ()  # those before the failure
+    passed: frozenset[int] = frozenset()
+    branches: Branches = dataclasses.field(default_factory=lambda: Branches.of_all([]))
 
 
 def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) -> Reported:
@@ -37,7 +40,8 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
     findings = [*findings_in(folder), *deadlock]
     if memory and memory.finding:
         findings.append(memory.finding)
-    autopsy = next((a for a in folder.read(Autopsy) if failure and a.time == failure.time), None)
+    error = next((e for e in folder.read(Error) if failure and e.time == failure.time), None)
+    departures = (each for each in folder.read(Departed) if failure and each.time <= failure.time)
     return Reported(
         failure,
         tuple(finding for finding in findings if not is_ignored(finding)),
@@ -47,8 +51,11 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
         Effects.of(folder),
         memory,
         folder.last_lines(),
-        autopsy,
-        bool(autopsy and autopsy.finding and is_ignored(autopsy.finding)),
+        error,
+        bool(error and is_ignored(error.finding)),
+        tuple(sorted(departures, key=lambda each: each.time)),
+        frozenset(passed.place for passed in folder.read(Passed)),
+        Branches.of_all(folder.read(Branches)),
     )
 
 

@@ -1,12 +1,13 @@
-"""The runs of a check: one, or under `--gpu` one at full size and one shrunk."""
+"""The runs of a check: one, or under `--gpu` one at full size and one shrunk, and any reruns."""
 
 import dataclasses
 import functools
+import math
 import os
 from pathlib import Path
 
 from ..._base.patching import Patches
-from ..._findings.finding import NOT_FINITE, UNTRACED, Finding
+from ..._findings.finding import UNTRACED, Finding
 from ..._launch.command_line import CommandLine
 from ..._launch.containment.permissions import Permissions
 from ..._launch.failures import Cause, Failure
@@ -14,12 +15,13 @@ from ..._launch.folder import RunFolder
 from ..._launch.keeper import workspace
 from ..._launch.launchers import MOST_RANKS
 from ..._launch.member import Member
-from ..._launch.processes import Output, launch
+from ..._launch.processes import Output, cpu_seconds_in, launch
 from ..job.process import join
-from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Settings
+from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Rerun, Settings
 from .gathering import deadlock_in, gather
 from .screen import Screen
-from .verdict import Verdict, decide, of_both_runs
+from .settling import settle
+from .verdict import Verdict, decide, joined, of_both_runs
 
 _NOT_SHRUNK = (
     "the model is not from from_pretrained(), so it cannot be shrunk. Faults were looked for at "
@@ -51,7 +53,7 @@ class Check:
     def run(self) -> Verdict:
         with workspace() as root:
             if self.settings.card is None:
-                return self._run_once(root, self.settings, self.screen.output)
+                return self._run_and_settle(root, self.settings, self.screen.output)
             full_size = self.measure(root)
             if full_size.is_interrupted:
                 return full_size
@@ -64,12 +66,13 @@ class Check:
             # Standard output then has the script's own figures once, and at full size.
             output = Output.HIDDEN if self.screen.output is Output.HIDDEN else Output.ON_STDERR
             # The full-size run has had every layer. A fault counts only once it shows with all.
-            shrunk = self._run_once(root, dataclasses.replace(settings, is_shallow=True), output)
+            shallow = dataclasses.replace(settings, is_shallow=True)
+            shrunk = self._run_and_settle(root, shallow, output)
             known = {finding._key for finding in full_size.report.findings}
             is_news = shrunk.failure or any(f._key not in known for f in shrunk.report.findings)
             if is_news and shrunk.coverage.is_shallow and not shrunk.is_interrupted:
                 self.screen.announce("running shrunk again, with every layer")
-                shrunk = self._run_once(root, settings, output)
+                shrunk = self._run_and_settle(root, settings, output)
             return of_both_runs(shrunk, full_size)
 
     def measure(self, root: Path) -> Verdict:
@@ -79,17 +82,44 @@ class Check:
         )
         steps = max(self.settings.steps, STEPS_FOR_MEMORY)
         settings = dataclasses.replace(self.settings, is_full_size=True, shrink=False, steps=steps)
-        return self._run_once(root, settings, self.screen.output)
+        return self._run_and_settle(root, settings, self.screen.output)
 
-    def _run_once(self, root: Path, settings: Settings, output: Output) -> Verdict:
+    def _run_and_settle(self, root: Path, settings: Settings, output: Output) -> Verdict:
+        def run_again(rerun: Rerun, seconds: float, words: str) -> Verdict:
+            self.screen.announce(f"running again {words}, to see whether an error is the job's")
+            return self._run_traced(
+                root, dataclasses.replace(settings, rerun=rerun), output, seconds
+            )
+
+        first = self._run_traced(root, settings, output, math.inf)
+        # At full size the values are made up, so more steps would show nothing.
+        seconds = 0 if settings.is_full_size else settings.settle_seconds
+        return dataclasses.replace(settle(first, run_again, seconds), numbers=first.numbers)
+
+    def _run_traced(
+        self, root: Path, settings: Settings, output: Output, seconds: float
+    ) -> Verdict:
+        verdict = self._run_once(root, settings, output, seconds)
+        if verdict.is_interrupted or all(f.operation != UNTRACED for f in verdict.report.findings):
+            return verdict
+        self.screen.announce("running again, to find the operation that makes a NaN")
+        traced = self._run_once(
+            root, dataclasses.replace(settings, traces_nans=True), output, seconds
+        )
+        return traced if traced.is_interrupted else joined(verdict, traced)
+
+    def _run_once(self, root: Path, settings: Settings, output: Output, seconds: float) -> Verdict:
+        """The job is ended once it has used `seconds` of CPU time."""
         folder, devices = RunFolder.create(root), settings.devices or DEFAULT_DEVICES
         member = Member(folder, settings.ranks, devices, plays_all_ranks=settings.is_full_size)
         deadlock: list[Finding] = []
+        used: dict[int, float] = {}
 
         def is_over() -> bool:
             self.screen.show_progress(folder, coverage := Coverage.of_all(folder.read(Coverage)))
             deadlock[:] = deadlock_in(folder)
-            return bool(deadlock) or coverage.stopped
+            used.update(cpu_seconds_in(folder) if seconds < math.inf else {})
+            return bool(deadlock) or coverage.stopped or sum(used.values()) > seconds
 
         words = self.command.words(folder, settings.ranks)
         start = functools.partial(join, settings, member)
@@ -97,18 +127,10 @@ class Check:
         self.screen.clear()
         if deadlock:
             failure = Failure(Cause.FAULT, "the run was ended there")
-        reported = gather(folder, failure, deadlock)
-        departure = reported.autopsy and reported.autopsy.departure
-        if departure and departure.is_avoidable and not settings.is_gentle:
-            self.screen.announce(f"running again with fewer cuts: of an error, {departure.reason}")
-            gentle = self._run_once(root, dataclasses.replace(settings, is_gentle=True), output)
-            return gentle.with_notes(
-                "a second run skipped no steps, so later ones were not reached"
-            )
-        if not settings.traces_nans and any(f.operation == UNTRACED for f in reported.findings):
-            self.screen.announce("running again, to find the operation that makes a NaN")
-            traced = self._run_once(root, dataclasses.replace(settings, traces_nans=True), output)
-            if any(finding.operation == NOT_FINITE for finding in traced.report.findings):
-                return traced
+        elif failure is None and sum(used.values()) > seconds:
+            failure = Failure(Cause.TIMEOUT, "the time for reruns was up")
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
-        return dataclasses.replace(decide(reported), numbers=Numbers(samples))
+        verdict = decide(gather(folder, failure, deadlock))
+        return dataclasses.replace(
+            verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values())
+        )

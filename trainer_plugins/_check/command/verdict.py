@@ -10,7 +10,7 @@ from ..._findings.report import Report
 from ..._launch.containment.effects import Effects
 from ..._launch.failures import Cause, Failure
 from ..measurement import Measurement
-from ..messages import Coverage, Numbers
+from ..messages import Branches, Coverage, Departed, Departure, Error, Numbers, Place
 from .gathering import Reported
 
 _NOTHING_RAN = "nothing ran on the device: the script does not train, or has use_cpu=True"
@@ -27,6 +27,39 @@ class Status(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Doubt:
+    """An error, or an exit status, that came after we had departed from the real run."""
+
+    raised: Failure
+    error: Error | None
+    departures: tuple[Departed, ...]
+    tried: tuple[str, ...] = ()  # what each rerun has shown
+
+    @property
+    def place(self) -> Place:
+        return self.error.place if self.error else Place()
+
+    @property
+    def kinds(self) -> frozenset[Departure]:
+        return frozenset(departure.kind for departure in self.departures)
+
+    @property
+    def failure(self) -> Failure:
+        """As the user reads it: the error and its line, what we changed, and how to settle it."""
+        where = f" at {self.error.finding._place}" if self.error else ""
+        changes = ", and ".join(
+            f"{each.words} after {counted(each.steps, 'step')}" if each.steps else each.words
+            for each in self.departures
+        )
+        last = max(self.kinds, key=list(Departure).index)
+        message = (
+            f"unconfirmed: {self.raised.message}{where}. That may be our doing, since we had "
+            f"{'; '.join([changes, *self.tried])}. To settle it, try {last.value}"
+        )
+        return dataclasses.replace(self.raised, cause=Cause.DEPARTURE, message=message)
+
+
+@dataclasses.dataclass(frozen=True)
 class Verdict:
     """What was found, why the job did not finish if it did not, and how much of it ran."""
 
@@ -40,14 +73,40 @@ class Verdict:
     last_lines: str = ""
     not_installed: tuple[str, ...] = ()  # of the packages that were stood in for
     numbers: Numbers = dataclasses.field(default_factory=lambda: Numbers({}))
+    branches: Branches = dataclasses.field(default_factory=lambda: Branches.of_all([]))
+    ending: object = None  # tells one error or exit from another
+    doubt: Doubt | None = None
+    passed: frozenset[int] = frozenset()  # of the places that a rerun was given
+    cpu_seconds: float = 0
 
     @property
     def status(self) -> Status:
         is_too_large = any(finding.kind == Kind.MEMORY for finding in self.report.findings)
         # A job that does not fit has its answer, whatever else has gone wrong.
-        if self.failure and self.failure.cause is not Cause.FAULT and not is_too_large:
+        if self.report.findings and (is_too_large or self.doubt):
+            return Status.FOUND
+        if self.failure and self.failure.cause is not Cause.FAULT:
             return Status.UNCHECKED
         return Status.FOUND if self.report.findings else Status.CLEAN
+
+    def has(self, doubt: Doubt) -> bool:
+        """Whether this run has ended as the doubted one did."""
+        return self.ending == _ending(doubt.raised, doubt.error)
+
+    def left_with(self, doubt: Doubt) -> "Verdict":
+        """Once no more reruns are to be made."""
+        if doubt.error and doubt.error.is_likely:
+            return self.with_the_crash(doubt.raised, doubt.error)
+        return dataclasses.replace(self, failure=doubt.failure, doubt=doubt)
+
+    def with_the_crash(self, raised: Failure, error: Error) -> "Verdict":
+        report = _merged([*self.report.findings, error.finding])
+        return dataclasses.replace(self, report=report, failure=_at_a_crash(raised), doubt=None)
+
+    def with_its_sure_findings(self) -> "Verdict":
+        """A job that is killed has not taken back the errors that its libraries have handled."""
+        sure = (f for f in self.report.findings if f.outcome in (Outcome.REPAIRED, Outcome.SILENT))
+        return dataclasses.replace(self, report=_merged(sure))
 
     @property
     def is_interrupted(self) -> bool:
@@ -58,7 +117,9 @@ class Verdict:
 
 
 def decide(reported: Reported) -> Verdict:
-    reported = _after_the_autopsy(reported)
+    ending = reported.failure and _ending(reported.failure, reported.error)
+    doubt = _doubt_in(reported)
+    reported = reported if doubt else _with_the_crash(reported)
     failure, coverage = reported.failure, reported.coverage
     if coverage.stopped and failure and failure.is_consequence:
         failure = None  # the other ranks have missed the one that we stopped
@@ -75,7 +136,12 @@ def decide(reported: Reported) -> Verdict:
     )
     if failure is None and not has_run:
         failure = Failure(Cause.ENVIRONMENT, _NOTHING_RAN)
-    failure = reported.effects.explain(failure and _in_the_light_of(report.findings, failure))
+    failure = failure and _in_the_light_of(report.findings, failure)
+    if doubt and failure and failure.cause is not Cause.FAULT:
+        doubt = dataclasses.replace(doubt, raised=reported.effects.explain(failure) or failure)
+        failure = doubt.failure
+    else:
+        doubt, failure = None, reported.effects.explain(failure)
     notes = [note.message for note in reported.notes]
     if ignored:
         notes.append(f"{counted(len(ignored), 'finding')} ignored by a comment")
@@ -84,7 +150,10 @@ def decide(reported: Reported) -> Verdict:
     stand_ins = tuple(dict.fromkeys(note.stand_in for note in reported.notes if note.stand_in))
     missing = tuple(sorted({note.missing for note in reported.notes if note.missing}))
     rest = reported.effects, reported.memory, reported.last_lines, missing
-    return Verdict(report, failure, coverage, tuple(notes), stand_ins, *rest)
+    verdict = Verdict(report, failure, coverage, tuple(notes), stand_ins, *rest)
+    return dataclasses.replace(
+        verdict, branches=reported.branches, ending=ending, doubt=doubt, passed=reported.passed
+    )
 
 
 def _merged(findings: Iterable[Finding]) -> Report:
@@ -112,24 +181,36 @@ def _in_the_light_of(findings: list[Finding], failure: Failure) -> Failure:
     return failure
 
 
-def _after_the_autopsy(reported: Reported) -> Reported:
-    """An error is a finding unless something of ours may have caused it."""
-    failure, autopsy = reported.failure, reported.autopsy
-    if failure is None or autopsy is None:
+def _ending(failure: Failure, error: Error | None) -> object:
+    if error is None:
+        return failure.cause, failure.status
+    return error.finding._line_key, error.finding.problem.partition(":")[0]
+
+
+def _doubt_in(reported: Reported) -> Doubt | None:
+    """None if the job has not failed, or if nothing that we did can be the cause."""
+    failure, error = reported.failure, reported.error
+    if failure is None or reported.is_error_ignored or not (error or failure.cause is Cause.EXIT):
+        return None
+    departures = list(reported.departures)
+    if reported.effects.may_have_caused(failure) and error and error.has_started:
+        departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
+    suspects = tuple(each for each in departures if error is None or each.kind in error.suspects)
+    return Doubt(failure, error, suspects) if suspects else None
+
+
+def _with_the_crash(reported: Reported) -> Reported:
+    failure, error = reported.failure, reported.error
+    if failure is None or error is None or not error.has_started:
         return reported
-    if autopsy.departure:
-        message = f"{failure.message}, and {autopsy.departure.reason}"
-        failure = dataclasses.replace(failure, cause=Cause.DEPARTURE, message=message)
-        return dataclasses.replace(reported, failure=failure)
-    if autopsy.finding is None or reported.effects.may_have_caused(failure):
-        return reported
-    fault = Failure(
-        Cause.FAULT, "the run stopped at a crash, so there may be more", failure.details
-    )
-    if reported.is_autopsy_ignored:
-        return dataclasses.replace(reported, ignored=(*reported.ignored, autopsy.finding))
-    findings = (*reported.findings, autopsy.finding)
-    return dataclasses.replace(reported, failure=fault, findings=findings)
+    if reported.is_error_ignored:
+        return dataclasses.replace(reported, ignored=(*reported.ignored, error.finding))
+    findings = (*reported.findings, error.finding)
+    return dataclasses.replace(reported, failure=_at_a_crash(failure), findings=findings)
+
+
+def _at_a_crash(raised: Failure) -> Failure:
+    return Failure(Cause.FAULT, "the run stopped at a crash, so there may be more", raised.details)
 
 
 def _on_the_disk(ran: Coverage) -> str:
@@ -144,23 +225,41 @@ def _in_units(size: int) -> str:
     return in_gib(size) if size >= GIB / 10 else f"{size / MIB:.1f} MiB"
 
 
+def joined(first: Verdict, other: Verdict) -> Verdict:
+    """`first`, with all that only the other run has seen."""
+    known = {finding._line_key for finding in first.report.findings}
+    more = (finding for finding in other.report.findings if finding._line_key not in known)
+    findings = [*first.report.findings, *more]
+    if any(finding.operation == NOT_FINITE for finding in findings):
+        findings = [finding for finding in findings if finding.operation != UNTRACED]
+    return dataclasses.replace(
+        first,
+        report=_merged(findings),
+        stand_ins=tuple(dict.fromkeys((*other.stand_ins, *first.stand_ins))),
+        effects=first.effects.joined(other.effects),
+        not_installed=tuple(sorted({*first.not_installed, *other.not_installed})),
+        branches=Branches.of_all([first.branches, other.branches]),
+    )
+
+
 def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
     """Where both runs of --gpu have a word on a fault, the one with real values counts."""
-    known = {finding._line_key for finding in shrunk.report.findings}
-    more = (finding for finding in full_size.report.findings if finding._line_key not in known)
-    failure = full_size.failure and full_size.failure.reworded("at full size, {}")
     steps = max(shrunk.coverage.steps, full_size.coverage.steps)
     planned = full_size.coverage.planned_steps or shrunk.coverage.planned_steps
     disk = {name: getattr(full_size.coverage, name) for name in _DISK}
-    return Verdict(
-        _merged([*shrunk.report.findings, *more]),
-        shrunk.failure or failure,
-        dataclasses.replace(shrunk.coverage, steps=steps, planned_steps=planned, **disk),
-        tuple(dict.fromkeys((*full_size.notes, *shrunk.notes))),
-        tuple(dict.fromkeys((*full_size.stand_ins, *shrunk.stand_ins))),
-        shrunk.effects.joined(full_size.effects),
-        full_size.memory,
-        (shrunk if shrunk.failure else full_size).last_lines,
-        tuple(sorted({*shrunk.not_installed, *full_size.not_installed})),
-        shrunk.numbers,
+    both = dataclasses.replace(
+        joined(shrunk, full_size),
+        failure=shrunk.failure
+        or (full_size.failure and full_size.failure.reworded("at full size, {}")),
+        doubt=shrunk.doubt if shrunk.failure else full_size.doubt,
+        coverage=dataclasses.replace(shrunk.coverage, steps=steps, planned_steps=planned, **disk),
+        notes=tuple(dict.fromkeys((*full_size.notes, *shrunk.notes))),
+        memory=full_size.memory,
+        last_lines=(shrunk if shrunk.failure else full_size).last_lines,
     )
+    doubt, other = shrunk.doubt, full_size.doubt
+    # One run has the real values and the other the real sizes, so neither change is the cause.
+    is_in_both = doubt and other and full_size.has(doubt) and not doubt.kinds & other.kinds
+    if is_in_both and doubt and doubt.error and doubt.error.has_started:
+        return both.with_the_crash(doubt.raised, doubt.error)
+    return both

@@ -3,9 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from ..._findings.finding import Kind, counted
+from ..._findings.finding import Kind, counted, listed
 from ..messages import Coverage
 from .verdict import Status, Verdict
+
+_MOST_BRANCHES = 12  # in the note. The stored report has them all.
 
 
 def conclusion(verdict: Verdict) -> str:
@@ -20,6 +22,8 @@ def conclusion(verdict: Verdict) -> str:
         return f"{words}; it fits{' for the rows that were seen' * verdict.memory.has_unseen_rows}"
     if verdict.status is Status.FOUND:
         return f"{found} found; {failure.message}"
+    if verdict.doubt:
+        return failure.message
     earlier = f" ({found} found before that)" if findings else ""
     return f"could not check: {failure.message}{earlier}"
 
@@ -37,8 +41,10 @@ def coverage(verdict: Verdict) -> str:
         "evaluated" if ran.evaluated else "not evaluated",
         "resumed" if ran.resumed else "not resumed",
     )
+    places = dict.fromkeys(name.rpartition("` at ")[2] for name in _branches_not_run(verdict))
     parts = (
         _joined(", ", facts),
+        bool(places) and f"a branch never ran at {listed(places)}",
         ran.stopped and "nothing after the endless loop",
         "memory at full size" if verdict.memory else "memory not checked",
         bool(verdict.stand_ins) and f"{', '.join(verdict.stand_ins)} stood in",
@@ -54,6 +60,14 @@ def coverage(verdict: Verdict) -> str:
     return _joined(". For more: ", (_joined("; ", parts), _joined(", ", flags)))
 
 
+def _branches_not_run(verdict: Verdict) -> list[str]:
+    def place(name: str) -> tuple[str, int, str]:
+        file, _, line = name.rpartition("` at ")[2].rpartition(":")
+        return file, int(line), name
+
+    return sorted(verdict.branches.not_taken, key=place)
+
+
 def _rows(ran: Coverage) -> str:
     if ran.total_rows:
         return f"{ran.rows:,} of {ran.total_rows:,} rows"
@@ -65,11 +79,14 @@ def _joined(separator: str, parts: tuple[str | bool, ...]) -> str:
 
 
 def notes(verdict: Verdict) -> list[str]:
-    return [*verdict.notes, *filter(None, [verdict.effects.describe()])]
+    branches = _branches_not_run(verdict)
+    not_reached = f"not reached: {listed(branches, _MOST_BRANCHES)}" if branches else None
+    return [*verdict.notes, *filter(None, [not_reached, verdict.effects.describe()])]
 
 
 def save(verdict: Verdict, path: Path) -> None:
     covered = dataclasses.asdict(verdict.coverage) | {
+        "branches_not_run": _branches_not_run(verdict),
         "stand_ins": verdict.stand_ins,
         "not_installed": verdict.not_installed,
         "diverted": verdict.effects.discarded,

@@ -1,7 +1,8 @@
-"""Makes a finding of an error that ends the job, unless the error is about this machine."""
+"""Makes a finding of an error that ends the job, unless the error is this machine's or our own."""
 
+import errno
 import json
-import re
+import os
 import traceback
 from collections.abc import Iterator
 
@@ -12,10 +13,11 @@ from .faults.evidence import Evidence
 
 _NETWORK = (
     *("requests", "urllib3", "httpx", "httpcore", "aiohttp", "huggingface_hub", "botocore"),
-    *("openai", "wandb", "mlflow"),
+    *("openai", "wandb", "mlflow", "urllib", "socket"),
 )
-_ANYWHERE = "the job meets this error on any machine: correct it at this line"
-_CAUSES = (
+# torch and the libraries in Rust pass these on in the system's words, and with no number.
+_OUT_OF_ROOM = [os.strerror(getattr(errno, name)) for name in ("ENOMEM", "ENOSPC", "EROFS")]
+_ADVICE = (
     (
         "metric_for_best_model",
         "set metric_for_best_model to one of the metrics that evaluation returns",
@@ -31,14 +33,14 @@ _CAUSES = (
 def is_about_this_machine(error: BaseException, *, has_learnt: bool) -> bool:
     """As with the network, or with data or a package that a laptop may lack from the start."""
     for part in _chain(error):
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(part.__traceback__)]
-        is_remote = any(package_of(f) in _NETWORK or re.search("urllib|socket", f) for f in files)
+        modules = (
+            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(part.__traceback__)
+        )
+        is_remote = any(module.partition(".")[0] in _NETWORK for module in modules)
         if is_remote or isinstance(part, ConnectionError | PermissionError | MemoryError):
             return True
     is_lacking = isinstance(error, OSError | ImportError) and not has_learnt
-    return is_lacking or bool(
-        re.search("can't allocate memory|No space left|Read-only", str(error))
-    )
+    return is_lacking or any(words in str(error) for words in _OUT_OF_ROOM)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -48,30 +50,23 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def as_finding(evidence: Evidence) -> Finding:
-    name = type(evidence.error).__name__
-    problem = f"{name}: {evidence.summary}" if evidence.summary else name
-    words = evidence.first_match(_CAUSES) or evidence.explained(_ANYWHERE)
+    problem = ": ".join(filter(None, [type(evidence.error).__name__, evidence.message]))
+    site = evidence.site()
+    fix = "" if package_of(site.file) else "the real run meets this error too: correct this line"
+    words = evidence.first_match(_ADVICE) or evidence.explained(fix)
     words = _unwritable_metric(evidence, problem) or words._replace(problem=problem)
-    return finding_at(evidence.site(), Kind.CRASH, "unknown", words, repaired=False)
+    return finding_at(evidence.users_site() or site, Kind.CRASH, "unknown", words, repaired=False)
 
 
 def _unwritable_metric(evidence: Evidence, problem: str) -> Explanation | None:
     """A trainer writes every metric that it has logged into each checkpoint."""
-    if "JSON serializable" not in evidence.text:
-        return None
-    for frame, _ in reversed(evidence.frames()):
+    for frame, _ in reversed(evidence.frames()) if "JSON serializable" in evidence.text else ():
         scope = locals_of(frame)
         logs = getattr(scope.get("self"), "log_history", None) or [scope.get("metrics")]
-        entries = (item for log in logs if isinstance(log, dict) for item in log.items())
-        if name := next((name for name, value in entries if not _fits_json(value)), None):
-            fix = f"return {name} as a number or a list, with .item() or .tolist()"
-            return Explanation(f"the metric {name} cannot be saved: {problem}", [], fix)
+        for name, value in (item for log in logs if isinstance(log, dict) for item in log.items()):
+            try:
+                json.dumps(value)
+            except TypeError:
+                fix = f"return {name} as a number or a list, with .item() or .tolist()"
+                return Explanation(f"the metric {name} cannot be saved: {problem}", [], fix)
     return None
-
-
-def _fits_json(value: object) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True

@@ -1,90 +1,48 @@
-"""What we have done differently from the real run, and whether an error shows that it matters."""
+"""What we have done differently from the real run, and what a rerun may still do."""
 
-import dataclasses
-import re
-import traceback
+import time
 
-from ..messages import Departure
-from . import marks
-
-_ABOUT_COUNTS = (IndexError, ValueError, AssertionError, RuntimeError, ZeroDivisionError)
-_ABOUT_SHAPES = re.compile("(?i)shape|size|dimension|divisible|heads|broadcast")
-_ABOUT_TEXT = (ValueError, IndexError, AttributeError, SyntaxError)
+from ..._base.ranks import launched_ranks
+from ..._launch.folder import RunFolder
+from ..messages import Departed, Departure, Moment, Passed, Rerun
+from .coverage import CoverageLog
 
 
-@dataclasses.dataclass
 class Departures:
-    """A count is of the rows or batches of a loop that we cut. A size is one that we shrank."""
+    """Whatever changes the run asks `allows` first, and then calls `record`."""
 
-    keeps_width: bool
-    has_started: bool = False  # to train or to read batches
-    has_learnt: bool = False  # a backward pass has run
-    steps: int = 0  # of the user's own loops
-    has_jumped: bool = False
-    has_cut_training: bool = False
-    has_made_up_text: bool = False
-    has_repeated_rows: bool = False
-    evaluation_counts: set[int] = dataclasses.field(default_factory=set)
-    training_counts: set[int] = dataclasses.field(default_factory=set)
-    sizes: set[int] = dataclasses.field(default_factory=set)
-    counters: set[str] = dataclasses.field(default_factory=set)  # the names of those that we set
-    steps_taken: set[int] = dataclasses.field(default_factory=set)  # by a trainer, at its jumps
+    def __init__(self, folder: RunFolder, rerun: Rerun, coverage: CoverageLog) -> None:
+        self._folder, self._rerun, self._coverage = folder, rerun, coverage
+        self.made: set[Departure] = set()
+        self.has_started = self.has_learnt = False  # to train or read batches; a backward pass
+        self._passed: set[int] = set()
+        self._is_past_all = False  # the errors that this run is to settle
 
-    def on_jump(self, variable: str) -> None:
-        self.has_jumped = True
-        self.counters.update(re.findall(r"\w+", variable)[-1:])
+    def allows(self, kind: Departure) -> bool:
+        return kind not in self._rerun.without or (kind is Departure.STEPS and self._is_past_all)
 
-    def behind(self, error: BaseException, *, is_in_a_batch: bool) -> Departure | None:
-        """The departure that `error` bears the marks of."""
-        if marks.arose_in_our_reader(error):
-            reason = "it arose as we read the job's source: please report it"
-            return Departure(reason, is_avoidable=True)
-        text, frame = str(error), marks.users_frame(error)
-        numbers = {int(n) for n in re.findall(r"(?<![\w.])\d+(?![\w.]\d)", text[:2000])}
-        if numbers & self.sizes and _ABOUT_SHAPES.search(text):
-            wider = "" if self.keeps_width else "--keep-width, or "
-            size = min(numbers & self.sizes)
-            return Departure(
-                f"it names the size {size}, which --shrink changes: try {wider}without it"
-            )
-        if self.has_jumped and self._misses_a_step(error, frame):
-            return Departure("it may come from the steps that were skipped", is_avoidable=True)
-        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if self.has_repeated_rows and "_metrics" in functions and isinstance(error, _ABOUT_COUNTS):
-            return Departure("compute_metrics got repeated rows", is_avoidable=True)
-        if self.has_made_up_text and isinstance(error, _ABOUT_TEXT) and marks.reads_text(frame):
-            return Departure("it arose where the job reads generated text, which here is random")
-        if is_in_a_batch:
-            return None
-        if isinstance(error, _ABOUT_COUNTS):
-            numbers |= set(marks.counts_on_the_line(frame))
-            steps = {self.steps} - {0, 1, 2} if self.has_cut_training else set()
-            for counts in (self.evaluation_counts, self.training_counts | steps):
-                if numbers & counts:
-                    reason = (
-                        f"it involves the count {min(numbers & counts)}, of a loop that was cut"
-                    )
-                    return Departure(f"{reason}: raise --steps", is_avoidable=True)
-        if self.has_cut_training and marks.names_a_later_file(error):
-            return Departure("it names a file that a longer run may have written: raise --steps")
-        if self.has_cut_training and self.steps and (name := marks.left_to_a_branch(error, frame)):
-            return Departure(f"it reads {name}, which a longer run may have made: raise --steps")
-        if (self.has_cut_training or self.sizes) and marks.tests_a_figure(error, frame):
-            return Departure("it tests a figure that a short run does not reach: raise --steps")
-        return None
+    @property
+    def may_leave_loops(self) -> bool:
+        return self.allows(Departure.JUMP) or self._is_past_all
 
-    def _misses_a_step(self, error: BaseException, entry: marks.Entry) -> bool:
-        """Whether it looks for what another step leaves: an entry, a file or a better loss."""
-        if isinstance(error, KeyError) and re.search(r"\d", str(error)):
-            words = marks.words_on_the_line(entry)
-            return any(word.rpartition(".")[2] in self.counters for word in words)
-        if isinstance(error, _ABOUT_COUNTS) and self.steps_taken & {
-            *marks.counts_on_the_line(entry)
-        }:
-            return True
-        return (
-            isinstance(error, IndexError | ZeroDivisionError)
-            or marks.misses_one_of_a_series(error)
-            or marks.is_left_to_an_event(error, entry)
-            or marks.tests_a_figure(error, entry)
-        )
+    def record(self, kind: Departure, words: str) -> None:
+        """`words` complete "we had ..."."""
+        if kind not in self.made:
+            self.made.add(kind)
+            steps = self._coverage.now.steps + self._coverage.now.later_steps
+            self._folder.post_once(Departed(time.time(), steps, kind, words), kind)
+            self._coverage.update(cut=self._coverage.now.cut or kind is Departure.JUMP)
+
+    def on_passing(self, error: int, now: Moment) -> None:
+        """The statement at which an earlier run failed has just run well."""
+        places = self._rerun.places
+        # With cuts and no jumps, a run comes to the same lap with lower counts.
+        is_behind = Departure.STEPS in self.made and not self.allows(Departure.JUMP)
+        if error in self._passed or (is_behind and places[error].is_in_a_cut):
+            return
+        if now >= places[error].moment:
+            self._passed.add(error)
+            self._folder.post(Passed(error), error)
+            # Outside a training loop we cannot tell which visit to a line was the one that failed.
+            is_past_all = len(self._passed) == len(places) and all(p.moment for p in places)
+            self._is_past_all = is_past_all and launched_ranks() == 1

@@ -1,5 +1,6 @@
 """Notices that a loop which is no `Trainer`'s evaluates the model."""
 
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -17,7 +18,7 @@ class Evaluations:
         self, patches: Patches, on_evaluate: Callable[[], None], on_forward: Callable[[], None]
     ) -> None:
         self._on_forward = on_forward
-        self.forwards = 0  # of trained modules
+        self.forwards, self.thread = 0, threading.get_ident()  # of trained modules
         self._on_evaluate, self._trained = on_evaluate, set[int]()
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._add_group)
@@ -37,6 +38,6 @@ class Evaluations:
         if module not in self._is_trained:
             self._is_trained[module] = not self._trained.isdisjoint(map(id, module.parameters()))
         if self._is_trained[module]:
-            self.forwards += 1
+            self.forwards, self.thread = self.forwards + 1, threading.get_ident()
             if not (module.training or torch.is_grad_enabled()):
                 self._on_evaluate()

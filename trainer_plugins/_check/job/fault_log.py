@@ -98,7 +98,7 @@ class FaultLog:
             (f for quoted, f in reversed(self._by_text.items()) if quoted and quoted in text), None
         )
         if known is not None and "Traceback of TorchScript" in text:
-            self._withdraw(known)  # the simulator saw only the Python line that called it
+            self.withdraw(known)  # the simulator saw only the Python line that called it
             words = Explanation(known.problem, known.operands, known.fix)
             site, kind = Evidence(error, text, None).site(), Kind(known.kind)
             known = self._add(finding_at(site, kind, known.operation, words, repaired=False), error)
@@ -111,7 +111,7 @@ class FaultLog:
             self._errors[id(found)].clear()
         return found
 
-    def _withdraw(self, finding: Finding) -> None:
+    def withdraw(self, finding: Finding) -> None:
         self._folder.withdraw(Found, self._posted.pop(id(finding)).order)
 
     def finish(self) -> None:
@@ -120,7 +120,7 @@ class FaultLog:
             if process != os.getpid():  # a forked child has inherited it
                 continue
             if self._was_handled_by_a_library(finding):
-                self._withdraw(finding)
+                self.withdraw(finding)
             else:
                 self.store(finding)
 

@@ -33,9 +33,10 @@ from ..._learning.tracer import Tracer
 from ..._learning.values import looking, own_part
 from ..._learning.weights import LOADED_AT
 from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention, refusal
-from ..messages import Part, Settings
+from ..messages import Departure, Part, Settings
 from .coverage import CoverageLog, has_capped
 from .fault_log import FaultLog
+from .later.steering import Steering
 from .rows.blame import blame_a_value
 from .rows.origins import dropped_from
 from .rows.passes import Pass
@@ -54,7 +55,9 @@ class Learning(Setting):
         rows: Rows,
         coverage: CoverageLog,
         log: FaultLog,
+        steering: Steering,
     ) -> None:
+        self._steering = steering
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
         self._folder, self._numbers = folder, itertools.count()
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
@@ -144,6 +147,8 @@ class Learning(Setting):
             self._own.on_batch(batch, current.loader)
 
     def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        if Departure.JUMP in self._steering.departures.made:
+            self._monitor.close_window()  # The tests compare each step with the one before.
         self._monitor.after_call(module, args, kwargs)
 
     def begin_training(self, trainer: Trainer, planned: int) -> None:
@@ -173,7 +178,8 @@ class Learning(Setting):
             self._own[Files].judge_loads()
             if not self.has_failed:  # else the script's last lines have not run
                 self._own[Files].judge_saves()
-                self._own[Schedule].judge_at_the_end()
+                if not self._steering.may_hide_code:
+                    self._own[Schedule].judge_at_the_end()
 
     def _load_state_dict(
         self, original: Method, model: nn.Module, *args: object, **kwargs: object

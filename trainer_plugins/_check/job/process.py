@@ -1,10 +1,10 @@
 """What each Python process under `check` does: simulate, repair as it goes, and report."""
 
+import ast
 import atexit
-import dataclasses
+import builtins
 import functools
 import gc
-import importlib
 import os
 import sys
 import traceback
@@ -13,27 +13,29 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..._base.accelerators import hide_other_accelerators
+from ..._base.frames import package_of
 from ..._base.notes import note
 from ..._base.options import DevicePlacementConfig
 from ..._base.patching import Patches
 from ..._base.ranks import REHEARSAL, local_rank
 from ..._base.stand_ins import STOOD_IN_PACKAGES, StandIn
 from ..._cut.trainers import Progress, ShortRun
-from ..._findings.finding import RANK_GONE, Finding
-from ..._findings.ledger import AS_CUDA, Ledger, rename_devices
+from ..._findings.ledger import AS_CUDA, Ledger
 from ..._findings.report import Report
-from ..._launch import drafts
+from ..._launch import loading
 from ..._launch.every_trainer import attach_to_every_trainer
-from ..._launch.failures import Cause, Failure, failure_of
+from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
 from ..._launch.launchers import is_torchrun
 from ..._launch.member import Member
-from ..messages import DEFAULT_DEVICES, Autopsy, Settings
-from . import crashes, shrink, zero_config
+from ..messages import DEFAULT_DEVICES, Departure, Settings
+from . import shrink, zero_config
 from .coverage import CoverageLog
 from .departures import Departures
+from .endings import Endings
 from .fault_log import FaultLog
-from .faults.evidence import Evidence
+from .later import rewriting
+from .later.steering import Steering
 
 if TYPE_CHECKING:
     import torch
@@ -53,8 +55,6 @@ def join(settings: Settings, member: Member) -> None:
     """Runs before the script of each process. The rest waits for the script to import torch."""
     patches = Patches()
     gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_AFTER)
-    if settings.drafts:
-        drafts.install(patches, settings.drafts)
     hide_other_accelerators(patches)
     process = CheckedProcess(settings, member.folder, stop=lambda: os._exit(0))
     member.join(patches, process.failure)
@@ -63,14 +63,16 @@ def join(settings: Settings, member: Member) -> None:
         # The simulator's kernels go with weakref's exit hook. Its first use puts that after ours.
         weakref.finalize(process, int)
         atexit.register(process.finish)
-        patches.wrap(sys, "exit", _exit)
+        patches.wrap(sys, "exit", functools.partial(_exit, member.folder))
         patches.wrap(os, "_exit", functools.partial(_finish_and_exit, process))  # as a fork ends
 
 
-def _exit(exit: Callable[..., None], status: object = None) -> None:
+def _exit(folder: RunFolder, exit: Callable[..., None], status: object = None) -> None:
     """Hydra and its kin print an error themselves, and exit in its handler."""
     if status and isinstance(error := sys.exc_info()[1], Exception) and "torch" in sys.modules:
         sys.excepthook(type(error), error, error.__traceback__)
+    elif status and package_of((caller := sys._getframe(2)).f_code.co_filename) is None:
+        folder.stack(os.getpid()).write_text("".join(traceback.format_stack(caller, limit=1)))
     exit(status)
 
 
@@ -87,13 +89,24 @@ class CheckedProcess:
     def __init__(self, settings: Settings, folder: RunFolder, stop: Callable[[], None]) -> None:
         self._settings, self._folder, self._stop = settings, folder, stop
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
-        self._departures = Departures(settings.keep_width)
-        self._rows: Rows | None = None  # these three need torch
-        self._learning: Learning | None = None
+        self._departures = Departures(folder, settings.rerun, self._coverage)
+        self._steering = Steering(self._departures)
+        self._endings = Endings(folder, self.log, self._steering)
+        self._learning: Learning | None = None  # these two need torch
         self.loops: Loops | None = None
-        self._at_the_end = [self.log.finish]
+        self._at_the_end = [self.log.finish, self._post_branches]
+
+    def rewrite(self, tree: ast.Module, file: str) -> ast.Module:
+        places = enumerate(self._settings.rerun.places)
+        return rewriting.rewrite(tree, file, {n: p.line for n, p in places if p.file == file})
+
+    def _post_branches(self) -> None:
+        self._folder.post(self._steering.branches, os.getpid())
 
     def start(self, patches: Patches) -> None:
+        # It is never taken away, since rewritten code may outlive a notebook's check.
+        setattr(builtins, rewriting.HOOKS, self._steering)
+        loading.install(patches, self.rewrite, self._settings.drafts)
         patches.when_torch_is_imported(lambda _: self._install(patches), before=STOOD_IN_PACKAGES)
 
     def _install(self, patches: Patches) -> None:
@@ -106,21 +119,21 @@ class CheckedProcess:
         from .trainers import TrainerRehearsal
 
         settings = self._settings
-        self._rows = rows = Rows(settings.rows, self._coverage)
+        self._endings.rows = rows = Rows(settings.rows, self._coverage)
         self._at_the_end.append(rows.finish)
         sizing, watch_growth = self._sizing(patches, rows)
-        parts = settings, rows, self._coverage, self._departures, watch_growth
+        parts = settings, rows, self._coverage, self._steering, watch_growth
         trainers = TrainerRehearsal(*parts)
-        self.loops = Loops(*parts, is_taken=trainers.owns, stop=self._stop_endless_loop)
+        self.loops = loops = Loops(*parts, is_taken=trainers.owns, stop=self._stop_endless_loop)
         rows.drivers += trainers, self.loops
         stand_ins = [*sizing, *self._cutting(trainers), *self._shrinking(rows, trainers)]
         stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
         patches.set_environment(REHEARSAL, "1")
         if not settings.is_full_size:  # where no tensor of any size has values
             self._learning = trainers.learning = Learning(
-                settings, self._folder, rows, self._coverage, self.log
+                settings, self._folder, rows, self._coverage, self.log, self._steering
             )
-            self._learning.own_loops_steps = self.loops.planned_steps
+            self._learning.own_loops_steps = lambda: loops.planned_steps
             stand_ins[:0] = self._learning.stand_ins()
             self._at_the_end.insert(0, self._learning.finish)
         is_data_parallel = bool(settings.devices and not settings.ranks)
@@ -128,7 +141,7 @@ class CheckedProcess:
         rows.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)
-        self._at_the_end += self.loops.finish, self._coverage.finish
+        self._at_the_end.append(self._coverage.finish)
         self._repair(patches, device)
         if self._learning is not None:
             self._learning.install(patches)
@@ -150,6 +163,7 @@ class CheckedProcess:
         tracker = simulator.track_memory(patches, card, full_size=self._settings.is_full_size)
         if not self._settings.is_full_size:
             return [], None
+        self._departures.record(Departure.VALUES, "run it with made-up values")
         run = FullSizeRun(patches, tracker, self._folder, rows)
         self._at_the_end.append(lambda: run.finish(self._coverage.now))
         return run.stand_ins(), functools.partial(Growth, tracker)
@@ -172,8 +186,7 @@ class CheckedProcess:
             return bool(self._settings.card) or (trainers.owns(current) and trainers.limits_length)
 
         rows.on_batch.append(functools.partial(keep_small, may_cut))
-        is_shallow = self._settings.is_shallow
-        return shrink.stand_ins(self._departures, self._coverage, is_shallow=is_shallow)
+        return shrink.stand_ins(self._settings, self._departures, self._coverage)
 
     def _repair(self, patches: Patches, device: "torch.device") -> None:
         from ..._hf.global_patches import accelerate_patches
@@ -213,56 +226,5 @@ class CheckedProcess:
             step()
 
     def failure(self, error: BaseException) -> Failure:
-        """Why the script ended: at a fault, at a limit of the simulator, or at its own error."""
-        failure = failure_of(error)
         self._has_ended_early()
-        if "torch" not in sys.modules and not isinstance(error, ImportError):
-            return failure
-        importlib.import_module("torch")  # first, since that sets the simulator up
-        from ...simulator._interface import as_simulator_error, is_a_gap
-
-        if fatal := self.log.explain_fatal(error):
-            if self._blame_a_row(fatal, error):
-                self.log.store(fatal)
-            message = "the run stopped at one that cannot be repaired, so there may be more"
-            return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
-        if limit := as_simulator_error(error):
-            return Failure(Cause.SIMULATOR, str(limit))
-        details = "".join(
-            line if line.startswith(" ") else rename_devices(line, AS_CUDA)  # not source
-            for line in failure.details.splitlines(keepends=True)
-        )
-        if is_a_gap(error):
-            message = (
-                f"our simulator failed with {type(error).__name__} at the last line above. "
-                "That says nothing about the script on a GPU: please report it"
-            )
-            return Failure(Cause.SIMULATOR, message, details)
-        if not failure.is_consequence and isinstance(error, Exception):
-            self._folder.post(self._autopsy(error, failure.time), os.getpid())
-        return dataclasses.replace(failure, details=details)
-
-    def _blame_a_row(self, finding: Finding, error: BaseException) -> bool:
-        """Returns whether the error arose in a batch."""
-        from .rows.blame import blame, failing_batch
-
-        stack = list(traceback.walk_tb(error.__traceback__))
-        if self._rows is None or (batch := failing_batch(self._rows, stack)) is None:
-            return False
-        if finding.subject is None:
-            try:
-                blame(self._rows, finding, *batch)
-            except Exception as failure:  # the finding must not be lost with it
-                note(f"the search for the row behind a fault failed with {failure!r}")
-        return True
-
-    def _autopsy(self, error: Exception, time: float) -> Autopsy:
-        departures = self._departures
-        finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
-        is_in_a_batch = self._blame_a_row(finding, error)
-        if not finding.subject and (ours := departures.behind(error, is_in_a_batch=is_in_a_batch)):
-            return Autopsy(time, None, ours)
-        # At full size an error may come from values that are made up, unless a row is its cause.
-        can_tell = departures.has_started and (finding.subject or not self._settings.is_full_size)
-        is_local = crashes.is_about_this_machine(error, has_learnt=departures.has_learnt)
-        return Autopsy(time, finding if can_tell and not is_local else None, None)
+        return self._endings.explain(error)

@@ -1,12 +1,12 @@
 """Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
 from ..._base.notes import note
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from ..messages import Departure, Settings
 from .coverage import CoverageLog, cap
 from .departures import Departures
 from .from_config import from_config_alone
@@ -44,25 +44,20 @@ _CAPS = {
 }
 
 
-def stand_ins(departures: Departures, coverage: CoverageLog, *, is_shallow: bool) -> list[StandIn]:
+def stand_ins(settings: Settings, departures: Departures, coverage: CoverageLog) -> list[StandIn]:
     def shrink(config: PretrainedConfig) -> None:
-        before = dict(_sizes_in(config))
-        shrink_config(config, keep_width=departures.keeps_width)
-        changed = [key for key, size in _sizes_in(config) if before.get(key, size) != size]
-        departures.sizes |= {before[key] for key in changed}
-        if is_shallow and _drop_layers(config):
+        shrink_config(config, keep_width=settings.keep_width)
+        if settings.is_shallow and _drop_layers(config):
             coverage.update(is_shallow=True)
 
     def load(original: Function, *args: object, **kwargs: object) -> object:
         coverage.update(shrunk=True)
+        kind = Departure.WEIGHTS if settings.keep_width else Departure.WIDTH
+        departures.record(kind, "made the model small and random")
         return from_config_alone(shrink, original, *args, **kwargs)
 
-    def generate(original: Function, *args: object, **kwargs: object) -> object:
-        departures.has_made_up_text |= bool(departures.sizes)
-        return _generate(original, *args, **kwargs)
-
     target = "transformers.generation.utils:GenerationMixin.generate"
-    return [StandIn(FROM_PRETRAINED, load), StandIn(target, generate)]
+    return [StandIn(FROM_PRETRAINED, load), StandIn(target, _generate)]
 
 
 def _drop_layers(config: PretrainedConfig) -> bool:
@@ -76,14 +71,6 @@ def _drop_layers(config: PretrainedConfig) -> bool:
     vars(text).update({name: values[:kept] for name, values in by_layer.items()})
     text.num_hidden_layers = kept
     return True
-
-
-def _sizes_in(config: PretrainedConfig) -> Iterator[tuple[tuple[int, str], int]]:
-    for name, value in vars(config).items():
-        if hasattr(value, "model_type"):
-            yield from _sizes_in(value)
-        elif type(value) is int:
-            yield (id(config), name), value
 
 
 def cap_arguments(args: TrainingArguments) -> None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,11 @@ from ..._base.foreign import Trainer, TrainerControl, TrainerState
 from ..._base.ranks import launched_ranks, real_ranks
 from ..._cut.evaluation import WHOLE_UP_TO, evaluation_strategy
 from ..._cut.trainers import Progress
-from ..messages import Settings
+from ..messages import Departure, Settings
 from .coverage import CoverageLog, as_written, cap, real_steps
-from .departures import Departures
 from .later import checkpoints
 from .later.jumps import Jumps
+from .later.steering import Steering
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 # From the second on, each batch runs beside what the one before has left in memory.
 EVALUATED_AT_FULL_SIZE = 2
-_EVALUATED_GENTLY = 1024  # batches
 _ENDS_A_BATCH = ("on_substep_end", "on_step_end")
 _numbers = itertools.count()  # of the runs, which every rank makes in the same order
 
@@ -37,10 +37,10 @@ _numbers = itertools.count()  # of the runs, which every rank makes in the same 
 class _Run:
     """One call of `train()`."""
 
-    def __init__(self, trainer: Trainer, steps: int, planned: int) -> None:
+    def __init__(self, trainer: Trainer, steps: int, planned: int, jumps: Jumps) -> None:
+        self.jumps = jumps
         self.trainer, self.steps, self.planned = trainer, steps, planned
         self.key = f"run {next(_numbers)}"
-        self.jumps = Jumps(trainer, planned)
         self.current: Pass | None = None
         self.taken = self.consumed = 0  # steps of the run, and batches of the epoch
         self.head = 0  # batches of the epoch after which the first steps are done
@@ -57,37 +57,40 @@ class TrainerRehearsal(Progress):
         settings: Settings,
         rows: Rows,
         coverage: CoverageLog,
-        departures: Departures,
+        steering: Steering,
         watch_growth: "Callable[[], Growth] | None",
     ) -> None:
         self._settings, self._rows, self._coverage = settings, rows, coverage
-        self._departures, self._watch_growth = departures, watch_growth
-        self._jumps = not (settings.is_full_size or settings.is_gentle)
+        self._steering, self._departures = steering, steering.departures
+        self._watch_growth = watch_growth
         self._run: _Run | None = None
+        self._evaluation = Departure.EVALUATION  # what a cut of the current one counts as
         self._expected: tuple[object, Plan, float] | None = None  # a data set, its first batches
         self._heads: weakref.WeakKeyDictionary[Pass, float] = weakref.WeakKeyDictionary()
         self._evaluated = 0  # batches of the current evaluation
         self.learning: Learning | None = None
         self.limits_length = False  # whether the trainer has a max_length, as TRL's do
 
+    def before_train(self) -> None:
+        self._departures.has_started = True
+
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
         planned = real_steps(trainer.args, rows, steps)
         self._coverage.on_train(planned, is_cut=last < steps)
-        self._departures.has_started = True
-        self._departures.has_cut_training |= last < steps
-        self._run = run = _Run(trainer, last - trainer.state.global_step, planned)
+        jumps = Jumps(self._steering, trainer, 0 if self._watch_growth else planned)
+        self._run = run = _Run(trainer, last - trainer.state.global_step, planned, jumps)
         if self._watch_growth is not None:
             run.growth = self._watch_growth()
             run.growth.tick()
         if self.learning is not None:
             self.learning.begin_training(trainer, planned)
-        if self._jumps and planned > last:
-            run.jumps.listen()
 
     def after_train(self) -> None:
         run, self._run, self._expected = self._run, None, None
         if run is not None:
-            run.jumps.finish()
+            self._steering.leave(run.jumps.loop)
+            if not run.has_epochs:
+                self._departures.record(Departure.STEPS, "stopped the trainer early")
         if self.learning is not None:
             self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
@@ -104,17 +107,16 @@ class TrainerRehearsal(Progress):
                 self.learning.end_step()
         if (run := self._run) is None:
             return
-        run.jumps.on_event(event)
         run.consumed += event in _ENDS_A_BATCH
         run.taken += event == "on_step_end"
         if event in _ENDS_A_BATCH and run.growth:
             run.growth.tick()
         if event == "on_epoch_begin":
             self._begin_epoch(run)
-        elif event == "on_step_begin" and run.jumps.steps and self._is_ordinary_step(run):
-            run.jumps.take()
-            self._departures.on_jump("global_step")
-            self._departures.steps_taken |= {run.taken, run.taken + 1}
+        elif event == "on_step_begin":
+            run.jumps.begin_step(may_jump=self._is_past_the_picks(run))
+        elif event == "on_step_end":
+            run.jumps.end_step()
         elif event == "on_save":
             self._weigh_checkpoint(run, state)
 
@@ -137,18 +139,23 @@ class TrainerRehearsal(Progress):
     def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
         self._coverage.update(evaluated=True)
         self._departures.has_started, self._evaluated = True, 0
+        # In training and with no metric, only the mean loss shows that rows were left out.
+        is_unseen = self._run is not None and not (for_all or trainer.compute_metrics)
+        self._evaluation = Departure.STEPS if is_unseen else Departure.EVALUATION
+        if not self._departures.allows(self._evaluation):
+            batches = sys.maxsize
         if self._settings.is_full_size:
             batches, for_all = EVALUATED_AT_FULL_SIZE, False
-        elif self._settings.is_gentle:
-            batches = max(batches, _EVALUATED_GENTLY if for_all else WHOLE_UP_TO)
         if not isinstance(loader, DataLoader) or getattr(loader, "use_stateful_dataloader", False):
+            if (length_of(loader) or math.inf) > max(batches, WHOLE_UP_TO * for_all):
+                self._departures.record(self._evaluation, "cut an evaluation short")
             return super().shorten(trainer, loader, batches, for_all=for_all)
         plan = _plan_for(trainer, loader, is_training=False)
         self._expect(trainer, loader, plan, max(batches, WHOLE_UP_TO * for_all))
         return loader
 
-    def on_repeated_rows(self) -> None:
-        self._departures.has_repeated_rows = not self._settings.is_gentle
+    def on_metric_error(self, error: Exception) -> None:
+        raise error
 
     def owns(self, current: Pass) -> bool:
         return current in self._heads
@@ -170,30 +177,29 @@ class TrainerRehearsal(Progress):
 
     def before_a_batch(self, current: Pass) -> None:
         head = self._heads.get(current, math.inf)
-        left = (length_of(current.loader) or math.inf) - current.count
-        if current.tail is None and current.count >= head and left > 0:
-            if current.plan.is_training and (run := self._run):
-                jumps = () if current.plan.is_dealt_out else run.jumps.steps
-                current.plan.pauses = [(step - 1) * current.plan.per_step for step in jumps]
+        kind = Departure.STEPS if current.plan.is_training else self._evaluation
+        is_due = current.tail is None and head <= current.count < current.length
+        if is_due and self._departures.allows(kind):
+            role = "an epoch" if current.plan.is_training else "an evaluation"
+            self._departures.record(kind, f"cut {role} of the trainer's short")
             self._rows.cut(current)
 
     def goes_on(self, state: TrainerState, control: TrainerControl) -> bool:
         if (run := self._run) is None:
             return False
         args = run.trainer.args
-        if run.taken == 1 and args.logging_strategy == "steps" and self._jumps:
-            control.should_log = True  # which shows what the callbacks ask there
-        if run.taken == 1 and run.steps > 2 and run.has_epochs:
-            run.jumps.listen_to_tallies()
+        if not self._departures.allows(Departure.STEPS):
+            run.head = run.consumed
+            return state.global_step < state.max_steps
         if run.taken == min(max(run.steps - 1, 1), 2) and run.has_epochs:
-            run.jumps.choose(run.steps - run.taken, run.key)
             self._save_early(run, control)
         if run.taken < run.steps:
             return False
         if run.later is None:
             run.later = self._later_batches(run)
-        run.jumps.catch_up(control)
-        if any(run.later[run.consumed - run.head :]) or run.jumps.steps:
+        if state.global_step < state.max_steps:
+            self._departures.record(Departure.STEPS, "stopped the trainer early")
+        if any(run.later[run.consumed - run.head :]) or (run.jumps.has_more and run.has_epochs):
             return True
         passes = as_written(args).get(
             "gradient_accumulation_steps", args.gradient_accumulation_steps
@@ -210,7 +216,7 @@ class TrainerRehearsal(Progress):
         """So that the last save has a checkpoint to delete."""
         args = run.trainer.args
         limit = as_written(args).get("save_total_limit", args.save_total_limit)
-        if self._jumps and limit and checkpoints.saves_in(args, run.planned) > limit:
+        if not self._watch_growth and limit and checkpoints.saves_in(args, run.planned) > limit:
             cap(args, "save_total_limit", 1)
             control.should_save, control.should_evaluate = True, evaluation_strategy(args) != "no"
 
@@ -222,9 +228,8 @@ class TrainerRehearsal(Progress):
             later = [position is not None for position in (current.tail or [])[::ranks]]
         return max(_peers.share(f"{run.key}/later", later, with_all=True), key=len)
 
-    def _is_ordinary_step(self, run: _Run) -> bool:
-        start, size = run.consumed - run.head, run.trainer.args.gradient_accumulation_steps
-        return run.later is not None and not any(run.later[start : start + size])
+    def _is_past_the_picks(self, run: _Run) -> bool:
+        return run.later is not None and not any(run.later[run.consumed - run.head :])
 
     def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:
         args = run.trainer.args

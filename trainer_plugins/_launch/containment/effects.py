@@ -17,8 +17,6 @@ _BYPRODUCTS = re.compile(
     r"/(__pycache__|\.locks|(models|datasets|spaces|kernels)--[^/]+)/|(\.lock|/CACHEDIR\.TAG)$"
 )
 
-_OF_A_REPLY = r"(?i)JSONDecode|\.json\(|resp|reply|\.(text|content)\b|post\(|urlopen|: b?''"
-
 
 class Withheld(NamedTuple):
     """A message: a request or a program that acts elsewhere. The job went on without it."""
@@ -76,10 +74,9 @@ class Effects:
         return f"{'; '.join(parts)} (see --allow-writes and --allow-host)" if parts else None
 
     def may_have_caused(self, failure: Failure) -> bool:
-        # A withheld request gets an empty reply, and a withheld program leaves no file.
-        reads_a_reply = re.search(_OF_A_REPLY, failure.details) is not None
+        """A withheld request gets an empty reply, and a withheld program leaves no file."""
         lacks_a_file = failure.cause is Cause.ENVIRONMENT
-        is_missed = any(reads_a_reply if w.host else lacks_a_file for w in self.withheld)
+        is_missed = any(withheld.host or lacks_a_file for withheld in self.withheld)
         return bool(self.denied) or is_missed or self._hides_files_from(failure)
 
     def _hides_files_from(self, failure: Failure) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ...._base.frames import raised_at
+from ...._base.frames import package_of, raised_at
 from ...._findings.finding import MAX_OPERANDS, describe
 from ...._findings.ledger import Explanation
 from ...._findings.site import Site
@@ -30,6 +30,12 @@ class Evidence:
         lines = self.text.strip().splitlines() or [""]
         line = lines[-1] if "Traceback" in self.text else lines[0]
         return re.sub(r"^([\w.]+(Error|Exception): )+|\x1b\[\d*m", "", line)[:300].strip()
+
+    @property
+    def message(self) -> str:
+        """All of it, but for a traceback that it quotes."""
+        text = re.sub(r"(?s).*Traceback.*?\n[\w.]+(Error|Exception): |\x1b\[\d*m", "", self.text)
+        return text.strip()
 
     def frames(self) -> list[tuple[FrameType, int]]:
         """Outermost first."""
@@ -55,8 +61,15 @@ class Evidence:
 
     def site(self) -> Site:
         """The line where the error arose."""
+        return Site.to_blame(self._sites())
+
+    def users_site(self) -> Site | None:
+        """The last line of the user's on the way to the error."""
+        return next((site for site in self._sites() if package_of(site.file) is None), None)
+
+    def _sites(self) -> list[Site]:
         stack = [Site(frame.f_code, line) for frame, line in self.frames()]
         # TorchScript's frames and a worker's are only text.
         quoted = _QUOTED_FRAME.findall(str(self.error))
         stack += [Site.of_text(file, int(line), function) for file, line, function in quoted]
-        return Site.to_blame(reversed(stack))
+        return stack[::-1]

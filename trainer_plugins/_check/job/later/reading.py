@@ -1,38 +1,44 @@
-"""How a user's code reads a loader: how far, and whether it is ready for the last batch."""
+"""How far a user's loop reads, and whether its code is ready for the end of a loader."""
 
 import ast
-import dis
 import math
 from types import FrameType
+from typing import Any
 
 import executing
 
 from ...._base.frames import PLUMBING, frames, package_of
-from .counters import counters_of
-from .loop_source import Running, around, called
 
 TRAINERS = ("transformers", "trl")
+_PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
+_PURE = ("len", "int", "min", "max", "range")
 
 
-def reach_of(loops: list[Running], begun_in: list[ast.AST], count: int) -> float:
-    """The batches that the loops read from one pass, of which `count` have been."""
-    reach = 1.0 if loops else math.inf
-    for loop in loops:
-        is_older = loop.node not in begun_in or loop.reads_an_older_generator()
-        if loop is not loops[0] and not is_older and count <= reach:
-            break  # each lap of this loop may begin another pass
-        per_lap, own = reach, loop.own_counter()
-        reach *= loop.length()
-        for name, now in counters_of(loop).items():
-            is_own = own is not None and name == ast.unparse(own)
-            if is_own or now > 0:
-                left = loop.exit_at(name, now) - now - 1
-                reach = min(reach, count + left * (per_lap if is_own else count / now))
-    return reach
+def called(node: ast.AST | None) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
 
 
-def is_iterating(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("FOR_ITER", "SEND")
+def is_training_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "train" and package_of(frame.f_code.co_filename) in TRAINERS
+
+
+def length_in(source: str, names: dict[str, Any]) -> float:
+    """Of what a `for` reads. Infinite if it has none, or if to compute it could have an effect."""
+    node = ast.parse(source := f"({source})", mode="eval").body
+    if isinstance(node, ast.Call) and node.args:
+        name, arguments = called(node), [*map(ast.unparse, node.args)]
+        if name == "trange":
+            return length_in(f"range({', '.join(arguments)})", names)
+        if name in _PASSING_ON:
+            limit = [f"range({', '.join(arguments[1:])})"] if name == "islice" else []
+            parts = arguments if name == "zip" else [arguments[0], *limit]
+            return min(length_in(part, names) for part in parts)
+    if any(called(part) not in (None, *_PURE) for part in ast.walk(node)):
+        return math.inf
+    try:
+        return len(eval(source, names))
+    except Exception:  # A stream has no length, and a name may have been set anew since.
+        return math.inf
 
 
 def is_ready_for_the_end() -> bool | None:
@@ -40,19 +46,18 @@ def is_ready_for_the_end() -> bool | None:
     for frame in frames():
         package = package_of(frame.f_code.co_filename)
         if package is None:
-            return is_iterating(frame) or _handles_the_end(frame)
+            return not _calls_a_bare_next(frame)
         if package not in (*PLUMBING, "tqdm", "rich"):
             return None if package in TRAINERS else True
     return None
 
 
-def _handles_the_end(frame: FrameType) -> bool:
-    """Whether the `next()` that a frame is at has a default, or a handler for StopIteration."""
-    for node in around(frame):
-        if isinstance(node, ast.Try) and any(
-            handler.type is None or "StopIteration" in ast.unparse(handler.type)
-            for handler in node.handlers
-        ):
-            return True
-    call = executing.Source.executing(frame).node
-    return isinstance(call, ast.Call) and (called(call) != "next" or len(call.args) > 1)
+def _calls_a_bare_next(frame: FrameType) -> bool:
+    """Whether its line has a `next()` with no default, and no handler for StopIteration."""
+    tree, line = executing.Source.for_frame(frame).tree, frame.f_lineno
+    nodes: Any = ast.walk(tree) if tree else ()
+    around = [n for n in nodes if getattr(n, "lineno", math.inf) <= line <= n.end_lineno]
+    caught = [h.type for node in around if isinstance(node, ast.Try) for h in node.handlers]
+    if any(kind is None or "StopIteration" in ast.unparse(kind) for kind in caught):
+        return False
+    return any(called(node) in ("next", "__next__") and len(node.args) < 2 for node in around)

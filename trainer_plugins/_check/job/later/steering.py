@@ -1,245 +1,286 @@
-"""Steers a user's loops as a debugger would: into an `if step % 500 == 0`, and out at the end."""
+"""Fast-forwards the user's training loops to each later lap at which their code does something new.
 
-import ast
-import dataclasses
-import itertools
+No test is ever answered for the job. A jump only raises the loop's index and the job's counters to
+what they would be at that lap, and the code then takes its own branches, in the real run's order.
+The rewritten code calls the methods under "Hooks".
+"""
+
+import collections
+import contextlib
 import math
-import os
+import numbers
 import sys
-from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from ...._base.notes import note
 from ...._findings.finding import short_path
+from ...messages import Branches, Departure, Moment
 from ..departures import Departures
-from .branches import Branch, branches_of
-from .counters import stride_of
-from .expressions import as_function, sources_in, value_of_variable
-from .loop_source import Running
-from .way_out import WayOut, assign, way_out_of
+from .counters import Counter, Pace
+from .loop import Loop, LoopSite
+from .questions import Position, Question, Trend
+
+_MOST_JUMPS = 16  # for questions, in one outermost loop
+_MOST_ASKED = 16  # times in a lap for which a comparison is followed
+_MOST_LISTED, _MOST_FILLED = 1000, 10**6  # items of a list after `in`, and of one that we lengthen
+_SHORT = 3  # laps. Such a loop, as over the phases of a run, always runs whole.
+_PATIENCE_SECONDS = 5  # for the other ranks. Without their answer, a loop takes a lap as it is.
 
 
-@dataclasses.dataclass
-class _Waiting:
-    """Branches on one line that wait for `counter`, which the real run takes up to `last`."""
-
-    loop: Running
-    branches: list[Branch]
-    counter: str
-    last: float
-    laps: int = 0  # to let pass first
-
-    def target(self) -> int | None:
-        """The next value at which all are taken, unless they have been."""
-        return self._search(skips_taken=True)
-
-    def value_needed(self) -> int | None:
-        """The value nearest to the present one at which their tests of this counter hold."""
-        return self._search(skips_taken=False)
-
-    def _search(self, *, skips_taken: bool) -> int | None:
-        loop, counter = self.loop, self.counter
-        # Beside the counter they may test the rank or call a function, which the job then does.
-        tests = [
-            test
-            for branch in self.branches
-            for test in branch.tests
-            if counter in sources_in(test) and as_function(loop.frame, test, counter)
-        ]
-        if not tests or type(now := value_of_variable(loop.frame, counter)) is not int:
-            return None
-        test = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.BoolOp(ast.And(), tests)))
-        stride = stride_of(loop, counter)
-        past = range(now, min(now, 1) - 1, -stride)
-        if skips_taken and loop.first_value(test, counter, past) is not None:
-            return None
-        end = sys.maxsize if self.last == math.inf else int(self.last) + 1
-        return loop.first_value(test, counter, range(now, end, stride))
-
-    def take_in(self, other: "_Waiting") -> bool:
-        """Returns whether one value of the counter serves both."""
-        both = dataclasses.replace(self, branches=self.branches + other.branches)
-        if fits := other.counter == self.counter and both.target() is not None:
-            self.branches = both.branches
-        return fits
-
-    def say_not_reached(self) -> None:
-        for branch in self.branches:
-            note(f"not reached: {branch.words} at {branch.place}")
-
-
-@dataclasses.dataclass
-class _Exit:
-    """The way out of the loop at the line `start`, after so many more laps."""
-
-    start: int
-    way: WayOut
-    laps: int
-
-    def is_due(self) -> bool:
-        is_due = self.laps == 0
-        self.laps = 1 if is_due else self.laps - 1  # a lap of an outer loop starts it anew
-        return is_due
-
-
-class _Change(NamedTuple):
-    """Variables that we have set, and their real values, for as long as `frame` is in `lines`."""
-
-    frame: FrameType
-    lines: range
-    real_values: dict[str, object]
-    counter: tuple[str, int] | None = None  # with the value that we gave it
-
-    def undo(self) -> None:
-        """A counter keeps what those lines have added to it."""
-        values = self.real_values
-        if self.counter:
-            name, given = self.counter
-            now, real = value_of_variable(self.frame, name), values[name]
-            if type(now) is int and type(real) is int and now > given:
-                values = {name: real + now - given}
-        assign(self.frame, values)
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.loops: list[Loop] = []  # those that are running, outermost first
+        self.nest: list[Loop] = []  # those of them that train
+        self.listens = False
+        self.values: dict[object, list[object]] = {}  # of each comparison that is being computed
 
 
 class Steering:
-    """Python's line tracing is on only while something is left to do."""
+    """Whoever cuts the job's loops sets `is_due` and `count_collectives`, and calls `on_step`."""
 
-    def __init__(self, departures: Departures, must_stay: Callable[[], bool]) -> None:
-        self._departures, self._must_stay = departures, must_stay
-        self._branches: dict[tuple[FrameType, int], _Waiting] = {}
-        self._seen: set[tuple[str, str]] = set()
-        self._lasts: dict[tuple[CodeType, range], dict[str, float | None]] = {}  # by the loop
-        self._changes: list[_Change] = []
-        self._exits: dict[tuple[FrameType, int], _Exit] = {}  # by the first line of its body
-        self._frames: set[FrameType] = set()
-        self._process = os.getpid()
-        self._taken: dict[str, set[int]] = {}  # the lines of those branches, by file
+    def __init__(self, departures: Departures) -> None:
+        self.departures, self.thread = departures, _Thread()
+        self.is_due: Callable[[], bool] = bool
+        self.count_collectives: Callable[[], int] = int
+        self.branches = Branches(set(), set())
+        self.take, self.identity = self.branches.taken.add, id
+        self.latest: list[tuple[Loop, int]] = []  # the nest and its laps, when the last lap began
+        self.has_turned = False  # a question has given a new answer in this lap
+        self._paces: dict[LoopSite, Pace] = {}
+        self._counters: dict[object, Counter] = {}
+        self._questions: dict[tuple[tuple[LoopSite, ...], object, int], Question] = {}
+        self._trends: dict[str, Trend] = {}  # the latest of each variable, by its source
+        self._asked = collections.Counter[object]()
+        self._answers: dict[Question, bool] = {}  # in this lap
+        self._tried: set[tuple[Question, Loop]] = set()
+        self._nests = self._jumps = 0
 
-    def was_in_a_branch(self, stack: list[tuple[FrameType, int]]) -> bool:
-        """Whether an error arose in one that we had taken."""
-        return any(line in self._taken.get(f.f_code.co_filename, ()) for f, line in stack)
+    # Hooks
 
-    @property
-    def is_possible(self) -> bool:
-        """Not under a debugger, or a tool that measures coverage."""
-        return sys.gettrace() in (None, _ignore_calls)
+    def loop(self, site: tuple[Any, ...]) -> Loop:
+        return Loop(self, LoopSite(*site), sys._getframe(1))
 
-    def enter_branches(self, loop: Running, lasts: dict[str, float | None]) -> int:
-        """Take those that wait for one of these counters. Returns the laps that new ones need.
+    def each(self, site: tuple[Any, ...], iterable: Iterable[Any]) -> Iterator[Any]:
+        return Loop(self, LoopSite(*site), sys._getframe(1)).items(iterable)
 
-        `lasts` has the last value of each in the real run, or None if that is not known.
-        """
-        before = len(self._branches)
-        self._lasts[loop.frame.f_code, loop.lines] = lasts
-        for branch in branches_of(loop):
-            for counter, last in lasts.items():
-                waiting = _Waiting(loop, [branch], counter, math.inf if last is None else last)
-                if (branch.words, branch.place) in self._seen or waiting.target() is None:
-                    continue
-                self._seen.add((branch.words, branch.place))
-                if last is None or not self.is_possible:
-                    waiting.say_not_reached()
-                    continue
-                first = self._branches.setdefault((loop.frame, branch.lines[0]), waiting)
-                if first is not waiting and not first.take_in(waiting):
-                    waiting.say_not_reached()
-                self._trace(loop.frame)
-        return self._put_in_order(loop, lasts) if len(self._branches) > before else 0
+    def goes_on(self, site: tuple[Any, ...]) -> bool:
+        loop = next(loop for loop in reversed(self.thread.loops) if loop.site == site)
+        loop.lap += 1
+        return loop.pace is None or self.begin_lap(loop)
 
-    def _put_in_order(self, loop: Running, counters: Iterable[str]) -> int:
-        """As in the real run, since a branch may need what an earlier step's has made."""
-        own = [(line, w) for (_, line), w in self._branches.items() if w.loop == loop]
-        for counter in counters:
-            queue = sorted((w.target() or 0, line, w) for line, w in own if w.counter == counter)
-            for (_, line, waiting), (_, next_line, following) in itertools.pairwise(queue):
-                following.laps = waiting.laps + (next_line < line)
-        return self._laps_for_branches(loop)
+    def reach(self, branches: tuple[str, ...]) -> None:
+        if self.thread.listens:
+            self.branches.reached.update(branches)
 
-    def _laps_for_branches(self, loop: Running) -> int:
-        return max((w.laps + 1 for w in self._branches.values() if w.loop == loop), default=0)
+    def see(self, site: tuple[Any, ...], number: int, value: Any) -> Any:
+        if self.thread.listens and self.thread.nest and self._asked[site] < _MOST_ASKED:
+            values = self.thread.values.setdefault(site, [])
+            values[number:] = [_as_a_number(value)]
+            if len(values) == len(site[4]):
+                self.ask(site, values)
+        return value
 
-    def leave(self, loop: Running) -> bool:
-        """End it once a second lap and its branches have run. Returns whether that can be done."""
-        if (way := way_out_of(loop)) is None or not self.is_possible:
+    def is_behind(self, key: object, value: object) -> bool:
+        if type(value) is not int or not (self.thread.listens and self.thread.nest):
             return False
-        own = loop.own_counter()
-        is_in_its_first_lap = own is not None and loop.value_of(own) == 0
-        exit = _Exit(loop.node.lineno, way, max(is_in_its_first_lap, self._laps_for_branches(loop)))
-        self._exits.setdefault((loop.frame, loop.node.body[0].lineno), exit)
-        self._trace(loop.frame)
+        if key not in self._counters:
+            self._counters[key] = Counter(value)
+        elif self._counters[key].count(value):
+            for loop in self.thread.nest:
+                if loop.pace and loop.counts:  # It was not reset just before this loop began.
+                    loop.pace.rises[key] = 0
+        return self._counters[key].owed != 0
+
+    def catch_up(self, key: object) -> int:
+        return self._counters[key].catch_up()
+
+    def fill(self, key: object, values: object) -> None:
+        """A history of losses gets an entry for each skipped lap, since the job may index it."""
+        is_a_history = type(values) is list and isinstance(values[-1], numbers.Real)
+        if is_a_history and self.is_behind(key, len(values)):  # type: ignore[arg-type]
+            values += values[-1:] * min(self.catch_up(key), _MOST_FILLED)  # type: ignore[index]
+
+    @contextlib.contextmanager
+    def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
+        yield
+        for error in errors:
+            self.departures.on_passing(error, self.moment(self.latest))
+
+    # What the loops and their cutters call
+
+    def moment(self, nest: list[tuple[Loop, int]]) -> Moment:
+        return (self._nests, *(lap for _, lap in nest)) if nest else ()
+
+    def leave(self, loop: Loop) -> None:
+        if loop in self.thread.loops:
+            self.thread.loops.remove(loop)
+        if loop.pace is not None and loop in self.thread.nest:
+            self.thread.nest.remove(loop)
+            self.thread.listens = bool(self.thread.nest)
+            self._begin_anew()
+
+    def train(self, loop: Loop) -> None:
+        if not self.thread.nest:
+            self._nests, self._jumps = self._nests + 1, 0
+            self._questions, self._counters, self._paces, self._tried = {}, {}, {}, set()
+        loop.pace = self._paces.setdefault(loop.site, Pace())
+        loop.collectives, self.thread.listens = self.count_collectives(), True
+        self.thread.nest.append(loop)
+        self.latest = [(each, each.lap) for each in self.thread.nest]
+
+    def on_step(self) -> None:
+        """An optimizer has stepped, so each running loop is a training loop."""
+        self.thread.listens = True
+        for loop in self.thread.loops:
+            loop.has_stepped = True
+            if loop.pace is None:
+                self.train(loop)
+
+    def _position(self) -> Position:
+        return {loop.site: loop.lap for loop in self.thread.nest}
+
+    def _begin_anew(self) -> None:
+        self._asked, self._answers, self.has_turned = collections.Counter(), {}, False
+
+    def _trend_like(self, name: str, value: object) -> Trend:
+        """A comparison that is seldom reached learns its variable's pace from another's."""
+        known = self._trends.get(name)
+        is_the_same = known is not None and known.value == value
+        return Trend(collections.ChainMap({}, known.paces) if known and is_the_same else {})
+
+    def ask(self, site: tuple[Any, ...], values: list[object]) -> None:
+        *_, formula, names, exit = site
+        self._asked[site] += 1
+        has_a_list = formula.startswith("isin")
+        if None in values or [type(value) is list for value in values].count(True) != has_a_list:
+            return
+        key = tuple(at := self._position()), site, self._asked[site]
+        if key not in self._questions:
+            trends = [*map(self._trend_like, names, values)]
+            self._questions[key] = Question(formula, trends, exit)
+        question = self._questions[key]
+        for name, trend, value in zip(names, question.trends, values, strict=True):
+            trend.add(value, at, may_refute=Departure.JUMP not in self.departures.made)
+            self._trends[name] = trend
+        self._answers[question] = answer = question.ask(self._answers)
+        is_new = question.answers[answer] == 1 and question.answers[not answer] > 0
+        self.has_turned |= is_new and any(map(question.moves_with, at))
+
+    def numbered(self, loop: Loop, item: Any) -> Any:
+        """The item, with the index that it would have at the loop's lap."""
+        if type(item) is tuple and item:
+            return (self.numbered(loop, item[0]), *item[1:])
+        if type(item) is not int or loop.site.name == "_":
+            return item
+        index = self._trends[loop.site.name] = loop.index = loop.index or Trend({})
+        if loop.ahead and math.isfinite(pace := index.paces.get(loop.site, math.nan)):
+            item = round(index.value + pace * (loop.lap - index.at[loop.site]))
+        index.add(item, {loop.site: loop.lap}, may_refute=True)
+        return item
+
+    def begin_lap(self, loop: Loop, *, must_steer: bool = False) -> bool:
+        """Returns whether the lap is to run. It may have become a later one."""
+        assert loop.pace is not None
+        has_stepped, loop.has_stepped = loop.has_stepped, False
+        # A question at the top of the loop is first heard in the lap after the first step.
+        is_known = has_stepped and loop.pace.stride and (loop.counts or not self._questions)
+        if has_stepped:
+            counts = {key: each.value + each.owed for key, each in self._counters.items()}
+            if loop.counts:
+                loop.pace.measure(loop.lap - loop.counts[0], loop.counts[1], counts)
+            loop.counts = loop.lap, counts
+        may_leave = not loop.is_fed and loop.length > _SHORT
+        goes_on = not (loop.ahead and loop.lap >= loop.length)
+        is_due = must_steer or (self.is_due() and may_leave and self.departures.may_leave_loops)
+        if goes_on and is_due and is_known and loop.lap > loop.target:
+            loop.end = loop.end if must_steer else loop.length
+            if not (goes_on := self.advance(loop)) and not must_steer:
+                self._depart(loop, "ended {} early")
+        self._begin_anew()
+        self.latest = [(each, each.lap) for each in self.thread.nest]
+        return goes_on
+
+    def advance(self, loop: Loop) -> bool:
+        """Jumps to one step before the next lap that is worth running. False if there is none."""
+        assert loop.pace is not None
+        loop.pace.length = loop.end
+        target, loop.end = self._agree(loop, self._next_target(loop), loop.end)
+        if target >= loop.end:
+            return False
+        loop.target, stride = int(target), loop.pace.stride
+        # The step before the target lets each counter catch up, wherever in the lap it is raised.
+        if (strides := (loop.target - loop.lap) // stride - 1) > 0:
+            for key, rise in loop.pace.rises.items():
+                self._counters[key].owed += rise * strides
+            loop.lap, loop.ahead = loop.lap + strides * stride, loop.ahead + strides * stride
+            loop.counts = loop.counts and (loop.lap, {})
+            self._depart(loop, f"skipped to lap {loop.lap + 1:,} of {{}}")
         return True
 
-    def _trace(self, frame: FrameType) -> None:
-        if self.is_possible:
-            self._frames.add(frame)
-            frame.f_trace = self._at_a_line
-            sys.settrace(_ignore_calls)
+    def _depart(self, loop: Loop, words: str) -> None:
+        file, line, *_ = loop.site
+        place = f"the loop at {short_path(file)}:{line}" if line else file
+        self.departures.record(Departure.JUMP, words.format(place))
+        note(f"{place} runs only its first laps and some later ones")
 
-    def _at_a_line(self, frame: FrameType, event: str, argument: object) -> Any:
-        place = frame, frame.f_lineno
-        if event == "exception":
-            return self._at_a_line
-        for change in self._changes[::-1]:
-            if change.frame is frame and (event == "return" or frame.f_lineno not in change.lines):
-                change.undo()
-                self._changes.remove(change)
-        if event == "return":
-            self.forget(frame)
-        elif place in self._exits and not self._must_stay() and self._exits[place].is_due():
-            self._take(frame, self._exits[place])
-        elif not self._changes and (waiting := self._branches.get(place)):
-            waiting.laps -= 1
-            if waiting.laps < 0:
-                self._enter(self._branches.pop(place))
-        if not (self._branches or self._exits or self._changes):
-            self.forget()
-        return self._at_a_line if frame in self._frames else None
+    def _next_target(self, loop: Loop) -> float:
+        """The first lap at which a question turns, or else the last if the job counts laps."""
+        assert loop.pace is not None
+        if not self.departures.allows(Departure.JUMP) or self._jumps >= _MOST_JUMPS:
+            return math.inf
+        now, laps = self._position(), dict[Question, int]()
+        for (sites, *_), question in self._questions.items():
+            is_open = len(question.answers) == 1 and (question, loop) not in self._tried
+            if is_open and sites[: len(now)] == tuple(now):
+                lengths = {loop.site: loop.end - loop.lap}
+                lengths |= {site: self._paces[site].length for site in sites[len(now) :]}
+                lap = question.first_lap(False in question.answers, now, lengths)
+                laps |= {} if lap is None else {question: lap}
+        if not laps:
+            is_counted = loop.index is not None or any(loop.pace.rises.values())
+            return loop.end - 1 if is_counted and loop.lap < loop.end else math.inf
+        self._jumps, first = self._jumps + 1, min(laps.values())
+        self._tried |= {(question, loop) for question, lap in laps.items() if lap == first}
+        return first
 
-    def _take(self, frame: FrameType, exit: _Exit) -> None:
-        note(f"the loop at {short_path(frame.f_code.co_filename)}:{exit.start} ends early")
-        self._departures.has_jumped = self._departures.has_cut_training = True
-        lines, values = exit.way
-        frame.f_lineno = lines[0]  # type: ignore[misc]
-        if values:
-            self._changes.append(_Change(frame, lines, assign(frame, values)))
+    def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
+        """Ranks that train together take the same laps, though one alone may have a branch."""
+        from .... import _peers
 
-    def _enter(self, waiting: _Waiting) -> None:
-        if waiting.target() is None:
-            return
-        loop, lines = waiting.loop, waiting.branches[0].lines
-        # A test may wait for two counters, as `epoch > 0 and step % 100 == 99` does.
-        others = {
-            counter: last
-            for (code, span), lasts in self._lasts.items()
-            if code is loop.frame.f_code and lines[0] in span
-            for counter, last in lasts.items()
-            if last is not None and counter != waiting.counter
-        }
-        for counter, last in ({waiting.counter: waiting.last} | others).items():
-            value = dataclasses.replace(waiting, counter=counter, last=last).value_needed()
-            if value in (None, value_of_variable(loop.frame, counter)):
-                continue
-            for branch in waiting.branches:
-                note(f"{counter} is set to {value:,} for the branch at {branch.place}")
-                self._taken.setdefault(branch.file, set()).update(branch.own_lines)
-            self._departures.on_jump(counter)
-            real = assign(loop.frame, {counter: value})
-            self._changes.append(_Change(loop.frame, lines, real, (counter, value)))
+        if self.count_collectives() == loop.collectives:
+            return target, end
+        key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
+        least = _peers.agree(key, (target, end), _least_of_each, _PATIENCE_SECONDS)
+        return least or (loop.lap, math.inf)
 
-    def forget(self, frame: FrameType | None = None) -> None:
-        """One frame, or all. A branch that was never come to is named."""
-        gone = set(self._frames) if frame is None else {frame}
-        for (owner, line), branch in list(self._branches.items()):
-            if owner in gone:
-                del self._branches[owner, line]
-                if os.getpid() == self._process:  # a loader's worker has a copy of the loop
-                    branch.say_not_reached()
-        self._exits = {place: way for place, way in self._exits.items() if place[0] not in gone}
-        self._frames -= gone
-        if not self._frames and sys.gettrace() is _ignore_calls:
-            sys.settrace(None)
+    def laps_until_exit(self, loop: Loop) -> float:
+        """From its current lap to one in which a test on a counter ends it."""
+        now = self._position()
+        laps = (
+            question.first_lap(question.exit, now, {loop.site: math.inf})
+            for (sites, *_), question in self._questions.items()
+            if question.exit is not None and loop.site in sites
+        )
+        return min((lap - loop.lap for lap in laps if lap is not None), default=math.inf)
+
+    @property
+    def may_hide_code(self) -> bool:
+        """Whether a longer run might take a branch that this one has not."""
+        waits = any(question.depends_on_data for question in self._questions.values())
+        return waits and bool(self.departures.made and self.branches.not_taken)
 
 
-def _ignore_calls(frame: FrameType, event: str, argument: object) -> None:
-    return None
+def _least_of_each(parts: list[tuple[float, float]]) -> tuple[float, float]:
+    return min(target for target, _ in parts), min(end for _, end in parts)
+
+
+def _as_a_number(value: Any) -> object:
+    """A number or a list of them. A tensor's is NaN, since to read it could change the job."""
+    if isinstance(value, numbers.Real):
+        number = int(value) if isinstance(value, numbers.Integral) else float(value)
+        return number if type(number) is float or abs(number) < 2**63 else None
+    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MOST_LISTED:
+        return list(value) if all(type(item) is int for item in value) else None
+    return math.nan if hasattr(type(value), "shape") else None

@@ -42,20 +42,21 @@ def failing_batch(rows: Rows, stack: Stack) -> tuple[Pass, int] | None:
     return None
 
 
-def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> None:
-    """Add the row to a fatal finding, if one is the cause."""
+def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> bool:
+    """Adds the row to a fatal finding, if one stands out. Returns whether its batch was picked."""
     if finding.kind == Kind.HANG and len(current.lengths) > 1 and not current.has_more:
         counts = " and ".join(f"{length:,}" for length in sorted(current.lengths))
         finding.problem += f". The ranks' loaders end after different counts of batches: {counts}"
         finding.fix = "give each rank the same number of batches, or loop under DDP's join()"
-        return
+        return True
     for each in (p for p in (current, *current.beside) if 0 <= number < len(p.delivered)):
         given, ran = each.delivered[number], each.traits_before(number)
         if cause := _cause(given, ran, finding):
             if each.survey is None:
                 each.look(rows.budget(each), ran)
             _describe(finding, each, given, *cause)
-            return
+            return given.is_picked
+    return False
 
 
 def blame_a_value(rows: Rows, finding: Finding) -> None:
@@ -73,10 +74,14 @@ def blame_a_value(rows: Rows, finding: Finding) -> None:
 
 
 def _cause(given: Delivery, ran: Traits, finding: Finding) -> tuple[Trait, float] | None:
-    """The trait, and the least of it that fails too."""
-    unusual = beyond(given.traits, ran) if given.position is not None else {}
+    """The trait, and the least of it that fails too.
+
+    A batch is to blame only if others have passed, and it has what they had not. The numbers in
+    the message then tell which of its traits is the cause, and from which value on.
+    """
+    unusual = beyond(given.traits, ran) if ran and given.position is not None else {}
     numbers = {float(n) for n in re.findall(r"(?<![\w.])-?\d+", finding.problem)}
-    can_be_told = ran or finding.kind == Kind.INDEX
+    can_be_told = given.is_picked or finding.kind == Kind.INDEX
     for trait in by_weight(t for t in unusual if t.measure in _BY_NUMBER and can_be_told):
         value, passed = unusual[trait], ran.get(trait, 0)
         if trait.measure is Measure.LOWEST:
@@ -86,7 +91,7 @@ def _cause(given: Delivery, ran: Traits, finding: Finding) -> tuple[Trait, float
             limits = [n + offset for n in numbers if max(passed, 1) <= n + offset < value]
             return trait, max(limits) + 1 if limits else value
     for trait in by_weight(unusual):
-        if trait is ERROR or given.is_picked or (ran and trait.measure in _PLAIN_CAUSES):
+        if given.is_picked or (trait.measure in _PLAIN_CAUSES and finding.kind != Kind.HANG):
             return trait, unusual[trait]
     return None
 

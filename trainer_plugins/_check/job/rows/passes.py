@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class Plan:
     real_size: int | None = None  # of a batch, if we have capped that
     step_size: int = 1  # batches of the short run
     copies: int = 1  # of each unusual batch, for a reader that uses one of so many
-    pauses: Sequence[float] = ()  # positions before which a whole step of ordinary batches runs
+    has_a_last_step: bool = False  # of ordinary batches, after all picks but the epoch's last
     ends: bool = True  # else ordinary batches follow the unusual ones
     ends_steps: bool = False  # each unusual batch ends a step, and so runs beside the gradients
     is_in_lockstep: bool = False  # with other ranks, which must then run the same positions
@@ -83,6 +83,14 @@ class Pass:
     def has_more(self) -> bool:
         """Whether unusual batches are still to come."""
         return self.tail is not None and self.count < self.head + len(self.tail)
+
+    @property
+    def length(self) -> float:
+        return length_of(self.loader) or self.source.length or math.inf
+
+    @property
+    def place(self) -> str:
+        return self.key.rpartition("#")[0]
 
     @property
     def first_size(self) -> int:
@@ -177,8 +185,8 @@ class Pass:
         if isinstance(self.source, Indexed):
             self.source.walk_to({*range(self.count, start), *positions})
         room = (length_of(self.loader) or math.inf) - self.count
-        tail = self._in_steps(start, positions, self.plan.pauses)
-        self.tail = tail if len(tail) <= room else self._in_steps(start, positions, ())
+        tail = self._in_steps(start, positions, self.plan.has_a_last_step)
+        self.tail = tail if len(tail) <= room else self._in_steps(start, positions, False)
         if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
             self.tail = list(range(int(room)))
         else:
@@ -206,17 +214,15 @@ class Pass:
         return positions
 
     def _in_steps(
-        self, start: int, positions: list[int], pauses: Sequence[float]
+        self, start: int, positions: list[int], has_a_last_step: bool
     ) -> list[int | None]:
         plan, tail = self.plan, list[int | None](range(self.count, start))
-        for position, is_pick in sorted(
-            [*((p, False) for p in pauses), *((p, True) for p in positions)]
-        ):
-            if is_pick:
-                tail += [None] * (-plan.copies % plan.step_size) * plan.ends_steps
-                tail += [int(position)] * plan.copies
-            else:
-                tail += [None] * (-(self.count + len(tail)) % plan.step_size + plan.step_size)
+        for position in positions:
+            tail += [None] * (-plan.copies % plan.step_size) * plan.ends_steps
+            tail += [position] * plan.copies
+        if has_a_last_step:
+            at = len(tail) - (tail[-1:] == [self.length - 1])
+            tail[at:at] = [None] * (-(self.count + at) % plan.step_size + plan.step_size)
         return tail
 
     def _deliver(self, tail: list[int | None], room: float) -> Iterator[object]:
