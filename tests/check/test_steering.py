@@ -1,14 +1,18 @@
-"""A user's loop is left, and its later branches are taken, wherever it stands in its function."""
+"""A user's loop runs its first laps, each later one at which it does something new, and its last."""
 
-import runpy
+import ast
+import random
+import sys
 import textwrap
 
 import pytest
 
+from trainer_plugins._check.job.coverage import CoverageLog
 from trainer_plugins._check.job.departures import Departures
-from trainer_plugins._check.job.later.counters import counters_of, steady_counters
-from trainer_plugins._check.job.later.loop_source import running_loops
+from trainer_plugins._check.job.later.rewriting import HOOKS, rewrite
 from trainer_plugins._check.job.later.steering import Steering
+from trainer_plugins._check.messages import Rerun
+from trainer_plugins._launch.folder import RunFolder
 
 SCRIPT = """
 import contextlib, itertools, types
@@ -18,190 +22,179 @@ def wrapped(values, name=None):
     return values
 def train(end=10**9):
     count, is_done, bar = 0, False, range(end)
-    look.append(lambda: (end, is_done, bar))
 {}
-log.append(train())
+result = train()
 """
-LAST_IN_THEIR_FUNCTION = [
-    "for n in range(end):\n step()",
-    "for n in range(end): step()",
-    "for n in bar:\n step()",
-    "for n in range(settings.start + 1, settings.end // 2):\n step()",
-    "for n, m in enumerate(wrapped(\n range(end),\n name=f'{end}',\n)):\n step()",
-    "for n in itertools.count():\n step()",
-    "for n in range(end):\n for m in range(end):\n  step()",
-    "with contextlib.nullcontext():\n for n in range(end):\n  step()",
-    "try:\n for n in range(end):\n  step()\nfinally:\n assert range(end) == bar",
-    "if end:\n for n in range(end):\n  step()",
-    "while count < end:\n step()\n count += 1",
-    "while not is_done:\n step()",
-    "while True:\n step()\n if count >= end:\n  break",
-    "while True:\n step()\n if count >= end:\n  return",
-]
 
 
-def steered(body, tmp_path, act):
-    """The script's globals. `act` gets the steering and the running loops at each step."""
-    path, steps = tmp_path / "train.py", []
-    path.write_text(SCRIPT.format(textwrap.indent(body, "    ")))
-    steering = Steering(Departures(keeps_width=False), must_stay=bool)
+class Run:
+    """Runs `body` as a function, in which `step()` is an optimizer's step."""
 
-    def step():
-        steps.append(None)
-        assert len(steps) < 20
-        act(steering, [loop for loop in running_loops() if loop.frame.f_code.co_name == "train"])
+    def __init__(self, body, folder, *, is_steered=True):
+        folder = RunFolder.create(folder)
+        self.steering = Steering(Departures(folder, Rerun(), CoverageLog(folder)))
+        self.steering.is_due = lambda: self.steps >= 3
+        self.steps, self.log, self._is_steered = 0, [], is_steered
+        tree = ast.parse(SCRIPT.format(textwrap.indent(body, "    ")))
+        names = {HOOKS: self.steering, "step": self._step, "log": self.log, "note": self.log.append}
+        exec(
+            compile(rewrite(tree, "train.py", {}) if is_steered else tree, "train.py", "exec"),
+            names,
+        )
+        self.result = names["result"]
 
+    def _step(self):
+        self.steps += 1
+        assert self.steps < 200 or not self._is_steered
+        self.steering.on_step()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda body, **options: Run(body, tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for n in range(end):\n step()",
+        "for n in range(end): step()",
+        "for n in bar:\n step()",
+        "for n in range(settings.start + 1, settings.end // 2):\n step()",
+        "for n, m in enumerate(wrapped(\n range(end),\n name=f'{end}',\n)):\n step()",
+        "for n in itertools.count():\n step()",
+        "for n in range(end):\n for m in range(end):\n  step()",
+        "with contextlib.nullcontext():\n for n in range(end):\n  step()",
+        "try:\n for n in range(end):\n  step()\nfinally:\n assert range(end) == bar",
+        "if end:\n for n in range(end):\n  step()",
+        "while count < end:\n step()\n count += 1",
+        "while not is_done:\n step()",
+        "while True:\n step()\n if count >= end:\n  break",
+        "while True:\n step()\n if count >= end:\n  return",
+        "while True:\n step()",
+        "[step() for n in range(end)]",
+        "{n: step() for n in bar}",
+    ],
+)
+def test_a_loop_ends_and_its_first_line_runs_once(loop, run):
+    done = run(loop)
+    assert (done.steps < 30, done.log) == (True, ["made"] * ("wrapped" in loop))
+
+
+def test_loops_are_steered_under_a_debugger(run):
+    before = sys.gettrace()
+    sys.settrace(lambda *event: None)
     try:
-        return runpy.run_path(str(path), {"step": step, "log": [], "look": []})
+        assert run("for n in range(end):\n step()\nreturn n").result == 10**9 - 1
     finally:
-        steering.forget()
+        sys.settrace(before)
 
 
-def leave(steering, loops):
-    assert all(map(steering.leave, loops))
+def test_a_loop_that_returns_its_result_does_so(run):
+    loop = "while True:\n step()\n count += 1\n if count >= end:\n  return count"
+    assert run(loop).result == 10**9
 
 
-@pytest.mark.parametrize("loop", LAST_IN_THEIR_FUNCTION)
-def test_a_loop_that_ends_its_function_is_left_with_nothing_changed(loop, tmp_path):
-    names = steered(loop, tmp_path, leave)
-    assert names["log"] == ["made"] * ("wrapped" in loop) + [None]
-    assert names["look"][0]() == (10**9, False, range(10**9))
-    assert ("range" in names, names["settings"].end) == (False, 10**9)
-
-
-def test_a_loop_that_returns_its_result_does_so(tmp_path):
-    loop = "while True:\n step()\n count += 1\n if count >= end:\n  return 'model'"
-    assert steered(loop, tmp_path, leave)["log"] == ["model"]
-
-
-@pytest.mark.parametrize("head", ["while True", "for n in {10**9: bar}[end]"])
-def test_a_loop_with_no_way_out_is_not_left(head, tmp_path):
-    def try_to_leave(steering, loops):
-        raise SystemExit(steering.leave(loops[0]))
-
-    with pytest.raises(SystemExit, match="False"):
-        steered(f"{head}:\n step()", tmp_path, try_to_leave)
-
-
-def test_branches_are_taken_in_the_real_order_and_the_counter_keeps_its_value(tmp_path):
-    loop = """for n in range(9):
+def test_branches_are_taken_in_the_real_order_and_none_past_a_break(run):
+    loop = """for n in range(end):
     count += 1
     step()
     if count % 500 == 0:
-        log.append(count)
+        note(count)
     if count % 300 == 0:
-        log.append(count)
+        note(count)
+    if count == 9_000:
+        note("never")
+    if n >= 700:
+        break
 return count"""
-    names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
-    assert names["log"] == [300, 500, 9]
+    done = run(loop)
+    assert (done.log, done.result) == ([300, 500], 701)
+    assert done.steering.branches.not_taken == {"`if count == 9000` at train.py:16"}
 
 
-@pytest.mark.parametrize(("test", "taken"), [("n == 700", 700), ("n % 2 == 0", 4)])
-def test_a_branch_that_waits_for_two_counters_is_taken(test, taken, tmp_path):
-    loop = f"""for epoch in range(2):
-    for n in range(1, 5):
-        if {test} and epoch > 6:
-            log.append((epoch, n))
-        if (epoch, n) == (0, 2):
-            step()
+@pytest.mark.parametrize(("test", "taken"), [("n == 700", 700), ("n % 400 == 0", 400)])
+@pytest.mark.parametrize("order", ["{} and epoch > 6", "epoch > 6 and {}"])
+def test_a_branch_that_waits_for_two_counters_is_taken(order, test, taken, run):
+    loop = f"""for epoch in range(50):
+    for n in range(1, 1000):
+        step()
+        if {order.format(test)}:
+            note((epoch, n))
 return epoch, n"""
-
-    def act(steering, loops):
-        steering.enter_branches(loops[0], {"n": 999})
-        steering.enter_branches(loops[1], {"epoch": 9})
-
-    assert steered(loop, tmp_path, act)["log"] == [(7, taken), (1, 4)]
+    done = run(loop)
+    assert (done.log[0], done.result) == ((7, taken), (49, 999))
 
 
-def test_a_counter_gets_only_a_value_that_the_real_run_gives_it(tmp_path):
-    loop = """for n in range(9):
+def test_a_counter_gets_only_a_value_that_the_real_run_gives_it(run):
+    loop = """for n in range(900):
     count += 48
     step()
     if count > 1000:
-        log.append(count)
+        note(count)
     if count % 2:
-        log.append("odd")
+        note("odd")
 return count"""
-    names = steered(loop, tmp_path, lambda s, loops: s.enter_branches(loops[0], {"count": 10**4}))
-    assert names["log"] == [1008, 9 * 48]
-
-
-def test_a_branch_is_taken_in_the_call_that_follows_a_left_loop(tmp_path):
-    phases = """def train(last):
-    for n in range(last):
-        step()
-        if n == 700:
-            log.append(n)
-for n in range(end):
-    step()
-train(9)"""
-
-    def act(steering, loops):
-        if len(loops) == 1 and "last" in loops[0].frame.f_code.co_varnames:
-            steering.enter_branches(loops[0], {"n": 999})
-        else:
-            leave(steering, loops)
-
-    assert steered(phases, tmp_path, act)["log"] == [700, None]
+    done = run(loop)
+    assert (done.log[0], "odd" in done.log, done.result) == (1008, False, 900 * 48)
 
 
 HELPERS = """
-import contextlib, types
-def note(number, every=500, *, is_on=True):
+def tell(number, every=500, *, is_on=True):
     if is_on and number % every == 0:
-        log.append(number)
-@contextlib.contextmanager
-def quiet():
-    yield
-@quiet()
+        note(number)
 def skipping(number):
     if number % 700 or number == 0:
         return
-    log.append(number)
-def twice(number):
-    note(number, 300)
-    if number % 200 == 0:
-        log.append(-number)
+    note(number)
 def shadowing(count):
     count = 7
     if count % 500 == 0:
-        log.append(count)
+        note(count)
+def seldom(count):
+    if count % 900 == 0:
+        note(count)
 class Job:
-    count, every, state = 0, 400, {{}}
+    count, every, state = 0, 400, {{"n": 0}}
     def save(self):
         if self.count % self.every == 0:
-            log.append(self.count)
+            note(self.count)
 job = Job()
-for n in range(9):
-    count = job.count = job.state['n'] = n + 1
+for n in range(9_999):
+    count = n + 1
+    job.count += 1
+    job.state['n'] = job.state['n'] + 1
     step()
 {}
-return count, job.count"""
+return count, job.count, job.state['n']"""
 
 
 @pytest.mark.parametrize(
     ("statement", "taken"),
     [
-        ("note(count)", [500]),
-        ("note(every=2 * 400, number=count + 1)", [800]),
-        ("note(count, 10**5)", []),
+        ("tell(count)", [500]),
+        ("tell(every=2 * 400, number=count + 1)", [800]),
+        ("tell(count, 10**5)", []),
+        ("tell(count, 600), tell(count, 700)", [600, 700]),
         ("skipping(count)", [700]),
-        ("twice(count)", [600, -600]),
         ("shadowing(count)", []),
         ("job.save()", [400]),
-        ("if count % 900:\n continue\nlog.append(count)", [900]),
-        ("if count < 900:\n pass\nelse:\n log.append(count)", [900]),
-        ("is_due = count % 900 == 0\nif log == [] and is_due:\n log.append(count)", [900]),
-        ("if job.state['n'] % 900 == 0:\n log.append(job.state['n'])", [900]),
+        ("if count % 100 == 0:\n seldom(count)", [900]),
+        ("if count % 900:\n continue\nnote(count)", [900]),
+        ("if count < 900:\n pass\nelif not log:\n note(count)", [900]),
+        ("is_due = count % 900 == 0\nif log == [] and is_due:\n note(count)", [900]),
+        ("if job.state['n'] % 900 == 0:\n note(job.state['n'])", [900]),
+        ("note(count) if count == 900 else None", [900]),
+        ("count % 900 == 0 and note(count)", [900]),
+        ("count % 900 or note(count)", [900]),
+        ("if count in (800, 20_000):\n note(count)", [800]),
+        ("if 0.5 <= count / 1800 < 0.5001:\n note(count)", [900]),
+        ("if count == len(range(9_999)):\n note(count)", [9_999]),
     ],
 )
-def test_a_branch_is_taken_however_it_is_written(statement, taken, tmp_path):
-    def act(steering, loops):
-        counters = ["count", "job.count", "job.state['n']"]
-        steering.enter_branches(loops[0], dict.fromkeys(counters, 10**4))
-
-    names = steered(HELPERS.format(textwrap.indent(statement, "    ")), tmp_path, act)
-    assert names["log"] == [*taken, (9, 9)]
+def test_a_branch_is_taken_however_it_is_written(statement, taken, run):
+    done = run(HELPERS.format(textwrap.indent(statement, "    ")))
+    assert (done.log, done.result) == (taken, (9_999,) * 3)
 
 
 KEEPERS = """
@@ -212,59 +205,99 @@ class Job:
     def before(self):
         self.count += 1
         if self.count % 500 == 0:
-            log.append(self.count)
+            note(self.count)
     def after(self):
         if self.count % 500 == 499:
-            log.append(self.count + 1)
+            note(self.count + 1)
         self.count = self.count + 1
-    def deeper(self):
-        self.add()
-        if self.count == 500:
-            log.append(self.count)
-    def add(self):
-        self.count += 1
 def in_a_global():
     global total
     total += 1
     if total % 500 == 0:
-        log.append(total)
+        note(total)
+def in_a_closure():
+    nonlocal count
+    count += 1
+    if count % 500 == 0:
+        note(count)
 job = Job()
-for n in range(9):
+for _ in range(900):
     step()
     {}
-return job.count + total"""
+return job.count + total + count"""
 
 
-@pytest.mark.parametrize("call", ["job.before()", "job.after()", "job.deeper()", "in_a_global()"])
-def test_a_counter_that_a_called_function_keeps_is_set_and_goes_on_counting(call, tmp_path):
-    def act(steering, loops):
-        steering.enter_branches(loops[0], dict.fromkeys(counters_of(loops[0]), 10**4))
-
-    assert steered(KEEPERS.format(call), tmp_path, act)["log"] == [500, 9]
+@pytest.mark.parametrize("call", ["job.before()", "job.after()", "in_a_global()", "in_a_closure()"])
+def test_a_counter_that_a_called_function_keeps_is_raised_too(call, run):
+    done = run(KEEPERS.format(call))
+    assert (done.log, done.result) == ([500], 900)
 
 
 @pytest.mark.parametrize(
-    ("statement", "is_steady"),
+    ("statement", "is_raised"),
     [
         ("count += 1", True),
+        ("count -= 2", True),
         ("count = count + len(bar)", True),
-        ("count = 7 * n + 1", True),
-        ("other += 1\ncount = other * 4", True),
         ("if end:\n count += 1", True),
-        ("if n % 100 == 99:\n count += 1", True),
-        ("try:\n pass\nexcept StopIteration:\n count += 1", True),
-        ("count += 1\nif count == 4:\n count = 0", True),
         ("if not end:\n count += 1", False),
-        ("if n == 0:\n count += 1", False),
+        ("if not n:\n count += 1", False),
         ("try:\n pass\nexcept MemoryError:\n count += 1", False),
-        ("try:\n pass\nexcept:\n count += 1", False),
         ("count += int(is_done)", False),
-        ("count = end + 512", False),
-        ("count += 1\nif is_done:\n count = 0", False),
+        ("count += 1\nif count == 2:\n count = 0", False),
     ],
 )
-def test_only_what_rises_in_any_run_counts_the_steps(statement, is_steady, tmp_path):
-    seen = []
-    loop = f"other = 0\nfor n in range(6):\n{textwrap.indent(statement, ' ')}\n step()"
-    steered(loop, tmp_path, lambda _, loops: seen.append(steady_counters(loops[0], len(seen) + 1)))
-    assert ("count" in seen[-1]) == is_steady
+def test_only_what_rises_alike_in_each_step_is_raised(statement, is_raised, run):
+    loop = f"for n in range(999):\n step()\n{textwrap.indent(statement, ' ')}\nreturn count"
+    assert (abs(run(loop).result) >= 999) == is_raised
+
+
+def test_a_history_of_numbers_has_an_entry_for_each_lap(run):
+    loop = "for n in range(999):\n step()\n log.append(0.5)\n log[n]"
+    assert run(loop).log == [0.5] * 999
+
+
+def random_loops(draw):
+    """Two nested loops that accumulate gradients, with a branch on some of their counters."""
+    epochs, batches, passes = draw.randint(5, 40), draw.randint(30, 300), draw.choice([1, 1, 2, 4])
+    steps = epochs * (batches // passes)
+    test = draw.choice(
+        [
+            f"count % {draw.randint(20, steps)} == 0",
+            f"count == {draw.randint(20, steps)}",
+            f"count > {draw.randint(20, steps - 1)}",
+            f"epoch == {draw.randrange(epochs)} and n + 1 == {batches // passes * passes}",
+        ]
+    )
+    return f"""for epoch in range({epochs}):
+    for n, batch in enumerate("x" * {batches}):
+        if (n + 1) % {passes} == 0:
+            step()
+            count += 1
+            if {test}:
+                note((epoch, n, count))
+return epoch, n, count"""
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_steered_run_comes_only_to_states_of_the_real_run_and_misses_no_branch(seed, run):
+    loops = random_loops(random.Random(seed))
+    real, steered = run(loops, is_steered=False), run(loops)
+    assert (steered.log[0], steered.result) == (real.log[0], real.result)
+    assert set(steered.log) <= set(real.log)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return [1 < wrapped(2) < wrapped(1) < wrapped(9), 0 and wrapped(1), [] or wrapped(())]",
+        "return [n for n in wrapped(range(9)) if n % 2 and wrapped(n) > 3]",
+        "for n in wrapped([1]):\n pass\nelse:\n return 'else'",
+        "while wrapped(count) < 2:\n count += 1\nelse:\n return count",
+        "text = 'a'\ntext += '%d' % 7 if (n := wrapped(3)) in [3] else ''\nreturn text, n",
+        "def f():\n 'doc'\n for n in wrapped([1]):\n  yield n\nreturn f.__doc__, list(f()), dir()",
+    ],
+)
+def test_code_that_does_not_train_does_what_it_did(body, run):
+    real, rewritten = run(body, is_steered=False), run(body)
+    assert (rewritten.result, rewritten.log) == (real.result, real.log)

@@ -8,7 +8,7 @@ from trainer_plugins import Finding
 from trainer_plugins._check.command import wording
 from trainer_plugins._check.command.gathering import Reported
 from trainer_plugins._check.command.verdict import Status, decide, of_both_runs
-from trainer_plugins._check.messages import Autopsy, Coverage, Departure
+from trainer_plugins._check.messages import Coverage
 from trainer_plugins._findings.finding import RANK_GONE
 from trainer_plugins._launch.containment.effects import Denied, Effects, Withheld
 from trainer_plugins._launch.failures import Cause, Failure
@@ -76,22 +76,6 @@ def test_a_failure_after_a_withheld_request_names_the_flag():
         "could not check: any words, perhaps because we withheld a POST to judge: "
         "try --allow-host judge"
     )
-
-
-def test_an_error_is_a_crash_unless_it_bears_our_marks():
-    def decided(departure=None, **reported):
-        crash = finding("crash", repaired=False)
-        return verdict(Cause.ERROR, autopsy=Autopsy(0, crash, departure), **reported)
-
-    ours = decided(Departure("it names a size"))
-    assert (decided().status, ours.status, ours.failure.cause) == (
-        FOUND,
-        UNCHECKED,
-        Cause.DEPARTURE,
-    )
-    posted = Effects(withheld=(Withheld("a POST", "judge"),))
-    assert decided(effects=posted).status == FOUND
-    assert decided(effects=posted, failure={"details": "float(r.text)"}).status == UNCHECKED
 
 
 def test_both_runs_of_gpu_count():

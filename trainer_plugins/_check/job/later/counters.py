@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from .questions import Trend
+
 Counts = dict[object, int]  # by a counter's key
 
 
@@ -37,6 +39,7 @@ class Pace:
 
     length: float = 1  # in laps
     stride: int = 0  # the laps from one optimizer step to the next, once that is known
+    index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets
     rises: Counts = dataclasses.field(default_factory=dict)  # in one stride, or 0 if uneven
 
     def measure(self, laps: int, before: Counts, after: Counts) -> None:

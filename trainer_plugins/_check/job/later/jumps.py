@@ -6,7 +6,6 @@ from ...._base.frames import is_stock, is_stock_class
 from ...._cut.evaluation import evaluation_strategy
 from ...messages import Departure
 from .loop import Loop, LoopSite
-from .questions import Trend
 from .steering import Steering
 
 
@@ -16,8 +15,10 @@ class Jumps:
     def __init__(self, steering: Steering, trainer: Trainer, planned: int) -> None:
         self._steering, self._trainer = steering, trainer
         self.loop = Loop(steering, LoopSite(f"{type(trainer).__name__}.train()", 0, 0), None)
-        self.loop.end, self.loop.index = planned, Trend({})
+        self.loop.end = planned
         steering.train(self.loop)
+        assert self.loop.pace is not None
+        self.loop.pace.index.at = {self.loop.site: 0}  # The job can read the step.
         callbacks = trainer.callback_handler.callbacks
         self._has_callbacks = not all(is_stock_class(type(each)) for each in callbacks)
         # A library's own code and schedules support any step, so there is nothing to look for.

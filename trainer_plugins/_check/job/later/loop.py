@@ -13,7 +13,6 @@ from .reading import is_training_call, length_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
-    from .questions import Trend
     from .steering import Steering
 
 _END = object()
@@ -39,12 +38,11 @@ class Loop:
 
     pace: Pace | None = None  # set once it is known to train
     feed: "Pass | None" = None
-    index: "Trend | None" = None
     counts: tuple[int, Counts] | None = None  # a lap that followed a step, and the counts then
     lap = target = -1  # It runs on to the lap `target` before it jumps again.
     ahead = 0  # laps for which it has taken no item
     collectives = 0  # that the job had made when it began to train
-    has_stepped = has_repeated = False
+    has_stepped = has_repeated = is_exhausted = False
     end = math.inf
 
     def __init__(self, steering: "Steering", site: LoopSite, frame: FrameType | None) -> None:
@@ -76,7 +74,8 @@ class Loop:
         lines = range(self.site.first_line, self.site.last_line + 1)
         if self._code is None:  # It is a trainer's.
             return any(is_training_call(frame) for frame, _ in stack)
-        return any(frame.f_code is self._code and line in lines for frame, line in stack)
+        is_there = any(frame.f_code is self._code and line in lines for frame, line in stack)
+        return is_there and not self.is_exhausted
 
     def items(self, iterable: Iterable[Any]) -> Iterator[Any]:
         with self:
@@ -86,17 +85,30 @@ class Loop:
                 # The cut of a pass shows before this fetch if its reader is ahead, and else after.
                 yield from self._repeats(spare) if self.feed else ()
                 if (item := next(iterator, _END)) is _END:
-                    (self.pace or Pace()).length = self.lap
+                    (self.pace or Pace()).length, self.is_exhausted = self.lap, True
                     return
                 if self.feed:
                     yield from self._repeats(spare)
                     spare = _copied(item) if self.is_fed else _END
                 if self.pace is not None:
+                    if (
+                        index := _index_in(self._shifted(item))
+                    ) is not None and self.site.name != "_":
+                        self.pace.index.add(index, {self.site: self.lap}, may_refute=not self.ahead)
                     if not self._steering.begin_lap(self):
                         return
-                    item = self._steering.numbered(self, item)
+                    item = self._shifted(item)
                 yield item
                 del item
+
+    def _shifted(self, item: Any) -> Any:
+        """The item, with the index that it would have after the laps that took none."""
+        if type(item) is tuple and item:
+            return (self._shifted(item[0]), *item[1:])
+        pace = self.pace.index.paces.get(self.site, 1) if self.pace else math.nan
+        return (
+            item + round(pace * self.ahead) if type(item) is int and not math.isnan(pace) else item
+        )
 
     def _repeats(self, item: object) -> Iterator[Any]:
         """Before a cut pass's final batch, takes its later laps on the batch that ran last."""
@@ -108,9 +120,15 @@ class Loop:
         self.end = min(self.length, feed.length)
         while self._steering.begin_lap(self, must_steer=True) and self.lap < self.end - 1:
             self.ahead += 1
-            yield self._steering.numbered(self, _copied(item))
+            yield self._shifted(_copied(item))
             self.lap += 1
         self.has_repeated = True
+
+
+def _index_in(item: Any) -> int | None:
+    if type(item) is tuple and item:
+        return _index_in(item[0])
+    return item if type(item) is int else None
 
 
 def _copied(item: Any) -> Any:

@@ -23,6 +23,7 @@ from .loop import Loop, LoopSite
 from .questions import Position, Question, Trend
 
 _MOST_JUMPS = 16  # for questions, in one outermost loop
+_MOST_TRIES = 2  # for one question. With accumulation, the first may fall a step short.
 _MOST_ASKED = 16  # times in a lap for which a comparison is followed
 _MOST_LISTED, _MOST_FILLED = 1000, 10**6  # items of a list after `in`, and of one that we lengthen
 _SHORT = 3  # laps. Such a loop, as over the phases of a run, always runs whole.
@@ -54,7 +55,7 @@ class Steering:
         self._trends: dict[str, Trend] = {}  # the latest of each variable, by its source
         self._asked = collections.Counter[object]()
         self._answers: dict[Question, bool] = {}  # in this lap
-        self._tried: set[tuple[Question, Loop]] = set()
+        self._tries = collections.Counter[tuple[Question, Loop]]()
         self._nests = self._jumps = 0
 
     # Hooks
@@ -124,7 +125,8 @@ class Steering:
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:
             self._nests, self._jumps = self._nests + 1, 0
-            self._questions, self._counters, self._paces, self._tried = {}, {}, {}, set()
+            self._questions, self._counters, self._paces = {}, {}, {}
+            self._tries.clear()
         loop.pace = self._paces.setdefault(loop.site, Pace())
         loop.collectives, self.thread.listens = self.count_collectives(), True
         self.thread.nest.append(loop)
@@ -146,9 +148,9 @@ class Steering:
 
     def _trend_like(self, name: str, value: object) -> Trend:
         """A comparison that is seldom reached learns its variable's pace from another's."""
-        known = self._trends.get(name)
-        is_the_same = known is not None and known.value == value
-        return Trend(collections.ChainMap({}, known.paces) if known and is_the_same else {})
+        known = [x.pace.index for x in self.thread.nest if x.pace and x.site.name == name]
+        known += [trend for trend in [self._trends.get(name)] if trend and trend.value == value]
+        return Trend(collections.ChainMap({}, *(trend.paces for trend in known[:1])))
 
     def ask(self, site: tuple[Any, ...], values: list[object]) -> None:
         *_, formula, names, exit = site
@@ -167,18 +169,6 @@ class Steering:
         self._answers[question] = answer = question.ask(self._answers)
         is_new = question.answers[answer] == 1 and question.answers[not answer] > 0
         self.has_turned |= is_new and any(map(question.moves_with, at))
-
-    def numbered(self, loop: Loop, item: Any) -> Any:
-        """The item, with the index that it would have at the loop's lap."""
-        if type(item) is tuple and item:
-            return (self.numbered(loop, item[0]), *item[1:])
-        if type(item) is not int or loop.site.name == "_":
-            return item
-        index = self._trends[loop.site.name] = loop.index = loop.index or Trend({})
-        if loop.ahead and math.isfinite(pace := index.paces.get(loop.site, math.nan)):
-            item = round(index.value + pace * (loop.lap - index.at[loop.site]))
-        index.add(item, {loop.site: loop.lap}, may_refute=True)
-        return item
 
     def begin_lap(self, loop: Loop, *, must_steer: bool = False) -> bool:
         """Returns whether the lap is to run. It may have become a later one."""
@@ -232,17 +222,17 @@ class Steering:
             return math.inf
         now, laps = self._position(), dict[Question, int]()
         for (sites, *_), question in self._questions.items():
-            is_open = len(question.answers) == 1 and (question, loop) not in self._tried
+            is_open = len(question.answers) == 1 and self._tries[question, loop] < _MOST_TRIES
             if is_open and sites[: len(now)] == tuple(now):
                 lengths = {loop.site: loop.end - loop.lap}
                 lengths |= {site: self._paces[site].length for site in sites[len(now) :]}
                 lap = question.first_lap(False in question.answers, now, lengths)
                 laps |= {} if lap is None else {question: lap}
         if not laps:
-            is_counted = loop.index is not None or any(loop.pace.rises.values())
+            is_counted = loop.pace.index.at or any(loop.pace.rises.values())
             return loop.end - 1 if is_counted and loop.lap < loop.end else math.inf
         self._jumps, first = self._jumps + 1, min(laps.values())
-        self._tried |= {(question, loop) for question, lap in laps.items() if lap == first}
+        self._tries.update((question, loop) for question, lap in laps.items() if lap == first)
         return first
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:

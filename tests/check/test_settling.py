@@ -1,0 +1,248 @@
+"""Whose fault an error is, is shown by running again, or is said to be unconfirmed."""
+
+import json
+
+import pytest
+
+import kit
+from trainer_plugins import Finding
+from trainer_plugins._base.patching import Patches, is_a_wrappers_error
+from trainer_plugins._check.command import wording
+from trainer_plugins._check.command.gathering import Reported
+from trainer_plugins._check.command.settling import settle
+from trainer_plugins._check.command.verdict import Status, decide, of_both_runs
+from trainer_plugins._check.messages import Coverage, Departed, Departure, Error, Place
+from trainer_plugins._launch.containment.effects import Effects, Withheld
+from trainer_plugins._launch.failures import Cause, Failure
+
+slow = pytest.mark.slow
+CLEAN, FOUND, UNCHECKED = Status
+EVALUATION, JUMP, STEPS, WIDTH, _, VALUES, *_ = Departure
+MISMATCH = Finding("operation", "train.py", 9, "mul", 1, "fix", "problem", "f", "")
+OUT_OF_TIME = Failure(Cause.TIMEOUT, "time")
+
+
+def ran(*departures, line=None, passed=(), failure=None, is_likely=False, **reported):
+    """The verdict of one run, which has raised an error at `line`, if that is given."""
+    error = None
+    if line:
+        crash = Finding("crash", "train.py", line, "unknown", 1, "", "KeyError", "f", "", [], False)
+        error = Error(0, crash, Place("train.py", line), frozenset(Departure), True, is_likely)
+        failure = Failure(Cause.ERROR, "the script raised KeyError")
+    made = tuple(Departed(0, 3, kind, kind.name.lower()) for kind in departures)
+    reported |= {"error": error, "departures": made, "passed": frozenset(passed)}
+    return decide(Reported(failure, coverage=Coverage(steps=3, used_device=True), **reported))
+
+
+def settled(first, *reruns):
+    """The verdict, and the costliest departure that each rerun has done without."""
+    left, removed = list(reruns), []
+
+    def run_again(rerun, seconds, words):
+        removed.append(max(rerun.without, key=list(Departure).index))
+        return left.pop(0)
+
+    return settle(first, run_again, 60), removed
+
+
+@pytest.mark.parametrize(
+    ("runs", "status", "removed"),
+    [
+        ([ran(line=1)], FOUND, []),
+        ([ran(STEPS, line=1), ran(line=1)], FOUND, [STEPS]),
+        ([ran(STEPS, line=1), ran()], CLEAN, [STEPS]),
+        ([ran(EVALUATION, STEPS, line=1), ran(STEPS, passed=[0])], CLEAN, [EVALUATION]),
+        ([ran(JUMP, STEPS, line=1), ran(STEPS), ran(line=1)], FOUND, [JUMP, STEPS]),
+        (
+            [ran(JUMP, STEPS, line=1), ran(STEPS), ran(failure=OUT_OF_TIME)],
+            UNCHECKED,
+            [JUMP, STEPS],
+        ),
+        (
+            [ran(EVALUATION, STEPS, line=1), ran(STEPS, line=2, passed=[0]), ran()],
+            CLEAN,
+            [EVALUATION, STEPS],
+        ),
+        ([ran(WIDTH, line=1)], UNCHECKED, []),
+        ([ran(WIDTH, STEPS, line=1), ran(WIDTH, line=1)], UNCHECKED, [STEPS]),
+        ([ran(EVALUATION, line=1, is_likely=True), ran(failure=OUT_OF_TIME)], FOUND, [EVALUATION]),
+        ([ran(STEPS, failure=Failure(Cause.EXIT, "exited", status=1)), ran()], CLEAN, [STEPS]),
+    ],
+)
+def test_reruns_go_from_the_cheapest_until_the_error_is_settled(runs, status, removed):
+    verdict, reruns = settled(*runs)
+    assert (verdict.status, reruns) == (status, removed)
+    assert (verdict.failure and verdict.failure.cause is Cause.DEPARTURE) or status != UNCHECKED
+
+
+@pytest.mark.parametrize("rerun", [ran(), ran(failure=OUT_OF_TIME), ran(line=1)])
+def test_no_finding_of_an_earlier_run_is_dropped(rerun):
+    verdict, _ = settled(ran(STEPS, line=1, findings=(MISMATCH,)), rerun)
+    assert (verdict.status, MISMATCH in verdict.report.findings) == (FOUND, True)
+
+
+def test_an_unconfirmed_error_says_what_was_changed_and_how_to_settle_it():
+    verdict, _ = settled(ran(JUMP, STEPS, line=7), ran(STEPS), ran(failure=OUT_OF_TIME))
+    assert wording.conclusion(verdict) == (
+        "unconfirmed: the script raised KeyError at train.py:7. That may be our doing, since we "
+        "had jump after 3 steps, and steps after 3 steps; a run with whole evaluations and no "
+        "jumps did not come there; a run with every step passed 3 steps before its time was up. "
+        "To settle it, try a higher --settle SECONDS, for every step"
+    )
+
+
+def test_an_error_after_a_withheld_request_is_unconfirmed():
+    verdict, _ = settled(ran(line=1, effects=Effects(withheld=(Withheld("a POST", "judge"),))))
+    assert (verdict.status, "--allow-host judge" in verdict.failure.message) == (UNCHECKED, True)
+
+
+@pytest.mark.parametrize(("line", "status"), [(1, FOUND), (2, UNCHECKED)])
+def test_an_error_of_both_the_shrunk_and_the_full_size_run_is_a_crash(line, status):
+    assert of_both_runs(ran(WIDTH, line=1), ran(VALUES, line=line)).status == status
+
+
+@pytest.mark.parametrize(("keyword", "is_ours"), [("loader", True), ("laoder", False)])
+def test_a_call_that_only_our_wrapper_cannot_take_is_our_error(keyword, is_ours):
+    class Library:
+        def evaluate(self, loader): ...
+
+    with Patches() as patches:
+        patches.wrap(Library, "evaluate", lambda original, library, batches: None)
+        with pytest.raises(TypeError) as raised:
+            Library().evaluate(**{keyword: []})
+    assert is_a_wrappers_error(raised.value) == is_ours
+
+
+LOOP = """
+        import os, queue, threading, torch
+        from torch.utils.data import DataLoader
+        model, x = torch.nn.Linear(4, 1).cuda(), torch.randn(2_000, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        def step(batch=x[:2]):
+            model(batch.cuda()).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()"""
+
+
+@slow
+@pytest.mark.parametrize(("epochs", "every", "status"), [(3, 600, 1), (10**4, 10**6, 2)])
+def test_a_late_crash_is_never_called_clean(epochs, every, status, check, tmp_path):
+    done, findings = check(
+        f"""{LOOP}
+        count = 0
+        for epoch in range({epochs}):
+            for batch in DataLoader(x, 8):
+                step(batch)
+                count += 1
+                if count % {every} == 0:
+                    torch.save(model.state_dict(), f"runs/model_{{count}}.pt")
+        """,
+        "--steps=3",
+        f"--settle={60 if status == 1 else 5}",
+    )
+    cause = json.loads((tmp_path / "found.json").read_text())["cause"]
+    assert (done.returncode, cause) == (status, {1: "fault", 2: "departure"}[status]), done.stderr
+    assert [finding["line"] for finding in findings] == [14] * (status == 1)
+    assert "runs/model_{count}.pt" in done.stderr
+
+
+@slow
+def test_a_rerun_that_gets_past_the_place_is_cut_again(check):
+    done, findings = check(
+        f"""{LOOP}
+        for number in range(1, 10**7):
+            step()
+            if number % 100 == 0:
+                open(f"{{number}}.pt", "w").close()
+            if number == 450:
+                os.remove("300.pt")
+        print("the last line")
+        """,
+        "--steps=3",
+    )
+    assert (done.returncode, findings, "the last line" in done.stdout) == (0, [], True), done.stderr
+
+
+@slow
+def test_a_schedule_that_is_too_short_is_ticked_to_its_end(check):
+    done, (finding,) = check(
+        f"""{LOOP}
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=400)
+        for epoch in range(2):
+            for batch in DataLoader(x, 8):
+                step(batch)
+                schedule.step()
+        """,
+        "--steps=3",
+    )
+    assert (done.returncode, finding["line"], finding["subject"]) == (1, 12, None), done.stderr
+
+
+@slow
+def test_a_thread_that_fills_a_queue_leaves_nobody_waiting(check):
+    done, findings = check(
+        f"""{LOOP}
+        def fill(end):
+            for batch in loader:
+                batches.put(batch)
+            for mark in end:
+                batches.put(mark)
+        loader, batches = DataLoader(x, 2), queue.Queue(2)
+        (feeder := threading.Thread(target=fill, args=[[None]])).start()
+        while (batch := batches.get()) is not None:
+            step(batch)
+        feeder.join()
+        batches = queue.Queue(2)
+        threading.Thread(target=fill, args=[[]]).start()
+        print(sum(len(model(batches.get().cuda())) for _ in range(len(loader))), "rows")
+        """,
+        "--timeout=100",
+    )
+    assert (done.returncode, findings, "2000 rows" in done.stdout) == (0, [], True), done.stderr
+
+
+@slow
+def test_a_crash_in_a_library_keeps_its_whole_message_and_gets_no_advice(check):
+    done, (finding,) = check(f"""{LOOP}
+        step()
+        model.load_state_dict(torch.nn.Linear(5, 1).state_dict())
+        """)
+    assert (done.returncode, finding["line"]) == (1, 9), done.stderr
+    assert ("size mismatch for weight" in finding["problem"], finding["fix"]) == (True, "")
+
+
+@slow
+def test_ranks_jump_together_and_a_break_on_one_is_named(check):
+    done, findings = check(
+        f"""{LOOP}
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(rank := int(os.environ["RANK"]))
+        model = torch.nn.parallel.DistributedDataParallel(model.cuda())
+        for number in range(10**5):
+            step(x[rank::500])
+            if rank == 0:
+                if number == 7_000:
+                    model.module.weight.detach().numpy()
+                if model.module.bias.item() > 9:
+                    break
+        """,
+        "--ranks=2",
+    )
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 15)], done.stderr
+    assert "a branch never ran at train.py:16" in done.stdout
+
+
+@slow
+def test_a_rewritten_script_looks_as_it_does_to_python(check, tmp_path):
+    (tmp_path / "helper.py").write_text("def double(row):\n    return {'b': 2 * (row['a'] > 1)}\n")
+    source = """
+        import datasets, helper, inspect, sys, torch
+        print("seen", __name__, __file__, __spec__, __package__, sys.argv, sys.path[0], dir())
+        print("seen", inspect.getsource(helper.double).split())
+        print("seen", datasets.fingerprint.Hasher.hash(helper.double))
+        torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu").sum()
+        """
+    checked, _ = check(source, "--allow-writes")
+    assert not (tmp_path / "__pycache__").exists()
+    outputs = (done.stdout for done in (checked, kit.python("train.py", cwd=tmp_path)))
+    ours, pythons = ([line for line in out.splitlines() if "seen" in line] for out in outputs)
+    assert (ours, len(ours)) == (pythons, 3)
