@@ -17,6 +17,7 @@ from trainer_plugins._base.stand_ins import install
 from trainer_plugins._check.job import shrink
 from trainer_plugins._check.job.coverage import CoverageLog
 from trainer_plugins._check.job.departures import Departures
+from trainer_plugins._check.messages import Rerun, Settings
 from trainer_plugins._launch.folder import RunFolder
 
 
@@ -57,7 +58,7 @@ def test_a_long_run_is_cut_then_evaluates_and_saves_elsewhere(check, tmp_path):
         "--steps=2",
     )
     assert (done.returncode, kit.lines(findings)) == (1, [4, 6]), done.stderr
-    assert re.search(r"batch at step [2-9]\n", done.stdout)
+    assert re.search(r"batch at step 999\n", done.stdout)
     assert re.search(r"2 of 1,000,000 steps.*, 1 rank, evaluated, resumed", done.stdout)
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "found.json"}
 
@@ -271,8 +272,9 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
     )
     auto = {"bert": "MaskedLM", "t5": "Seq2SeqLM"}.get(name, "CausalLM")
     with Patches() as patches:
-        coverage = CoverageLog(RunFolder.create(tmp_path))
-        install(patches, shrink.stand_ins(Departures(keep_width), coverage, is_shallow=False))
+        coverage = CoverageLog(folder := RunFolder.create(tmp_path))
+        departures = Departures(folder, Rerun(), coverage)
+        install(patches, shrink.stand_ins(Settings(keep_width=keep_width), departures, coverage))
         model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(tmp_path)
     batch = kit.collate(kit.examples(2))
     assert model(**batch).logits.shape == (2, 6, 500)

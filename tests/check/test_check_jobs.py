@@ -139,7 +139,11 @@ def test_own_loops_end_early_and_an_endless_one_is_stopped(check, tmp_path):
         """,
         *("--steps=2", "--rows=100"),
     )
-    assert (done.returncode, kit.lines(findings), "steps 2\n" in done.stdout) == (1, [10], True)
+    assert (done.returncode, kit.lines(findings), "steps 100000000\n" in done.stdout) == (
+        1,
+        [10],
+        True,
+    )
     assert json.loads((tmp_path / "found.json").read_text())["coverage"]["stopped"]
 
 

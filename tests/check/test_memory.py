@@ -196,10 +196,8 @@ def test_faults_are_found_too_and_those_of_the_full_length(write, tmp_path):
 def test_a_job_that_fails_only_at_full_size_is_not_clean(write, tmp_path):
     write("torch.ones(2).cuda() + 1\nassert load().config.hidden_size < 100")
     done, report = checked(tmp_path, "--gpu", "h100", "train.py")
-    assert (done.returncode, report["reason"]) == (
-        2,
-        "at full size, the script raised AssertionError",
-    )
+    assert (done.returncode, report["cause"]) == (2, "departure")
+    assert report["reason"].startswith("at full size, unconfirmed: the script raised Assertion")
 
 
 @slow

@@ -22,12 +22,14 @@ MISMATCH = Finding("operation", "train.py", 9, "mul", 1, "fix", "problem", "f", 
 OUT_OF_TIME = Failure(Cause.TIMEOUT, "time")
 
 
-def ran(*departures, line=None, passed=(), failure=None, is_likely=False, **reported):
+def ran(*departures, line=None, passed=(), failure=None, is_likely=False, spared=(), **reported):
     """The verdict of one run, which has raised an error at `line`, if that is given."""
     error = None
     if line:
         crash = Finding("crash", "train.py", line, "unknown", 1, "", "KeyError", "f", "", [], False)
-        error = Error(0, crash, Place("train.py", line), frozenset(Departure), True, is_likely)
+        error = Error(
+            0, crash, Place("train.py", line), frozenset(Departure) - {*spared}, True, is_likely
+        )
         failure = Failure(Cause.ERROR, "the script raised KeyError")
     made = tuple(Departed(0, 3, kind, kind.name.lower()) for kind in departures)
     reported |= {"error": error, "departures": made, "passed": frozenset(passed)}
@@ -63,6 +65,8 @@ def settled(first, *reruns):
             CLEAN,
             [EVALUATION, STEPS],
         ),
+        ([ran(STEPS, line=1, spared=[STEPS])], FOUND, []),
+        ([ran(JUMP, STEPS, line=1, spared=[STEPS]), ran(STEPS), ran(line=1)], FOUND, [JUMP, STEPS]),
         ([ran(WIDTH, line=1)], UNCHECKED, []),
         ([ran(WIDTH, STEPS, line=1), ran(WIDTH, line=1)], UNCHECKED, [STEPS]),
         ([ran(EVALUATION, line=1, is_likely=True), ran(failure=OUT_OF_TIME)], FOUND, [EVALUATION]),
@@ -243,6 +247,6 @@ def test_a_rewritten_script_looks_as_it_does_to_python(check, tmp_path):
         """
     checked, _ = check(source, "--allow-writes")
     assert not (tmp_path / "__pycache__").exists()
-    outputs = (done.stdout for done in (checked, kit.python("train.py", cwd=tmp_path)))
+    outputs = (done.stdout for done in (checked, kit.python(tmp_path / "train.py", cwd=tmp_path)))
     ours, pythons = ([line for line in out.splitlines() if "seen" in line] for out in outputs)
     assert (ours, len(ours)) == (pythons, 3)

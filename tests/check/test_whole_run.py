@@ -168,8 +168,8 @@ def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
         assert seen == 4_000
         torch.tensor(history).view(20, 5_000)
         """)
-    assert (done.returncode, findings) == (2, []), done.stderr
-    assert "running again with fewer cuts" in done.stdout + done.stderr
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "running again with whole evaluations" in done.stdout + done.stderr
 
 
 @slow
@@ -181,7 +181,7 @@ def test_an_array_that_a_cut_evaluation_leaves_unfilled_is_no_crash(check):
         assert scores.isfinite().all()
         """)
     assert (done.returncode, findings) == (0, []), done.stderr
-    assert "running again with fewer cuts" in done.stdout + done.stderr
+    assert "running again with whole evaluations" in done.stdout + done.stderr
 
 
 @slow
@@ -214,7 +214,7 @@ def test_a_branch_that_was_reached_is_not_said_to_be_missed_by_a_worker(check):
 
 @slow
 def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
-    done, (finding,) = check(
+    done, findings = check(
         f"""{LOOP}
         import lightning
         class Job(lightning.LightningModule):
@@ -235,10 +235,10 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
         trainer.fit(job, loader, few)
         trainer.test(job, loader)
         """,
-        "--rows=0",
+        *("--rows=0", "--settle=1"),
     )
-    assert (done.returncode, "in the test" in finding["problem"]) == (1, True), done.stderr
-    assert finding["subject"] is None  # though the last batch that ran was a short one
+    # No row is blamed, though the last batch that ran was a short one.
+    assert (done.returncode, findings, "in the test" in done.stderr) == (2, [], True), done.stderr
 
 
 @slow
@@ -290,10 +290,10 @@ def test_later_branches_and_the_last_line_are_reached(check):
         batches = iter(DataLoader(TensorDataset(x, y), 8))
         while (batch := next(batches, None)) is not None:
             step(*batch)
-        torch.save(model.state_dict(), "no/such/folder.pt")
+        model[1].bias.detach().numpy()
         """)
     assert done.returncode == 1, done.stderr
-    assert [(f["kind"], f["line"]) for f in findings] == [("host", 13), ("host", 15), ("crash", 19)]
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 13), ("host", 15), ("host", 19)]
 
 
 @slow
@@ -331,7 +331,7 @@ def test_a_trainer_reaches_what_waits_for_the_users_own_counts(check):
             def on_evaluate(self, *args, metrics, **kwargs):
                 self.loss = metrics["eval_loss"]
             def on_save(self, args, state, control, **kwargs):
-                assert state.global_step != 900
+                state.global_step != 900 or print('saved at', 900)
             def on_step_end(self, args, state, control, model, **kwargs):
                 self.steps += 1
                 self.odd += self.steps == 1
@@ -347,7 +347,7 @@ def test_a_trainer_reaches_what_waits_for_the_users_own_counts(check):
         """
     )
     assert [(f["kind"], f["line"]) for f in findings] == [("host", 20)], done.stderr
-    assert "what the job does at step 900 is not reached" in done.stderr
+    assert "saved at 900" in done.stdout
     assert {"call 301 150", "step 700 700"} <= set(re.findall(r"\w+ \d+ \d+", done.stdout))
 
 

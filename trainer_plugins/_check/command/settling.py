@@ -36,7 +36,7 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
             tried.append(f"a run {_RUNS[kind]} passed {steps} before its time was up")
             verdict = joined(verdict, again.with_its_sure_findings())
             break
-        verdict = joined(again, verdict)
+        verdict = dataclasses.replace(joined(again, verdict), report=joined(verdict, again).report)
         if again.failure and not again.doubt:  # It has met a fault, or could not be checked.
             left = [doubt for doubt in _still_open(doubts, again, without) if not again.has(doubt)]
             return verdict.with_notes(*(doubt.failure.message for doubt in left))

@@ -41,7 +41,12 @@ class Doubt:
 
     @property
     def kinds(self) -> frozenset[Departure]:
+        """Of the departures before it. A rerun with any of them may skip its place."""
         return frozenset(departure.kind for departure in self.departures)
+
+    @property
+    def suspects(self) -> frozenset[Departure]:
+        return self.kinds & self.error.suspects if self.error else self.kinds
 
     @property
     def failure(self) -> Failure:
@@ -195,8 +200,10 @@ def _doubt_in(reported: Reported) -> Doubt | None:
     departures = list(reported.departures)
     if reported.effects.may_have_caused(failure) and error and error.has_started:
         departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
-    suspects = tuple(each for each in departures if error is None or each.kind in error.suspects)
-    return Doubt(failure, error, suspects) if suspects else None
+    if error and error.is_likely:
+        departures = [each for each in departures if each.kind in error.suspects]
+    doubt = Doubt(failure, error, tuple(departures))
+    return doubt if doubt.suspects else None
 
 
 def _with_the_crash(reported: Reported) -> Reported:
@@ -259,7 +266,7 @@ def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
     )
     doubt, other = shrunk.doubt, full_size.doubt
     # One run has the real values and the other the real sizes, so neither change is the cause.
-    is_in_both = doubt and other and full_size.has(doubt) and not doubt.kinds & other.kinds
+    is_in_both = doubt and other and full_size.has(doubt) and not doubt.suspects & other.suspects
     if is_in_both and doubt and doubt.error and doubt.error.has_started:
         return both.with_the_crash(doubt.raised, doubt.error)
     return both

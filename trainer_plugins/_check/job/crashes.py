@@ -51,11 +51,10 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def as_finding(evidence: Evidence) -> Finding:
     problem = ": ".join(filter(None, [type(evidence.error).__name__, evidence.message]))
-    site = evidence.site()
-    fix = "" if package_of(site.file) else "the real run meets this error too: correct this line"
-    words = evidence.first_match(_ADVICE) or evidence.explained(fix)
+    words = evidence.first_match(_ADVICE) or evidence.explained("")
     words = _unwritable_metric(evidence, problem) or words._replace(problem=problem)
-    return finding_at(evidence.users_site() or site, Kind.CRASH, "unknown", words, repaired=False)
+    site = evidence.users_site() or evidence.site()
+    return finding_at(site, Kind.CRASH, "unknown", words, repaired=False)
 
 
 def _unwritable_metric(evidence: Evidence, problem: str) -> Explanation | None:

@@ -182,6 +182,7 @@ class Loops:
             self._done_at = work - _CHEAP_STEPS, steps
         since = max(self._done_at, self._lap_at)
         is_endless = self._has_spent(_TO_BE_STOPPED, _MOST_STEPS_ON_RANKS, since)
+        is_endless &= steps > self._lap_at[1] + 2  # Else one lap of the user's is that long.
         if is_endless and self._departures.may_leave_loops and not lightning.running_trainer():
             self._stop()
 

@@ -25,7 +25,7 @@ def is_training_call(frame: FrameType) -> bool:
 def length_in(source: str, names: dict[str, Any]) -> float:
     """Of what a `for` reads. Infinite if it has none, or if to compute it could have an effect."""
     node = ast.parse(source := f"({source})", mode="eval").body
-    if isinstance(node, ast.Call) and node.args:
+    if isinstance(node, ast.Call) and node.args and ast.Starred not in map(type, node.args):
         name, arguments = called(node), [*map(ast.unparse, node.args)]
         if name == "trange":
             return length_in(f"range({', '.join(arguments)})", names)

@@ -183,7 +183,7 @@ class Steering:
             loop.counts = loop.lap, counts
         may_leave = not loop.is_fed and loop.length > _SHORT
         goes_on = not (loop.ahead and loop.lap >= loop.length)
-        is_due = must_steer or (self.is_due() and may_leave and self.departures.may_leave_loops)
+        is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
         if goes_on and is_due and is_known and loop.lap > loop.target:
             loop.end = loop.end if must_steer else loop.length
             if not (goes_on := self.advance(loop)) and not must_steer:
