@@ -182,6 +182,38 @@ def test_a_schedule_that_is_too_short_is_ticked_to_its_end(check):
 
 
 @slow
+def test_a_run_with_no_jumps_does_not_clear_an_error_in_a_loop_that_it_cuts(check):
+    done, findings = check(
+        f"""{LOOP}
+        rates, count = [0.1] * 250 * 59, 0
+        for epoch in range(60):
+            for batch in DataLoader(x, 8):
+                optimizer.param_groups[0]["lr"] = rates[count]
+                step(torch.cat([batch] * 999))
+                count += 1
+        """,
+        *("--steps=3", "--settle=12"),
+    )
+    assert (done.returncode, findings, "rates[count]" in done.stderr) == (2, [], True), done.stderr
+
+
+@slow
+def test_a_trainer_comes_to_its_last_epoch_and_a_skipped_checkpoint_is_no_crash(check):
+    done, findings = check("""
+        import kit, transformers
+        class Late(transformers.TrainerCallback):
+            def on_epoch_end(self, args, state, control, model, **kwargs):
+                if state.epoch > 4:
+                    model.lm_head.weight.detach().numpy()
+        saves = {"save_strategy": "epoch", "output_dir": "out"}
+        kit.trainer(None, callbacks=[Late()], max_steps=-1, num_train_epochs=5, **saves).train()
+        transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-24")
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 5)], done.stderr
+    assert "found\n" in done.stdout
+
+
+@slow
 def test_a_thread_that_fills_a_queue_leaves_nobody_waiting(check):
     done, findings = check(
         f"""{LOOP}

@@ -1,4 +1,4 @@
-"""A user's loop runs its first laps, each later one at which it does something new, and its last."""
+"""A user's loop runs its first laps, each later one that does something new, and its last."""
 
 import ast
 import random
@@ -151,9 +151,9 @@ def shadowing(count):
     count = 7
     if count % 500 == 0:
         note(count)
-def seldom(count):
-    if count % 900 == 0:
-        note(count)
+def seldom(number):
+    if number % 900 == 0:
+        note(number)
 class Job:
     count, every, state = 0, 400, {{"n": 0}}
     def save(self):

@@ -161,7 +161,7 @@ class Error(NamedTuple):
     finding: Finding
     place: Place
     suspects: frozenset[Departure]  # the departures that could cause it
-    has_started: bool  # An error before the job trains or reads a batch is never a finding.
+    may_be_a_crash: bool  # not before the job trains or reads a batch, nor from the network
     is_likely: bool = False  # It is the job's unless a rerun clears it.
 
 

@@ -198,7 +198,7 @@ def _doubt_in(reported: Reported) -> Doubt | None:
     if failure is None or reported.is_error_ignored or not (error or failure.cause is Cause.EXIT):
         return None
     departures = list(reported.departures)
-    if reported.effects.may_have_caused(failure) and error and error.has_started:
+    if reported.effects.may_have_caused(failure) and error and error.may_be_a_crash:
         departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
     if error and error.is_likely:
         departures = [each for each in departures if each.kind in error.suspects]
@@ -208,7 +208,7 @@ def _doubt_in(reported: Reported) -> Doubt | None:
 
 def _with_the_crash(reported: Reported) -> Reported:
     failure, error = reported.failure, reported.error
-    if failure is None or error is None or not error.has_started:
+    if failure is None or error is None or not error.may_be_a_crash:
         return reported
     if reported.is_error_ignored:
         return dataclasses.replace(reported, ignored=(*reported.ignored, error.finding))
@@ -267,6 +267,6 @@ def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
     doubt, other = shrunk.doubt, full_size.doubt
     # One run has the real values and the other the real sizes, so neither change is the cause.
     is_in_both = doubt and other and full_size.has(doubt) and not doubt.suspects & other.suspects
-    if is_in_both and doubt and doubt.error and doubt.error.has_started:
+    if is_in_both and doubt and doubt.error and doubt.error.may_be_a_crash:
         return both.with_the_crash(doubt.raised, doubt.error)
     return both

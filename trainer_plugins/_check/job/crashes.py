@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator
 
-from ..._base.frames import locals_of, package_of
+from ..._base.frames import locals_of
 from ..._findings.finding import Finding, Kind
 from ..._findings.ledger import Explanation, finding_at
 from .faults.evidence import Evidence
@@ -32,15 +32,17 @@ _ADVICE = (
 
 def is_about_this_machine(error: BaseException, *, has_learnt: bool) -> bool:
     """As with the network, or with data or a package that a laptop may lack from the start."""
-    for part in _chain(error):
-        modules = (
-            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(part.__traceback__)
-        )
-        is_remote = any(module.partition(".")[0] in _NETWORK for module in modules)
-        if is_remote or isinstance(part, ConnectionError | PermissionError | MemoryError):
-            return True
     is_lacking = isinstance(error, OSError | ImportError) and not has_learnt
-    return is_lacking or any(words in str(error) for words in _OUT_OF_ROOM)
+    is_local = (
+        isinstance(e, ConnectionError | PermissionError | MemoryError) for e in _chain(error)
+    )
+    return is_lacking or any(is_local) or any(words in str(error) for words in _OUT_OF_ROOM)
+
+
+def came_from_a_client(error: BaseException) -> bool:
+    """Of the network, which the GPU's machine may see otherwise."""
+    stack = (frame for part in _chain(error) for frame, _ in traceback.walk_tb(part.__traceback__))
+    return any(f.f_globals.get("__name__", "").partition(".")[0] in _NETWORK for f in stack)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

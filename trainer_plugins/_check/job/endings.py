@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .rows.reader import Rows
 
 _A_CUT_EVALUATION = frozenset({Departure.EVALUATION})
+_CUTS = _A_CUT_EVALUATION | {Departure.JUMP, Departure.STEPS}
 
 
 class Endings:
@@ -71,17 +72,19 @@ class Endings:
         is_local = crashes.is_about_this_machine(error, has_learnt=departures.has_learnt)
         if failure.is_consequence or is_local or not isinstance(error, Exception):
             return failure
+        finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
+        if crashes.came_from_a_client(error):  # The Hub's also tells of a missing local folder.
+            return self._post(failure, finding, stack, _CUTS, may_be_a_crash=False)
         if has_capped():
             departures.record(Departure.WEIGHTS, "capped the trainer's batches")
         if has_made_up_text():
             departures.record(Departure.TEXT, "made up the generated text")
-        finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         suspects = frozenset(Departure)
         if any(is_training_call(frame) for frame, _ in stack):  # A trainer supports any length.
             suspects -= {Departure.STEPS}
-        return self._post(failure, finding, stack, suspects, is_likely=False)
+        return self._post(failure, finding, stack, suspects)
 
     def _blame_a_row(self, finding: Finding, stack: "Stack") -> frozenset[Departure] | None:
         """If a picked batch is the cause, returns the departures that could still excuse it."""
@@ -108,10 +111,13 @@ class Endings:
         finding: Finding,
         stack: "Stack",
         suspects: frozenset[Departure],
-        is_likely: bool,
+        *,
+        is_likely: bool = False,
+        may_be_a_crash: bool = True,
     ) -> Failure:
         steering, place = self._steering, Place()
         nest = [(loop, lap) for loop, lap in steering.latest if loop.holds(stack)]
+        is_in_a_cut = steering.is_in_a_cut(stack) or any(is_training_call(f) for f, _ in stack)
         for frame, line in stack:
             code = frame.f_code
             # The statement around a lambda has run long before the lambda does.
@@ -119,11 +125,10 @@ class Endings:
                 "<lambda>",
                 "<genexpr>",
             ):
-                is_in_a_cut = any(loop.feed or not loop.site.first_line for loop, _ in nest)
                 place = Place(code.co_filename, line, steering.moment(nest), is_in_a_cut)
         failure = dataclasses.replace(failure, time=time.time())  # after all its departures
-        has_started = steering.departures.has_started
-        error = Error(failure.time, finding, place, suspects, has_started, is_likely)
+        may_be_a_crash &= steering.departures.has_started
+        error = Error(failure.time, finding, place, suspects, may_be_a_crash, is_likely)
         self._folder.post(error, os.getpid())
         return failure
 

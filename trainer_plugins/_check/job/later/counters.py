@@ -38,6 +38,7 @@ class Pace:
     """What one loop of the source has been seen to do, in any of its runs."""
 
     length: float = 1  # in laps
+    is_fed: bool = False  # by a loader
     stride: int = 0  # the laps from one optimizer step to the next, once that is known
     index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets
     rises: Counts = dataclasses.field(default_factory=dict)  # in one stride, or 0 if uneven

@@ -15,7 +15,7 @@ class Jumps:
     def __init__(self, steering: Steering, trainer: Trainer, planned: int) -> None:
         self._steering, self._trainer = steering, trainer
         self.loop = Loop(steering, LoopSite(f"{type(trainer).__name__}.train()", 0, 0), None)
-        self.loop.end = planned
+        self.loop.end, self._epochs_per_step = planned, 0.0
         steering.train(self.loop)
         assert self.loop.pace is not None
         self.loop.pace.index.at = {self.loop.site: 0}  # The job can read the step.
@@ -43,6 +43,12 @@ class Jumps:
     def end_step(self) -> None:
         """Asks what the trainer itself does, since a callback may wait for one of its events."""
         args, state, self.loop.has_stepped = self._trainer.args, self._trainer.state, True
+        if self.loop.ahead:
+            state.epoch = state.global_step * self._epochs_per_step
+        elif args.max_steps <= 0 and self.loop.end:
+            self._epochs_per_step = args.num_train_epochs / self.loop.end
+        else:
+            self._epochs_per_step = (state.epoch or 0) / state.global_step
         strategies = {
             "logging_steps": args.logging_strategy,
             "eval_steps": evaluation_strategy(args),

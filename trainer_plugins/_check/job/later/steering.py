@@ -12,7 +12,7 @@ import numbers
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...._base.notes import note
 from ...._findings.finding import short_path
@@ -21,6 +21,9 @@ from ..departures import Departures
 from .counters import Counter, Pace
 from .loop import Loop, LoopSite
 from .questions import Position, Question, Trend
+
+if TYPE_CHECKING:
+    from ..rows.passes import Stack
 
 _MOST_JUMPS = 16  # for questions, in one outermost loop
 _MOST_TRIES = 2  # for one question. With accumulation, the first may fall a step short.
@@ -146,10 +149,15 @@ class Steering:
     def _begin_anew(self) -> None:
         self._asked, self._answers, self.has_turned = collections.Counter(), {}, False
 
-    def _trend_like(self, name: str, value: object) -> Trend:
-        """A comparison that is seldom reached learns its variable's pace from another's."""
+    def _trend_like(self, name: str, value: object, is_first: bool) -> Trend:
+        """A comparison that is seldom reached learns its variable's pace from another's.
+
+        A counter may have another name there, and then is most often the first variable.
+        """
         known = [x.pace.index for x in self.thread.nest if x.pace and x.site.name == name]
-        known += [trend for trend in [self._trends.get(name)] if trend and trend.value == value]
+        equal = {n: trend for n, trend in self._trends.items() if trend.value == value}
+        known += [trend for other, trend in equal.items() if other == name]
+        known += [trend for trend in equal.values() if is_first and any(trend.paces.values())]
         return Trend(collections.ChainMap({}, *(trend.paces for trend in known[:1])))
 
     def ask(self, site: tuple[Any, ...], values: list[object]) -> None:
@@ -160,7 +168,7 @@ class Steering:
             return
         key = tuple(at := self._position()), site, self._asked[site]
         if key not in self._questions:
-            trends = [*map(self._trend_like, names, values)]
+            trends = [self._trend_like(name, values[n], n == 0) for n, name in enumerate(names)]
             self._questions[key] = Question(formula, trends, exit)
         question = self._questions[key]
         for name, trend, value in zip(names, question.trends, values, strict=True):
@@ -173,6 +181,7 @@ class Steering:
     def begin_lap(self, loop: Loop, *, must_steer: bool = False) -> bool:
         """Returns whether the lap is to run. It may have become a later one."""
         assert loop.pace is not None
+        loop.pace.is_fed |= loop.feed is not None
         has_stepped, loop.has_stepped = loop.has_stepped, False
         # A question at the top of the loop is first heard in the lap after the first step.
         is_known = has_stepped and loop.pace.stride and (loop.counts or not self._questions)
@@ -254,6 +263,15 @@ class Steering:
             if question.exit is not None and loop.site in sites
         )
         return min((lap - loop.lap for lap in laps if lap is not None), default=math.inf)
+
+    def is_in_a_cut(self, stack: "Stack") -> bool:
+        """Whether an error arose in a loop over a loader, which a run with no jumps still cuts."""
+        sites = [site for site, pace in self._paces.items() if pace.is_fed]
+        return any(
+            frame.f_code.co_filename == site.file and site.first_line <= line <= site.last_line
+            for frame, line in stack
+            for site in sites
+        )
 
     @property
     def may_hide_code(self) -> bool:

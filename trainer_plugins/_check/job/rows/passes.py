@@ -82,7 +82,8 @@ class Pass:
     @property
     def has_more(self) -> bool:
         """Whether unusual batches are still to come."""
-        return self.tail is not None and self.count < self.head + len(self.tail)
+        left = self.tail[self.count - int(self.head) :] if self.tail else ()
+        return any(position is not None for position in left)
 
     @property
     def length(self) -> float:
