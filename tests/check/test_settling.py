@@ -1,6 +1,8 @@
 """Whose fault an error is, is shown by running again, or is said to be unconfirmed."""
 
 import json
+import sys
+import textwrap
 
 import pytest
 
@@ -265,6 +267,19 @@ def test_ranks_jump_together_and_a_break_on_one_is_named(check):
     )
     assert [(f["kind"], f["line"]) for f in findings] == [("host", 15)], done.stderr
     assert "a branch never ran at train.py:16" in done.stdout
+
+
+@slow
+def test_a_script_is_steered_under_a_tool_that_compiles_it(tmp_path):
+    source = f"""{LOOP}
+        for number in range(10**6):
+            step()
+        print("the last step was", number)
+        """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    tool = sys.executable, "-m", "cProfile", "-o", "profile", "train.py"
+    done, _ = kit.check(tmp_path, "--steps=3", *tool, cwd=tmp_path)
+    assert (done.returncode, "the last step was 999999" in done.stdout) == (0, True), done.stderr
 
 
 @slow

@@ -1,12 +1,14 @@
 """Loads the user's Python files in a job's process, rewritten or edited. The files stay as is."""
 
+import __future__
+
 import ast
+import builtins
 import functools
 import importlib.machinery
 import importlib.util
 import io
 import os
-import runpy
 import sys
 import tokenize
 import warnings
@@ -27,6 +29,7 @@ from .._base.upstream import FINGERPRINT_PICKLER, NUMBAS_CODE
 Drafts = Mapping[Path, Path]  # for a resolved source, the edited file that takes its place
 Rewrite = Callable[[ast.Module, str], ast.Module]  # gets a syntax tree and its file's name
 _rewrite: Rewrite | None = None
+_pythons_compile: Any = compile
 
 
 def install(patches: Patches, rewrite: Rewrite, drafts: Drafts) -> None:
@@ -43,7 +46,7 @@ def install(patches: Patches, rewrite: Rewrite, drafts: Drafts) -> None:
 
     patches.set(sys.modules[__name__], "_rewrite", rewrite)
     patches.wrap(importlib.machinery.SourceFileLoader, "get_code", get_code)
-    patches.set(runpy, "compile", compile_source)  # It runs the script in a spawned process.
+    patches.set(builtins, "compile", _compile)
     if drafts:
         patches.wrap(io, "open_code", read)
         patches.wrap(tokenize, "open", read)  # for linecache
@@ -56,16 +59,37 @@ def install(patches: Patches, rewrite: Rewrite, drafts: Drafts) -> None:
     stand_ins.install(patches, readers)
 
 
-def compile_source(source: str | bytes, file: str, mode: str = "exec", flags: int = 0) -> CodeType:
-    """As `compile`, with the user's code rewritten."""
-    original: CodeType = compile(source, file, mode, flags, dont_inherit=True)
-    if _rewrite is None or package_of(file) is not None:
+def _compile(
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`compile` itself, since a debugger, a profiler and runpy each compile the script they run."""
+    caller = sys._getframe(1)
+    if not dont_inherit:
+        flags |= caller.f_code.co_flags & __future__.annotations.compiler_flag
+    code = _pythons_compile(source, filename, mode, flags, True, *args, **kwargs)
+    # What importlib compiles goes into the bytecode cache.
+    is_cached = caller.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib"))
+    is_text = isinstance(source, str | bytes) and mode == "exec" and isinstance(code, CodeType)
+    if is_text and not is_cached and code.co_filename.endswith(".py"):
+        return rewritten(code, source, flags)
+    return code
+
+
+def rewritten(original: CodeType, source: str | bytes, flags: int = 0) -> CodeType:
+    """The code to run in place of what `source` has been compiled to."""
+    if _rewrite is None or package_of(file := original.co_filename) is not None:
         return original
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The first compilation has shown them.
-            tree = compile(source, file, mode, flags | ast.PyCF_ONLY_AST, dont_inherit=True)
-            code: CodeType = compile(_rewrite(tree, file), file, mode, flags, dont_inherit=True)
+            tree = _rewrite(compile(source, file, "exec", flags | ast.PyCF_ONLY_AST, True), file)
+            code: CodeType = compile(tree, file, "exec", flags, True)
     except (RecursionError, SyntaxError):  # Python limits how deep blocks and expressions nest.
         note(f"{file} is nested too deeply for us to follow its loops and branches")
         return original
@@ -75,7 +99,8 @@ def compile_source(source: str | bytes, file: str, mode: str = "exec", flags: in
 
 def _compile_file(path: str) -> CodeType:
     with io.open_code(os.path.abspath(path)) as file:
-        return compile_source(file.read(), path)
+        source = file.read()
+    return rewritten(_pythons_compile(source, path, "exec", 0, True), source)
 
 
 def _pickle_as_written(

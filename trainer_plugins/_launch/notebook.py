@@ -15,8 +15,9 @@ from types import CodeType, ModuleType
 
 from .._base.notes import note
 from .._base.yaml_files import ConfigError
-from .loading import compile_source
+from .loading import rewritten
 
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _MAX_BYTES = 200_000_000
 _NOT_PYTHON = re.compile(r"(\s*)(([\w.,\s]+=\s*)?[!%].*|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*$")
 _TIMED_LINE = re.compile(r"^(\s*)%time\s+")
@@ -70,7 +71,7 @@ def _compile(source: str, name: str, number: int) -> CodeType:
         lines = []
     while True:
         try:
-            code = compile_source("\n".join(lines), name, flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            code = compile("\n".join(lines), name, "exec", _FLAGS, True)
             break
         except SyntaxError as error:
             # The parser says which line it is, since a string or a formula may look the same.
@@ -83,4 +84,4 @@ def _compile(source: str, name: str, number: int) -> CodeType:
                 is_continued = lines[index].endswith("\\")
                 lines[index], replacement, index = replacement, "", index + 1
     linecache.cache[name] = (0, None, [f"{line}\n" for line in lines], name)
-    return code
+    return rewritten(code, "\n".join(lines), _FLAGS)
