@@ -91,7 +91,7 @@ class Endings:
         from .rows.blame import blame, failing_batch
 
         # No ordinary batch has passed a line that the loop's count has just led to.
-        if self.rows is None or self._steering.has_turned or finding.subject:
+        if self.rows is None or self._steering.questions.has_turned or finding.subject:
             return None
         if (batch := failing_batch(self.rows, stack)) is None:
             return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .questions import Trend
+from .prediction import Trend
 
 Counts = dict[object, int]  # by a counter's key
 

@@ -1,113 +1,98 @@
-"""Predicts at which later lap a comparison in the user's code, such as `step % 500 == 0`, turns."""
+"""The comparisons that the user's code makes while it trains, and how they are answered."""
 
-import bisect
 import collections
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+import numbers
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-Position = Mapping[Any, Any]  # the lap of each training loop by its site, outermost first
-FARTHEST = 10**12  # laps, for a loop with no known end
-_NEAR = 2_000_000  # laps that are tried one by one. Beyond them, only a threshold is found.
+from .prediction import Position, Question, Trend
+
+Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
+_MOST_ASKED = 16  # times in a lap for which a comparison is followed
+_MOST_LISTED = 1000  # items of a list after `in`
 
 
-class Trend:
-    """A variable's last value, and its rise in a lap of each loop. An uneven rise is NaN."""
+class Questions:
+    """A comparison that a lap makes several times, as in a helper, is a question for each time."""
 
-    def __init__(self, paces: MutableMapping[Any, float]) -> None:
-        self.paces = paces
-        self.value: Any = math.nan
-        self.at: Position = {}
+    def __init__(self) -> None:
+        self._questions: dict[tuple[tuple[Any, ...], Site, int], Question] = {}
+        self._trends: dict[str, Trend] = {}  # the latest of each variable, by its name
+        self._values: dict[Site, list[object]] = {}  # of each comparison that is being computed
+        self.begin_lap()
 
-    def add(self, value: Any, at: Position, *, may_refute: bool) -> None:
-        """A value refutes a pace only until the first jump, after which a counter may lag."""
-        is_a_number = isinstance(value, int | float) and isinstance(self.value, int | float)
-        moved = [site for site in at if at[site] != self.at.get(site, at[site])]
-        if is_a_number and moved and all(site in self.paces for site in moved[1:]):
-            rise = 0 if value == self.value else value - self.value
-            rise -= sum(self.paces[site] * (at[site] - self.at[site]) for site in moved[1:])
-            laps = at[moved[0]] - self.at[moved[0]]
-            pace = rise / laps if type(value) is int or not rise else math.nan
-            if laps > 0 and not math.isclose(self.paces.setdefault(moved[0], pace), pace):
-                self.paces[moved[0]] = math.nan if may_refute else self.paces[moved[0]]
-        self.value, self.at = value, at
+    def __bool__(self) -> bool:
+        return bool(self._questions)
 
-    def value_at(self, at: Position) -> Any:
-        moved = (site for site in self.at if site in at and self.paces.get(site))
-        rises = [self.paces[site] * (at[site] - self.at[site]) for site in moved]
-        return (self.value + sum(rises)).round(3) if rises else self.value
+    def begin_lap(self) -> None:
+        self._asked, self._answers = collections.Counter[Site](), dict[Question, bool]()
+        self.has_turned = False  # The loops' counts have given a question a new answer in this lap.
 
+    def collect(self, site: Site, number: int, value: object) -> list[object] | None:
+        """Takes one variable of a comparison. With the last, it returns them all."""
+        if self._asked[site] >= _MOST_ASKED:
+            return None
+        values = self._values.setdefault(site, [])
+        values[number:] = [_as_a_number(value)]
+        return values if len(values) == len(site[-2]) else None
 
-class Question:
-    """One comparison. `exit` is the answer at which it ends its loop, if any does.
+    def ask(
+        self,
+        site: Site,
+        values: list[object],
+        at: Position,
+        indices: Mapping[str, Trend],
+        *,
+        may_refute: bool,
+    ) -> None:
+        """`indices` has the trend of each running loop's own variable, by its name."""
+        *_, formula, names, exit = site
+        self._asked[site] += 1
+        lists = sum(type(value) is list for value in values)
+        if None in values or lists != formula.startswith("isin"):
+            return
+        if (key := (tuple(at), site, self._asked[site])) not in self._questions:
+            known = (
+                indices.get(name) or self._trend_like(name, values[number], is_first=number == 0)
+                for number, name in enumerate(names)
+            )
+            trends = [Trend(collections.ChainMap({}, each.paces) if each else {}) for each in known]
+            self._questions[key] = Question(formula, trends, exit)
+        question = self._questions[key]
+        for name, trend, value in zip(names, question.trends, values, strict=True):
+            trend.add(value, at, may_refute=may_refute)
+            self._trends[name] = trend
+        self._answers[question] = answer = question.ask(self._answers)
+        is_new = question.answers[answer] == 1 and question.answers[not answer] > 0
+        self.has_turned |= is_new and any(map(question.moves_with, at))
 
-    `guards` are the questions that came before it in each lap in which it was asked, if they always
-    had the same answer. One whose answer was its rarer one is taken to decide whether we get here.
-    """
+    def _trend_like(self, name: str, value: object, *, is_first: bool) -> Trend | None:
+        """A comparison that is seldom reached learns its variable's pace from another's.
 
-    def __init__(self, formula: str, trends: list[Trend], exit: bool | None) -> None:
-        self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
-        self.answers = collections.Counter[bool]()
-        self.guards: dict[Question, bool] | None = None
+        A counter may have another name there, and then is most often the first variable.
+        """
+        equal = {other: trend for other, trend in self._trends.items() if trend.value == value}
+        moving = (trend for trend in equal.values() if is_first and any(trend.paces.values()))
+        return equal.get(name) or next(moving, None)
 
-    def answer_at(self, at: Position) -> Any:
-        """The laps may be arrays, and so the answer is."""
-        import numpy
-
-        laps = {site: numpy.asarray(lap, float) for site, lap in at.items()}
-        values = [numpy.asarray(trend.value_at(laps), float) for trend in self.trends]
-        with numpy.errstate(all="ignore"):
-            return eval(self._formula, {"v": values, "isin": numpy.isin})
-
-    def ask(self, earlier: dict["Question", bool]) -> bool:
-        """With the values that its trends have just been given."""
-        guards = earlier if self.guards is None else self.guards
-        self.guards = {other: was for other, was in guards.items() if earlier.get(other) == was}
-        self.answers[answer := bool(self.answer_at({}).all())] += 1
-        return answer
+    def asked_inside(self, now: Position) -> Iterator[tuple[Question, tuple[Any, ...]]]:
+        """Each question of those loops, with the further loops inside which it is asked."""
+        for (sites, *_), question in self._questions.items():
+            if sites[: len(now)] == tuple(now):
+                yield question, sites[len(now) :]
 
     @property
-    def depends_on_data(self) -> bool:
-        return any(math.isnan(pace) for trend in self.trends for pace in trend.paces.values())
-
-    def moves_with(self, site: object) -> bool:
-        return not self.depends_on_data and any(trend.paces.get(site) for trend in self.trends)
-
-    def first_lap(self, answer: bool, now: Position, lengths: Mapping[Any, float]) -> int | None:
-        """The first lap of the loop that leads `lengths` in which it is asked and gives `answer`.
-
-        `lengths` has the laps that this loop has left, and then those of each loop inside it.
-        """
-        wanted = {self: answer} | {
-            other: was
-            for other, was in (self.guards or {}).items()
-            if other.answers[was] <= other.answers[not was] and not other.depends_on_data
-        }
-        moving = {site for site in lengths if any(q.moves_with(site) for q in wanted)}
-        outer, *inner = lengths
-        sizes = {site: int(min(lengths[site], _NEAR)) or 1 for site in inner if site in moving}
-
-        def holds(count: Any) -> Any:
-            at = dict(now)
-            for site, size in reversed(sizes.items()):
-                count, at[site] = divmod(count, size)
-            at[outer] = now[outer] + count
-            return math.prod(
-                (q.answer_at(at) == was for q, was in wanted.items()), start=count >= 0
-            )
-
-        laps = int(min(lengths[outer], FARTHEST)) if outer in moving else min(lengths[outer], 1)
-        per_lap = math.prod(sizes.values())
-        count = _first(holds, min(int(laps) * per_lap, FARTHEST)) if moving else None
-        return None if count is None else now[outer] + count // per_lap
+    def depend_on_data(self) -> bool:
+        return any(question.depends_on_data for question in self._questions.values())
 
 
-def _first(holds: Callable[[Any], Any], end: int) -> int | None:
-    import numpy
-
-    far = numpy.geomspace(_NEAR, end - 1, 64).astype(int) if end > _NEAR else numpy.arange(0)
-    counts = numpy.concatenate([numpy.arange(min(end, _NEAR)), far])
-    if not (hits := numpy.flatnonzero(holds(counts))).size:
-        return None
-    between = range(counts[hits[0] - 1] + 1 if hits[0] else 0, counts[hits[0]])
-    return between.start + bisect.bisect_left(between, True, key=lambda n: bool(holds(n)))
+def _as_a_number(value: Any) -> object:
+    """A number or a list of them. A tensor's is NaN, since to read it could change the job."""
+    if isinstance(value, numbers.Integral):
+        return int(value) if abs(int(value)) < 2**63 else None
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MOST_LISTED:
+        return list(value) if all(type(item) is int for item in value) else None
+    return math.nan if hasattr(type(value), "shape") else None

@@ -20,15 +20,15 @@ from ...messages import Branches, Departure, Moment
 from ..departures import Departures
 from .counters import Counter, Pace
 from .loop import Loop, LoopSite
-from .questions import Position, Question, Trend
+from .prediction import Position, Question
+from .questions import Questions, Site
 
 if TYPE_CHECKING:
     from ..rows.passes import Stack
 
 _MOST_JUMPS = 16  # for questions, in one outermost loop
 _MOST_TRIES = 2  # for one question. With accumulation, the first may fall a step short.
-_MOST_ASKED = 16  # times in a lap for which a comparison is followed
-_MOST_LISTED, _MOST_FILLED = 1000, 10**6  # items of a list after `in`, and of one that we lengthen
+_MOST_FILLED = 10**6  # items that we add to a list
 _SHORT = 3  # laps. Such a loop, as over the phases of a run, always runs whole.
 _PATIENCE_SECONDS = 5  # for the other ranks. Without their answer, a loop takes a lap as it is.
 
@@ -38,7 +38,6 @@ class _Thread(threading.local):
         self.loops: list[Loop] = []  # those that are running, outermost first
         self.nest: list[Loop] = []  # those of them that train
         self.listens = False
-        self.values: dict[object, list[object]] = {}  # of each comparison that is being computed
 
 
 class Steering:
@@ -51,13 +50,9 @@ class Steering:
         self.branches = Branches(set(), set())
         self.take, self.identity = self.branches.taken.add, id
         self.latest: list[tuple[Loop, int]] = []  # the nest and its laps, when the last lap began
-        self.has_turned = False  # a question has given a new answer in this lap
         self._paces: dict[LoopSite, Pace] = {}
         self._counters: dict[object, Counter] = {}
-        self._questions: dict[tuple[tuple[LoopSite, ...], object, int], Question] = {}
-        self._trends: dict[str, Trend] = {}  # the latest of each variable, by its source
-        self._asked = collections.Counter[object]()
-        self._answers: dict[Question, bool] = {}  # in this lap
+        self.questions = Questions()
         self._tries = collections.Counter[tuple[Question, Loop]]()
         self._nests = self._jumps = 0
 
@@ -78,12 +73,10 @@ class Steering:
         if self.thread.listens:
             self.branches.reached.update(branches)
 
-    def see(self, site: tuple[Any, ...], number: int, value: Any) -> Any:
-        if self.thread.listens and self.thread.nest and self._asked[site] < _MOST_ASKED:
-            values = self.thread.values.setdefault(site, [])
-            values[number:] = [_as_a_number(value)]
-            if len(values) == len(site[4]):
-                self.ask(site, values)
+    def see(self, site: Site, number: int, value: Any) -> Any:
+        is_heard = self.thread.listens and self.thread.nest
+        if is_heard and (values := self.questions.collect(site, number, value)):
+            self.ask(site, values)
         return value
 
     def is_behind(self, key: object, value: object) -> bool:
@@ -123,12 +116,12 @@ class Steering:
         if loop.pace is not None and loop in self.thread.nest:
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
-            self._begin_anew()
+            self.questions.begin_lap()
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:
             self._nests, self._jumps = self._nests + 1, 0
-            self._questions, self._counters, self._paces = {}, {}, {}
+            self.questions, self._counters, self._paces = Questions(), {}, {}
             self._tries.clear()
         loop.pace = self._paces.setdefault(loop.site, Pace())
         loop.collectives, self.thread.listens = self.count_collectives(), True
@@ -146,37 +139,10 @@ class Steering:
     def _position(self) -> Position:
         return {loop.site: loop.lap for loop in self.thread.nest}
 
-    def _begin_anew(self) -> None:
-        self._asked, self._answers, self.has_turned = collections.Counter(), {}, False
-
-    def _trend_like(self, name: str, value: object, is_first: bool) -> Trend:
-        """A comparison that is seldom reached learns its variable's pace from another's.
-
-        A counter may have another name there, and then is most often the first variable.
-        """
-        known = [x.pace.index for x in self.thread.nest if x.pace and x.site.name == name]
-        equal = {n: trend for n, trend in self._trends.items() if trend.value == value}
-        known += [trend for other, trend in equal.items() if other == name]
-        known += [trend for trend in equal.values() if is_first and any(trend.paces.values())]
-        return Trend(collections.ChainMap({}, *(trend.paces for trend in known[:1])))
-
-    def ask(self, site: tuple[Any, ...], values: list[object]) -> None:
-        *_, formula, names, exit = site
-        self._asked[site] += 1
-        has_a_list = formula.startswith("isin")
-        if None in values or [type(value) is list for value in values].count(True) != has_a_list:
-            return
-        key = tuple(at := self._position()), site, self._asked[site]
-        if key not in self._questions:
-            trends = [self._trend_like(name, values[n], n == 0) for n, name in enumerate(names)]
-            self._questions[key] = Question(formula, trends, exit)
-        question = self._questions[key]
-        for name, trend, value in zip(names, question.trends, values, strict=True):
-            trend.add(value, at, may_refute=Departure.JUMP not in self.departures.made)
-            self._trends[name] = trend
-        self._answers[question] = answer = question.ask(self._answers)
-        is_new = question.answers[answer] == 1 and question.answers[not answer] > 0
-        self.has_turned |= is_new and any(map(question.moves_with, at))
+    def ask(self, site: Site, values: list[object]) -> None:
+        indices = {loop.site.name: loop.pace.index for loop in self.thread.nest if loop.pace}
+        may_refute = Departure.JUMP not in self.departures.made
+        self.questions.ask(site, values, self._position(), indices, may_refute=may_refute)
 
     def begin_lap(self, loop: Loop, *, must_steer: bool = False) -> bool:
         """Returns whether the lap is to run. It may have become a later one."""
@@ -184,7 +150,7 @@ class Steering:
         loop.pace.is_fed |= loop.feed is not None
         has_stepped, loop.has_stepped = loop.has_stepped, False
         # A question at the top of the loop is first heard in the lap after the first step.
-        is_known = has_stepped and loop.pace.stride and (loop.counts or not self._questions)
+        is_known = has_stepped and loop.pace.stride and (loop.counts or not self.questions)
         if has_stepped:
             counts = {key: each.value + each.owed for key, each in self._counters.items()}
             if loop.counts:
@@ -197,7 +163,7 @@ class Steering:
             loop.end = loop.end if must_steer else loop.length
             if not (goes_on := self.advance(loop)) and not must_steer:
                 self._depart(loop, "ended {} early")
-        self._begin_anew()
+        self.questions.begin_lap()
         self.latest = [(each, each.lap) for each in self.thread.nest]
         return goes_on
 
@@ -230,11 +196,10 @@ class Steering:
         if not self.departures.allows(Departure.JUMP) or self._jumps >= _MOST_JUMPS:
             return math.inf
         now, laps = self._position(), dict[Question, int]()
-        for (sites, *_), question in self._questions.items():
-            is_open = len(question.answers) == 1 and self._tries[question, loop] < _MOST_TRIES
-            if is_open and sites[: len(now)] == tuple(now):
+        for question, inside in self.questions.asked_inside(now):
+            if len(question.answers) == 1 and self._tries[question, loop] < _MOST_TRIES:
                 lengths = {loop.site: loop.end - loop.lap}
-                lengths |= {site: self._paces[site].length for site in sites[len(now) :]}
+                lengths |= {site: self._paces[site].length for site in inside}
                 lap = question.first_lap(False in question.answers, now, lengths)
                 laps |= {} if lap is None else {question: lap}
         if not laps:
@@ -259,8 +224,8 @@ class Steering:
         now = self._position()
         laps = (
             question.first_lap(question.exit, now, {loop.site: math.inf})
-            for (sites, *_), question in self._questions.items()
-            if question.exit is not None and loop.site in sites
+            for question, _ in self.questions.asked_inside({})
+            if question.exit is not None and loop.site in now
         )
         return min((lap - loop.lap for lap in laps if lap is not None), default=math.inf)
 
@@ -276,19 +241,9 @@ class Steering:
     @property
     def may_hide_code(self) -> bool:
         """Whether a longer run might take a branch that this one has not."""
-        waits = any(question.depends_on_data for question in self._questions.values())
-        return waits and bool(self.departures.made and self.branches.not_taken)
+        is_cut = bool(self.departures.made)
+        return is_cut and self.questions.depend_on_data and bool(self.branches.not_taken)
 
 
 def _least_of_each(parts: list[tuple[float, float]]) -> tuple[float, float]:
     return min(target for target, _ in parts), min(end for _, end in parts)
-
-
-def _as_a_number(value: Any) -> object:
-    """A number or a list of them. A tensor's is NaN, since to read it could change the job."""
-    if isinstance(value, numbers.Real):
-        number = int(value) if isinstance(value, numbers.Integral) else float(value)
-        return number if type(number) is float or abs(number) < 2**63 else None
-    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MOST_LISTED:
-        return list(value) if all(type(item) is int for item in value) else None
-    return math.nan if hasattr(type(value), "shape") else None
