@@ -16,6 +16,8 @@ import kit
 from trainer_plugins import Finding, Report
 from trainer_plugins import _torch_compat as compat
 from trainer_plugins._base import upstream
+from trainer_plugins._base.keywords import Binder
+from trainer_plugins._base.patching import Patches
 from trainer_plugins._cut.trainers import Progress, ShortRun
 from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
 
@@ -48,6 +50,37 @@ def test_a_name_held_as_text_exists(path):
     assert hasattr(owner, name) or re.search(
         rf"def {name}\(|\.{name}(: [^=]+)? =", inspect.getsource(owner)
     )
+
+
+@pytest.mark.parametrize("stand_in", STAND_INS, ids=lambda stand_in: stand_in.target)
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_stand_in_takes_each_call_that_its_target_does(stand_in, by_keyword):
+    module, _, path = stand_in.target.partition(":")
+    try:
+        target = attrgetter(path)(pytest.importorskip(module))
+    except AttributeError:
+        pytest.skip("this version has no such function")
+    target = getattr(target, "fget", getattr(target, "__func__", target))
+    parameters = list(inspect.signature(target).parameters.values())
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    count = sum(name in ("self", "cls") for name in names) if by_keyword else len(names)
+
+    def around(*args, **kwargs):
+        return inspect.signature(stand_in.around).bind(*args, **kwargs)
+
+    around.__signature__ = inspect.signature(stand_in.around)
+    assert Binder(around)(target, *names[:count], **{name: name for name in names[count:]})
+
+
+def test_a_wrapper_on_one_object_takes_the_originals_keywords():
+    class Library:
+        def evaluate(self, dataloader, description="", *, prefix=""):
+            return dataloader, description, prefix
+
+    with Patches() as patches:
+        library = Library()
+        patches.wrap(library, "evaluate", lambda call, loader, **rest: call(loader * 2, **rest))
+        assert library.evaluate(prefix="p", description="d", dataloader=3) == (6, "d", "p")
 
 
 def test_torchs_private_names_exist():

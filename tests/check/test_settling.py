@@ -113,7 +113,7 @@ def test_a_call_that_only_our_wrapper_cannot_take_is_our_error(keyword, is_ours)
         def evaluate(self, loader): ...
 
     with Patches() as patches:
-        patches.wrap(Library, "evaluate", lambda original, library, batches: None)
+        patches.wrap(Library, "evaluate", lambda original, library: None)
         with pytest.raises(TypeError) as raised:
             Library().evaluate(**{keyword: []})
     assert is_a_wrappers_error(raised.value) == is_ours

@@ -36,7 +36,12 @@ def ranks(done):
                 "srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE rank.py",
                 [["2", "0", "4", "7"]] * 2,
             ),
-            ("bash", "srun -l python rank.py", [["2", "0", "2", "7"], ["2", "1", "2", "7"]]),
+            ("bash", "srun -l python rank.py", [[None, "0", "2", "7"], [None, "1", "2", "7"]]),
+            (
+                "sbatch",
+                "WORLD_SIZE=$SLURM_NTASKS srun --cpu-bind none -K python rank.py",
+                [["2", "0", "2", "7"], ["2", "1", "2", "7"]],
+            ),
         ],
     ),
 )
@@ -48,9 +53,18 @@ def test_several_nodes_run_as_two_ranks(start, line, expected, tmp_path):
     assert done.stdout.startswith("4 a name once\n")
 
 
+def test_a_batch_file_is_read_as_sbatch_reads_it(tmp_path):
+    header = "#!/bin/bash -u\n#SBATCH --gres=gpu:a100,gpu:v100:2,lscratch:100 --export ALL,LR=3e-4"
+    line = 'echo "$SLURM_NNODES $SLURM_GPUS_ON_NODE $LR ${-//[^u]}"'
+    (tmp_path / "job.sh").write_text(f"{header}\n{line}\n#SBATCH --nodes=4\n")
+    assert kit.command("check", "job.sh", cwd=tmp_path).stdout.startswith("1 3 3e-4 u\n")
+
+
 def test_deepspeeds_include_sets_the_ranks(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
-    done = kit.command("check", "deepspeed", "--include=localhost:0,2,3", "rank.py", cwd=tmp_path)
+    done = kit.command(
+        "check", "deepspeed", "-q", "--include=localhost:0,2,3", "rank.py", cwd=tmp_path
+    )
     assert ranks(done) == [str(["3", None, None, None])] * 3, done.stderr
 
 

@@ -15,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .instances import Around, Layer, add_layer, remove_layer
+from .keywords import Binder
 from .weak import weak
 
 if TYPE_CHECKING:
@@ -175,6 +176,8 @@ def _wrap_function(original: Any, around: Around) -> Any:
         return original.getter(_wrap_function(original.fget, around))
     if isinstance(original, classmethod | staticmethod):
         return type(original)(_wrap_function(original.__func__, around))
+
+    around = Binder(around)
 
     @functools.wraps(original)
     def wrapper(*args: object, **kwargs: object) -> Any:

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .instances import Around
+from .keywords import Binder
 from .patching import Patches
 
 # The targets that several stand-ins share.
 FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+SNAPSHOT = "huggingface_hub._snapshot_download:snapshot_download"
 CHECK_ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
 
 
@@ -63,11 +65,11 @@ def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: object) -> N
     for parent in parents:
         owner = getattr(owner, parent, None)
     if hasattr(owner, name) or not all(stand_in.is_optional for stand_in in chain):
-        patches.wrap(owner, name, functools.partial(_call, chain))
+        patches.wrap(owner, name, functools.partial(_call, [Binder(s.around) for s in chain]))
 
 
-def _call(chain: list[StandIn], function: Any, /, *args: object, **kwargs: object) -> object:
-    for stand_in in reversed(chain):
-        inner, function = function, functools.partial(stand_in.around, function)
+def _call(chain: list[Binder], function: Any, /, *args: object, **kwargs: object) -> object:
+    for around in reversed(chain):
+        inner, function = function, functools.partial(around, function)
         function.__wrapped__ = inner  # so that inspect.signature sees the library's
     return function(*args, **kwargs)

@@ -81,6 +81,7 @@ class Coverage:
     planned_steps: int = 0  # of the real run, or 0 if that is not known
     ranks: int = 1
     used_device: bool = False
+    trained: bool = False  # a backward pass has run
     shrunk: bool = False
     evaluated: bool = False
     resumed: bool = False

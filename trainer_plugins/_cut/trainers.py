@@ -1,6 +1,7 @@
 """Stops each `Trainer` after a few steps, once it has evaluated and saved."""
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -19,8 +20,12 @@ from .._base.foreign import (
 from .._base.notes import note
 from .._base.patching import Patches
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
-from .._base.upstream import CALL_EVENT
 from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
+
+_EVENTS = (
+    *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end"),
+    *("on_prediction_step", "on_save"),
+)
 
 
 class Progress:
@@ -78,10 +83,13 @@ class ShortRun:
             f"{trainer}.train": self._train,
             f"{trainer}.evaluation_loop": self._evaluation_loop,
             f"{callbacks}CallbackHandler.add_callback": _add_callback,
-            f"{callbacks}CallbackHandler.{CALL_EVENT}": self._at_an_event,
             f"{callbacks}ProgressCallback.on_train_begin": self._show_progress,
             "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
         }
+        for event in _EVENTS:  # SetFit replaces the `call_event` that each of these calls.
+            table[f"{callbacks}CallbackHandler.{event}"] = functools.partial(
+                self._at_an_event, event
+            )
         return [StandIn(*row) for row in table.items()]
 
     def _arguments(self, original: Method, args: TrainingArguments) -> None:
@@ -133,14 +141,22 @@ class ShortRun:
         trainer.accelerator.wait_for_everyone()
         return str(folder / "checkpoint-1")
 
-    def _at_an_event(self, original: Method, *call: Any, **kwargs: object) -> TrainerControl:
-        handler, event, args, state, _ = call
+    def _at_an_event(
+        self,
+        event: str,
+        original: Method,
+        handler: CallbackHandler,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> TrainerControl:
         if event == "on_train_begin":
             self._begin(handler, args, state)
         elif event == "on_save":
             self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
         self._progress.on_event(event, state)
-        control = original(*call, **kwargs)
+        control = original(handler, args, state, control, **kwargs)
         if event == "on_step_end":
             self._end_step(args, state, control)
         return control

@@ -15,9 +15,11 @@ from types import CodeType, ModuleType
 
 from .._base.notes import note
 from .._base.yaml_files import ConfigError
+from . import shell_lines
 from .loading import rewritten
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_SHELL = "__shell_line__"  # the built-in name of what runs one
 _MAX_BYTES = 200_000_000
 _NOT_PYTHON = re.compile(r"(\s*)(([\w.,\s]+=\s*)?[!%].*|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*$")
 _TIMED_LINE = re.compile(r"^(\s*)%time\s+")
@@ -48,6 +50,7 @@ class Notebook:
     def __call__(self) -> None:
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(builtins).setdefault("display", print)
+        vars(builtins)[_SHELL] = shell_lines.run
         os.chdir(self.path.parent)  # as Jupyter does
         sys.path[0], sys.argv = str(self.path.parent), [str(self.path), *self.arguments]
         for number, source in self.cells.items():
@@ -78,6 +81,9 @@ def _compile(source: str, name: str, number: int) -> CodeType:
             index = (error.lineno or 0) - 1
             if not (0 <= index < len(lines) and (magic := _NOT_PYTHON.match(lines[index]))):
                 raise
+            if (text := magic[2])[0] in "!%" and shell_lines.can_run(text):
+                lines[index] = f"{magic[1]}{_SHELL}({text!r}, globals() | locals())"
+                continue
             note(f"cell {number}, line {index + 1} is skipped: {lines[index].strip()}")
             replacement, is_continued = f"{magic[1]}pass", True
             while is_continued and index < len(lines):

@@ -1,11 +1,12 @@
 """Runs a SLURM batch file on this machine, with stand-ins for `srun`, `scontrol` and `module`."""
 
-import argparse
+import collections
 import os
 import re
 import shlex
-import socket
+import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,13 +18,23 @@ from .programs import add_programs
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+(.*)", re.MULTILINE)
 _LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.\w+|accelerate\s+launch|deepspeed\s)")
 _USES_PYTHON = re.compile(r"python|\.py\b|\.sh\b")
-# The options that have a value, of those that people write without "=".
-_COUNTS = ("--nodes -N", "--ntasks -n", "--ntasks-per-node", "--cpus-per-task -c", "--gpus -G")
-_OTHERS = (
-    *("--gres", "--gpus-per-node", "--gpus-per-task", "--job-name -J", "--array -a", "--chdir -D"),
-    *("--partition -p", "--time -t", "--output -o", "--error -e", "--nodelist -w", "--account -A"),
-    *("--constraint -C", "--qos -q", "--exclude -x", "--dependency -d", "--mem", "--jobid"),
-)
+_SHORT = {"N": "nodes", "n": "ntasks", "c": "cpus-per-task", "G": "gpus", "J": "job-name"}
+_SHORT |= {"a": "array", "D": "chdir"}
+# These take no value, or one only after "=". Any other option is followed by its value.
+_SWITCHES = """
+    l u K v Q O s k E H I X Z label unbuffered kill-on-bad-exit verbose quiet overcommit hold
+    oversubscribe preserve-env immediate disable-status exclusive overlap exact whole pty multi-prog
+    requeue parsable contiguous test-only spread-job use-min-nodes reboot nice get-user-env x11
+    propagate bcast compress quit-on-interrupt ignore-pbs container-writable container-readonly
+    container-remap-root container-mount-home container-entrypoint
+"""
+# What torchrun tells its ranks, and srun does not.
+_TORCHRUNS = """
+    RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK
+    ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_USE_AGENT_STORE TORCHELASTIC_RUN_ID
+"""
+_SBATCHS_SWITCHES = ("W", "wait")  # With srun they take seconds.
+Options = dict[str, str]  # by their long names
 
 
 class Allocation(NamedTuple):
@@ -42,46 +53,62 @@ def command_for(name: str, arguments: list[str]) -> list[str]:
     return [sys.executable, "-m", __spec__.name, "", name, *arguments]
 
 
-def _parse(words: list[str], earlier: argparse.Namespace | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="slurm", add_help=False, allow_abbrev=False)
-    for flags in (*_COUNTS, *_OTHERS):
-        parser.add_argument(*flags.split())
-    parser.add_argument("command", nargs=argparse.REMAINDER)
-    return parser.parse_known_args(words, earlier)[0]
+def _parse(words: list[str], more_switches: Collection[str] = ()) -> tuple[Options, list[str]]:
+    """The options, and the command that follows them."""
+    options, words = {}, list(words)
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        name, value = word[2:].partition("=")[::2] if word[1:2] == "-" else (word[1:2], word[2:])
+        is_a_switch = name in (*_SWITCHES.split(), *more_switches) or name.startswith("no-")
+        if words and not (value or is_a_switch or word.endswith("=")):
+            value = words.pop(0)
+        options[_SHORT.get(name, name)] = value
+    return options, words
 
 
-def _directives(path: Path) -> argparse.Namespace:
+def _directives(path: Path) -> Options:
+    """sbatch reads them only as far as the first command."""
     if b"\r" in (content := path.read_bytes()):
         raise ConfigError(f"{path} has carriage returns, which sbatch refuses: run dos2unix on it")
-    options = _parse([])
-    for line in _DIRECTIVE.findall(content.decode(errors="replace")):
-        try:  # each alone, so that an option which we do not know hides no later one
-            _parse(shlex.split(line, comments=True), options)
+    text = content.decode(errors="replace")
+    options: Options = {}
+    for line in _DIRECTIVE.findall(re.split(r"(?m)^[ \t]*[^#\s]", text, maxsplit=1)[0]):
+        try:
+            options |= _parse(shlex.split(line, comments=True), _SBATCHS_SWITCHES)[0]
         except ValueError as error:
             raise ConfigError(f"{path}: #SBATCH {line}: {error}") from None
     return options
 
 
 def _count(text: str | None) -> int:
-    """Of "4", "2-4" or "gpu:a100:8". 0 if there is none."""
+    """Of "4", "2-4" or "a100:8". 0 if there is none."""
     number = re.search(r"(?:^|:)(\d+)(?:-\d+)?$", text or "")
     return int(number[1]) if number else 0
 
 
-def _allocation(options: argparse.Namespace, outer: Allocation) -> Allocation:
-    nodes, per_node = _count(options.nodes) or outer.nodes, _count(options.ntasks_per_node)
-    tasks = _count(options.ntasks) or nodes * (per_node or max(outer.tasks // outer.nodes, 1))
+def _allocation(options: Options, outer: Allocation) -> Allocation:
+    counts = collections.Counter({name: _count(value) for name, value in options.items()})
+    nodes, per_node = counts["nodes"] or outer.nodes, counts["ntasks-per-node"]
+    tasks = counts["ntasks"] or nodes * (per_node or max(outer.tasks // outer.nodes, 1))
     nodes = min(nodes, tasks)
-    gpus = _count(options.gres) or _count(options.gpus_per_node) or _count(options.gpus) // nodes
-    gpus = gpus or _count(options.gpus_per_task) * tasks // nodes or outer.gpus_per_node
+    resources = options.get("gres", "").split(",")
+    gpus = sum(_count(each) or 1 for each in resources if each.partition(":")[0] == "gpu")
+    gpus = gpus or counts["gpus-per-node"] or counts["gpus"] // nodes
+    gpus = gpus or counts["gpus-per-task"] * tasks // nodes or outer.gpus_per_node
     return Allocation(nodes, tasks, gpus)
 
 
+def _export(options: Options) -> None:
+    """Only its assignments count, since our own variables must reach the job whatever it says."""
+    parts = options.get("export", "").split(",")
+    os.environ.update(part.partition("=")[::2] for part in parts if "=" in part)
+
+
 def _sbatch(words: list[str]) -> None:
-    command = _parse(words).command
+    options, command = _parse(words, _SBATCHS_SWITCHES)
     if not command or not Path(command[0]).is_file():
         raise ConfigError(f"sbatch needs a batch file, and got {shlex.join(words)!r}")
-    options = _parse(words, _directives(Path(command[0])))
+    options = _directives(Path(command[0])) | options
+    _export(options)
     job = _allocation(options, Allocation(1, 1, 0))
     variables = {
         **dict.fromkeys(("JOB_ID", "JOBID"), 1),
@@ -91,12 +118,12 @@ def _sbatch(words: list[str]) -> None:
         **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), job.gpus_per_node),
         **dict.fromkeys(("PROCID", "LOCALID", "NODEID"), 0),
         "NTASKS_PER_NODE": job.tasks // job.nodes,
-        "CPUS_PER_TASK": options.cpus_per_task or 1,
-        "JOB_NAME": options.job_name or Path(command[0]).name,
+        "CPUS_PER_TASK": options.get("cpus-per-task", 1),
+        "JOB_NAME": options.get("job-name", Path(command[0]).name),
         "SUBMIT_DIR": os.getcwd(),
     }
-    if options.array:
-        variables |= {"ARRAY_JOB_ID": 1, "ARRAY_TASK_ID": re.split(r"\D", options.array)[0]}
+    if "array" in options:
+        variables |= {"ARRAY_JOB_ID": 1, "ARRAY_TASK_ID": re.split(r"\D", options["array"])[0]}
     os.environ.update({f"SLURM_{name}": str(value) for name, value in variables.items()})
     if job.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(max(job.gpus_per_node, 2))))
@@ -104,26 +131,34 @@ def _sbatch(words: list[str]) -> None:
     folder = RunFolder(Path(os.environ[MARK]))
     add_programs(folder, ("srun", "scontrol", "module"), __spec__.name)
     script = os.path.abspath(command[0])
-    os.chdir(options.chdir or ".")
-    os.execvp("bash", ["bash", script, *command[1:]])
+    first_line = Path(script).read_text(errors="replace").partition("\n")[0]
+    shell = first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else ["bash"]
+    if not shutil.which(shell[0]):
+        note(f"{shell[0]} is not on this machine, so bash runs {command[0]}")
+        shell = ["bash"]
+    os.chdir(options.get("chdir", "."))
+    os.execvp(shell[0], [*shell, script, *command[1:]])
 
 
 def _srun(words: list[str]) -> None:
-    options, names = _parse(words), ("NNODES", "NTASKS", "GPUS_ON_NODE")
+    (options, command), names = _parse(words), ("NNODES", "NTASKS", "GPUS_ON_NODE")
     outer = Allocation(*(int(os.environ.get(f"SLURM_{name}", 1)) for name in names))
-    step, command = _allocation(options, outer), options.command
+    step = _allocation(options, outer)
+    _export(options)
     scripts = (Path(word) for word in command if word.endswith(".sh") and os.path.isfile(word))
     text = " ".join([*command, *(script.read_text(errors="replace") for script in scripts)])
     if step.tasks == 1 or _LAUNCHER.search(text) or not _USES_PYTHON.search(text):
         os.execvp(command[0], command)  # a launcher starts the ranks of all nodes by itself
-    # Each task is a rank. torchrun starts them, and they meet where the script has said.
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = os.environ.get("MASTER_PORT") or free.getsockname()[1]
+    # torchrun starts the tasks. Each then gets SLURM's variables, and the batch file's own.
+    hidden = _TORCHRUNS.split()
+    if os.environ.get("WORLD_SIZE") == str(step.tasks):  # We may start fewer tasks than that.
+        hidden.remove("WORLD_SIZE")
     each = (
-        f"export MASTER_PORT={shlex.quote(str(port))} SLURM_PROCID=$RANK SLURM_LOCALID=$LOCAL_RANK "
-        "SLURM_NTASKS=$WORLD_SIZE SLURM_NTASKS_PER_NODE=$WORLD_SIZE SLURM_NNODES=1; "
-        'unset TORCHELASTIC_USE_AGENT_STORE TORCHELASTIC_RUN_ID; exec "$@"'
+        "export SLURM_PROCID=$RANK SLURM_LOCALID=$LOCAL_RANK SLURM_NTASKS=$WORLD_SIZE "
+        "SLURM_NPROCS=$WORLD_SIZE SLURM_NTASKS_PER_NODE=$WORLD_SIZE SLURM_NNODES=1; "
+        f'unset {" ".join(hidden)}; exec env "$@"'
     )
+    command = [*(f"{name}={os.environ[name]}" for name in hidden if name in os.environ), *command]
     sizes = [f"--nnodes={step.nodes}", f"--nproc-per-node={step.tasks // step.nodes}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *sizes, "--no-python"]
     os.execv(sys.executable, [*torchrun, "sh", "-c", each, "srun", *command])

@@ -52,6 +52,7 @@ class _Machine:
     patches = Patches()  # of the running simulation, for changes that a stand-in makes later
     keeps_the_cpus_bits = True  # else half-precision products run in float32, which is faster
     has_left_out_fsdp = has_made_up_text = has_replaced_attention = False
+    has_chosen_flash_attention = False  # for one of transformers' models
     elements = collectives = 0  # that kernels have read, and that this rank has joined
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
     card = ANY_CARD

@@ -11,6 +11,18 @@ _MOST_BRANCHES = 12  # in the note. The stored report has them all.
 
 
 def conclusion(verdict: Verdict) -> str:
+    """A job may train in a way that we do not follow, and a clean verdict must then say so."""
+    ran, words = verdict.coverage, _outcome(verdict)
+    if verdict.status is not Status.CLEAN or not ran.trained:
+        return words
+    unseen = (
+        not ran.steps and "no step was counted",
+        not ran.rows and "no DataLoader's row was seen",
+    )
+    return _joined("; but ", (words, _joined(", and ", unseen)))
+
+
+def _outcome(verdict: Verdict) -> str:
     findings, failure = verdict.report.findings, verdict.failure
     found = counted(len(findings), "fault")
     if all(Kind(finding.kind).is_a_mismatch for finding in findings):
@@ -57,7 +69,9 @@ def coverage(verdict: Verdict) -> str:
         ran.ranks == 1 and "--ranks 2",
         ran.shrunk and not verdict.memory and "no --shrink",
     )
-    return _joined(". For more: ", (_joined("; ", parts), _joined(", ", flags)))
+    return _joined(
+        ". For more: ", (_joined("; ", parts), not verdict.failure and _joined(", ", flags))
+    )
 
 
 def _branches_not_run(verdict: Verdict) -> list[str]:
@@ -94,7 +108,7 @@ def save(verdict: Verdict, path: Path) -> None:
         "withheld": [withheld.what for withheld in verdict.effects.withheld],
         "summary": coverage(verdict),
     }
-    del covered["rows_being_read"], covered["is_shallow"]
+    del covered["trained"], covered["rows_being_read"], covered["is_shallow"]
     verdict.report._save(
         path,
         status=verdict.status.name.lower(),

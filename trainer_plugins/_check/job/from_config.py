@@ -1,5 +1,6 @@
 """Gives `from_pretrained` made-up weights, so that it fetches none and still applies its rules."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -10,6 +11,10 @@ from ..._base.notes import note
 from ..._base.upstream import ATTENTION
 
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+_WEIGHTS = (
+    *("model*.safetensors", "pytorch_model*.bin", "consolidated*", "original/*.pth"),
+    *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*/weight.bin"),
+)
 _FILE_OPTIONS = ("state_dict", "variant", "gguf_file", "use_safetensors", "adapter_kwargs")
 
 
@@ -25,7 +30,8 @@ def from_config_alone(
     from ...simulator._interface import quantisation_for, simulable_device_map
 
     name = str(pretrained_model_name_or_path)
-    config = _config_for(cls, name, kwargs)
+    hub = {option: value for option in _HUB_OPTIONS if (value := kwargs.pop(option, None))}
+    config = _config_for(cls, name, hub, kwargs)
     stored = vars(config).pop("quantization_config", None) or {}
     if shrink:
         shrink(config)
@@ -40,12 +46,28 @@ def from_config_alone(
     result = load(cls, None, *args, config=config, state_dict=dict(donor.state_dict()), **options)
     model = result[0] if isinstance(result, tuple) else result
     model.name_or_path = model.config.name_or_path = name
+    if getattr(model, "generation_config", None) and "generation_config" not in kwargs:
+        with contextlib.suppress(OSError):  # It has no such file, so its config's settings hold.
+            model.generation_config = type(model.generation_config).from_pretrained(name, **hub)
     return result
 
 
-def _config_for(cls: PreTrainedModel, name: str, kwargs: dict[str, Any]) -> PretrainedConfig:
+def without_weights(download: Method, *args: object, **kwargs: Any) -> object:
+    """Stands in for `snapshot_download`, whose folder the job then gives to `from_pretrained`."""
+    if kwargs.get("repo_type") in (None, "model"):
+        ignored = kwargs.get("ignore_patterns") or []
+        kwargs["ignore_patterns"] = [
+            *([ignored] if isinstance(ignored, str) else ignored),
+            *_WEIGHTS,
+        ]
+        note("snapshot_download() leaves out the model's weights")
+    return download(*args, **kwargs)
+
+
+def _config_for(
+    cls: PreTrainedModel, name: str, hub: dict[str, Any], kwargs: dict[str, Any]
+) -> PretrainedConfig:
     """Takes from `kwargs` those that `from_pretrained` would give to the config's loader."""
-    hub = {option: value for option in _HUB_OPTIONS if (value := kwargs.pop(option, None))}
     config = kwargs.pop("config", None)
     if hasattr(config, "model_type"):
         return copy.deepcopy(config)

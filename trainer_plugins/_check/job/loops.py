@@ -24,6 +24,7 @@ from ...simulator._interface import collectives_so_far, counts, work_so_far
 from ..messages import Departure, Settings
 from .coverage import CoverageLog
 from .evaluations import Evaluations
+from .hand_updates import HandUpdates
 from .later import lightning
 from .later.loop import Loop
 from .later.reading import is_ready_for_the_end, is_training_call
@@ -94,6 +95,7 @@ class Loops:
         self._done_at: tuple[float, int] | None = None  # the work and steps at which --steps ended
         self._lap_at = self._progress()  # the same when a training loop last began a lap
         self._by_optimizer.clear()
+        self._hand_updates = HandUpdates()
 
     def _tick(self, step: Function, scheduler: Any, *args: object, **kwargs: object) -> object:
         if self._steering.is_behind(id(scheduler), vars(scheduler).get("last_epoch")):
@@ -119,30 +121,38 @@ class Loops:
                 # A loop that does not run the model is in a helper that only reads.
                 start.loops = [x for x in start.loops or () if x in self._steering.thread.loops]
 
-    def _backward(self, original: Function, *args: object, **kwargs: object) -> object:
+    def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
         self._departures.has_started = self._departures.has_learnt = True
+        self._coverage.update(trained=True)
         if not _is_in_a_trainer():
+            if not self._by_optimizer and self._hand_updates.has_stepped(roots):
+                self._steering.on_step()
+                self._count_a_step()
             self._backwards += 1
             if not self._steps and self._backwards > _LONGEST_ACCUMULATION * self._settings.steps:
                 self._steering.on_step()
                 self._stop_if_endless()
-        return original(*args, **kwargs)
+        return original(roots, *args, **kwargs)
 
     def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if _is_in_a_trainer():
             return
         self._steering.on_step()
+        self._hand_updates = HandUpdates()  # This update is accounted for.
         self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
         # Of two optimizers that take turns, as in a GAN, one counts.
         if optimizer is next(iter(self._by_optimizer)) or self._by_optimizer[optimizer] > max(
             count for other, count in self._by_optimizer.items() if other is not optimizer
         ):
-            self._steps += 1
-            self._coverage.on_step(is_later=self._steps > self._settings.steps)
-            if self._steps == 3:  # The pace of its counters is known by now.
-                self.planned_steps = self._count_real_steps()
-            if self._steps >= self._settings.steps:
-                self._stop_if_endless()
+            self._count_a_step()
+
+    def _count_a_step(self) -> None:
+        self._steps += 1
+        self._coverage.on_step(is_later=self._steps > self._settings.steps)
+        if self._steps == 3:  # The pace of its counters is known by now.
+            self.planned_steps = self._count_real_steps()
+        if self._steps >= self._settings.steps:
+            self._stop_if_endless()
 
     def _count_real_steps(self) -> int:
         nest = [x for x in self._steering.thread.nest if not x.site.head.startswith(("[", "("))]

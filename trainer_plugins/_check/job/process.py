@@ -22,7 +22,7 @@ from ..._base.stand_ins import STOOD_IN_PACKAGES, StandIn
 from ..._cut.trainers import Progress, ShortRun
 from ..._findings.ledger import AS_CUDA, Ledger
 from ..._findings.report import Report
-from ..._launch import loading
+from ..._launch import colab, loading
 from ..._launch.every_trainer import attach_to_every_trainer
 from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
@@ -56,6 +56,7 @@ def join(settings: Settings, member: Member) -> None:
     patches = Patches()
     gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_AFTER)
     hide_other_accelerators(patches)
+    sys.meta_path.append(colab.Finder())
     process = CheckedProcess(settings, member.folder, stop=lambda: os._exit(0))
     member.join(patches, process.failure)
     if not is_torchrun():

@@ -5,11 +5,11 @@ from typing import Any
 
 from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
 from ..._base.notes import note
-from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from ..._base.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
 from ..messages import Departure, Settings
 from .coverage import CoverageLog, cap
 from .departures import Departures
-from .from_config import from_config_alone
+from .from_config import from_config_alone, without_weights
 
 BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS, _DEPTH = 64, 2, 2
@@ -57,7 +57,11 @@ def stand_ins(settings: Settings, departures: Departures, coverage: CoverageLog)
         return from_config_alone(shrink, original, *args, **kwargs)
 
     target = "transformers.generation.utils:GenerationMixin.generate"
-    return [StandIn(FROM_PRETRAINED, load), StandIn(target, _generate)]
+    return [
+        StandIn(FROM_PRETRAINED, load),
+        StandIn(target, _generate),
+        StandIn(SNAPSHOT, without_weights),
+    ]
 
 
 def _drop_layers(config: PretrainedConfig) -> bool:

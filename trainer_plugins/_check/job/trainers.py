@@ -99,7 +99,9 @@ class TrainerRehearsal(Progress):
         self._coverage.update(resumed=True)
 
     def on_event(self, event: str, state: TrainerState) -> None:
-        self._evaluated += event == "on_prediction_step"
+        if event == "on_prediction_step":  # A subclass may have an `evaluation_loop` of its own.
+            self._evaluated += 1
+            self._coverage.update(evaluated=True)
         if event == "on_step_end":
             is_later = self._run is not None and self._run.taken >= self._run.steps
             self._coverage.on_step(is_later=is_later)

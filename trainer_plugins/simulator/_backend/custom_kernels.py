@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._base.foreign import Method
 from .. import _private as private
-from .. import _rules
+from .. import _rules, _settings
 from .._private import aten
 from .._state import machine
 from .kernels import register_kernels, run_on_host
@@ -81,6 +81,7 @@ def _attention(
     **options: object,
 ) -> Tensor:
     """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
+    _settings.require_an_attention_kernel(query, mask)
     with private.without_modes(), _with_math_attention():
         tensors = [query, key, value, *([] if mask is None else [mask])]
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())

@@ -8,7 +8,7 @@ import torch
 
 from ..._base.foreign import Method
 from .. import _private as private
-from .. import _rules
+from .. import _rules, _settings
 from .._faults import refusal
 from .._memory import shapes
 from .._memory.meter import Use
@@ -67,6 +67,10 @@ class _Kernel:
             device = call.device or device or call.operands[0][1].device
             if call.generator is not None:
                 require_device_generator(self.name, call.generator)
+            if torch.are_deterministic_algorithms_enabled() and device != HOST:
+                _settings.require_determinism(
+                    self.name, dict(zip(self.names, args, strict=False)) | kwargs
+                )
             machine.elements += sum(tensor.numel() for _, tensor in call.operands)
             counts.syncs += _rules.syncs(self.name, call.operands, kwargs)
             if self.name in _rules.INDEXING:

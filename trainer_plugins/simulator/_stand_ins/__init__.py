@@ -5,14 +5,20 @@ import functools
 import torch
 
 from ..._base.patching import Patches
-from . import attention, devices, kernels, quantisation, sharding, unsupported
+from . import attention, cudnn, devices, kernels, quantisation, sharding, unsupported
 from .packages import hide_gpu_packages
 from .safe_open import stand_in_for_safe_open
 
 ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
-UNDER_DISGUISE = (*ALWAYS, *unsupported.STAND_INS)
+UNDER_DISGUISE = (*ALWAYS, *cudnn.STAND_INS, *unsupported.STAND_INS)
 # These change a job's numbers and its saved weights, so only `check` has them.
-FOR_CHECK = (*sharding.STAND_INS, *kernels.STAND_INS, *ALWAYS, *quantisation.STAND_INS)
+FOR_CHECK = (
+    *sharding.STAND_INS,
+    *kernels.STAND_INS,
+    *ALWAYS,
+    *quantisation.STAND_INS,
+    *cudnn.STAND_INS,
+)
 
 
 def prepare_libraries(patches: Patches, device: torch.device) -> None:

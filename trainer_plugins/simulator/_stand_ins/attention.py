@@ -1,16 +1,19 @@
 """Takes transformers' flash attention to flash_attn's stand-in, or else to SDPA, as flex goes."""
 
+import inspect
 import re
+from typing import Any
 
 from ..._base.foreign import Function, PreTrainedModel
+from ..._base.frames import STOCK, frames, layers_of, package_of
 from ..._base.notes import note
 from ..._base.patching import Patches
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._base.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
 from ..._findings.finding import Kind
 from .._faults import refusal
-from .._state import doubt, machine
-from .packages import announce
+from .._state import SimulatorError, doubt, machine
+from .packages import announce, offer_flash_attention
 
 # Any other name is left to transformers, which refuses a misspelt one.
 _FLASH = re.compile(r"(paged\|)?(flash_attention_[234]|.+/.*flash.*)")
@@ -54,20 +57,47 @@ def _choose(
 ) -> object:
     if not (machine.offered_packages and _FLASH.fullmatch(str(attn_implementation))):
         return original(model, _as_sdpa(attn_implementation), *args, **kwargs)
-    from transformers.utils import is_flash_attn_2_available
-
     if attn_implementation != _FLASH_2:
         note(
             f"attn_implementation={attn_implementation!r} runs as SDPA", stand_in="flash attention"
         )
-    elif "flash_attn" not in machine.offered_packages:  # else the name may be one that we have set
+    elif not machine.has_chosen_flash_attention:  # else the name may be one that we have set
         announce("flash_attn", "runs as SDPA")
     require_flash_attention("attn_implementation")
-    machine.offered_packages.add("flash_attn")
-    getattr(is_flash_attn_2_available, "cache_clear", tuple)()
+    machine.patches.set(machine, "has_chosen_flash_attention", True)
+    offer_flash_attention()
     with Patches() as patches:
         patches.set(model, FLASH_CHOICES, None)  # kernels from the Hub, which it would prefer
         return original(model, _FLASH_2, *args, **kwargs)
 
 
-STAND_INS = (StandIn(FROM_PRETRAINED, _load), StandIn(CHOOSE_ATTENTION, _choose, is_optional=True))
+def _is_available(original: Function, *args: object, **kwargs: object) -> object:
+    """A job or a framework that asks gets the answer that the other GPU packages give."""
+    callers = (package_of(frame.f_code.co_filename) for frame in frames())
+    if next(caller for caller in callers if caller != "trainer_plugins") not in STOCK:
+        offer_flash_attention()
+    for layer in layers_of(original):
+        getattr(layer, "cache_clear", tuple)()
+    return original(*args, **kwargs)
+
+
+def _varlen_attention(original: Function, *args: object, **kwargs: object) -> object:
+    """torch's own entry to its flash kernel, which has no form for the CPU."""
+    from .packages.flash_attn import attend_packed
+
+    call: dict[str, Any] = inspect.signature(original).bind(*args, **kwargs).arguments
+    if lacking := [
+        n for n in ("return_aux", "seqused_k", "block_table") if call.get(n) is not None
+    ]:
+        raise SimulatorError(f"varlen_attn with {lacking[0]} cannot be simulated.")
+    tensors = (call[name] for name in ("query", "key", "value", "cu_seq_q", "cu_seq_k"))
+    rest = call.get("scale"), call.get("is_causal", False), call.get("window_size", (-1, -1))
+    return attend_packed("varlen_attn", *tensors, 0.0, *rest)
+
+
+STAND_INS = (
+    StandIn(FROM_PRETRAINED, _load),
+    StandIn(CHOOSE_ATTENTION, _choose, is_optional=True),
+    StandIn("transformers.utils.import_utils:is_flash_attn_2_available", _is_available, True),
+    StandIn("torch.nn.attention.varlen:varlen_attn", _varlen_attention, is_optional=True),
+)

@@ -16,7 +16,14 @@ from .... import _peers
 from ...._base.foreign import Method
 from ...._base.patching import Patches
 from ...._base.stand_ins import StandIn, install
-from ...._base.upstream import FINGERPRINT, LOADER_NEXT, NEXT_INDICES, SAMPLER_ITERATOR
+from ...._base.upstream import (
+    FINGERPRINT,
+    LOADER_BEGIN,
+    LOADER_NEXT,
+    LOADER_RESET,
+    NEXT_INDICES,
+    SAMPLER_ITERATOR,
+)
 from ...._findings.site import Site
 from ..coverage import CoverageLog
 from .passes import Pass, length_of
@@ -56,7 +63,6 @@ class Rows:
         self.measures: Collection[Measure] = set(Measure)
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)  # the newest last
         self._placeholders: set[int] = set()
-        self._starting: Pass | None = None
         self._visits = collections.Counter[str]()
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
         self._surveyed: dict[object, list[tuple[object, float]]] = {}  # each set, and how far
@@ -65,7 +71,8 @@ class Rows:
 
     def install(self, patches: Patches) -> None:
         stand_ins: dict[str, Method] = {
-            "torch.utils.data:DataLoader.__iter__": self._begin,
+            LOADER_BEGIN: self._begin,
+            LOADER_RESET: self._begin_again,
             NEXT_INDICES: self._next_indices,
             LOADER_NEXT: self._next_batch,
             "transformers.modeling_utils:PreTrainedModel.post_init": self._notice_model,
@@ -78,31 +85,40 @@ class Rows:
             if name.startswith(_MEDIA) and name.endswith(("_token_id", "_token_index")) and value:
                 self._placeholders.add(value)
 
-    def _begin(self, original: Method, loader: DataLoader[Any]) -> object:
-        if isinstance(loader, OwnLoader):
-            return original(loader)
+    def _begin(self, original: Method, iterator: object, loader: DataLoader[Any]) -> None:
+        """A subclass may have an `__iter__` of its own, but its iterators all begin here."""
+        with Patches() as patches:
+            if not isinstance(loader, OwnLoader):
+                source = self._follow(iterator, loader).source
+                if isinstance(source, Stream) and not loader.num_workers:
+                    patches.set(loader, "collate_fn", source.collate)
+            original(iterator, loader)
+
+    def _begin_again(
+        self, original: Method, iterator: object, loader: DataLoader[Any], first_iter: bool = False
+    ) -> None:
+        """An iterator with persistent workers serves each epoch."""
+        if _PASS in vars(iterator) and not first_iter:
+            self._follow(iterator, loader)
+        original(iterator, loader, first_iter)
+
+    def _follow(self, iterator: object, loader: DataLoader[Any]) -> Pass:
         self._begun[place := Site.of_caller().place] += 1
         place += f"#{self._begun[place]}"  # one line may begin several, as with zip()
         self._visits[place] += 1
         measure = functools.partial(traits_of, placeholders=self._placeholders)
-        current = Pass(loader, f"{place}/{self._visits[place]}", measure)
+        vars(iterator)[_PASS] = current = Pass(loader, f"{place}/{self._visits[place]}", measure)
         _peers.enter(current.key)
         for driver in self.drivers:
             driver.begin(current)
-        with Patches() as patches:
-            patches.set(self, "_starting", current)  # workers take their first indices at once
-            if isinstance(current.source, Stream) and not loader.num_workers:
-                patches.set(loader, "collate_fn", current.source.collate)
-            iterator = original(loader)
-        if hasattr(iterator, SAMPLER_ITERATOR):
-            setattr(iterator, _PASS, current)
-            indices = getattr(iterator, SAMPLER_ITERATOR)
-            current.live_indices = lambda: indices
-        return iterator
+        return current
 
     def _next_indices(self, original: Callable[[object], object], iterator: object) -> object:
-        indices, current = original(iterator), self._starting or vars(iterator).get(_PASS)
-        return current.on_indices(indices) if current else indices
+        if (current := vars(iterator).get(_PASS)) is None:
+            return original(iterator)
+        indices = getattr(iterator, SAMPLER_ITERATOR)
+        current.live_indices = lambda: indices
+        return current.on_indices(original(iterator))
 
     def _next_batch(self, original: Callable[[object], object], iterator: Iterator[Any]) -> object:
         if (current := vars(iterator).get(_PASS)) is None:

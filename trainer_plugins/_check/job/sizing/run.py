@@ -11,11 +11,11 @@ from ...._base.foreign import Function
 from ...._base.frames import frames, owner_of
 from ...._base.notes import note
 from ...._base.patching import Patches
-from ...._base.stand_ins import FROM_PRETRAINED, StandIn
+from ...._base.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
 from ...._launch.folder import RunFolder
 from ....simulator._interface import Tracker
 from ...messages import Coverage
-from ..from_config import from_config_alone
+from ..from_config import from_config_alone, without_weights
 from ..rows.passes import Pass
 from ..rows.reader import Rows
 from ..rows.traits import SIZES
@@ -43,7 +43,7 @@ class FullSizeRun:
 
     def stand_ins(self) -> list[StandIn]:
         parts = self._trainers, Generation(self._tracker)
-        own = [StandIn(FROM_PRETRAINED, self._load)]
+        own = [StandIn(FROM_PRETRAINED, self._load), StandIn(SNAPSHOT, without_weights)]
         return [*own, *(stand_in for part in parts for stand_in in part.stand_ins())]
 
     def _load(self, original: Function, *args: object, **kwargs: object) -> object:

@@ -1,7 +1,7 @@
 """Small packages that take the place of those that need a GPU, installed or not.
 
-Each has one flat namespace here, which all its listed submodules show. Any other submodule comes
-from the real package, if that is installed.
+Each has one flat namespace here, which all its submodules show. One that is not listed comes from
+the real package, if that is installed. Any name imports, and only its use is refused.
 """
 
 import contextlib
@@ -23,9 +23,6 @@ from ...._base.notes import note
 from ...._base.patching import Patches
 from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
 from ..._state import machine
-
-# The stand-ins carry these libraries' code. Another library would import parts that they lack.
-_CARRIED = (None, "transformers", "accelerate", "peft", "trl")
 
 
 class NotStoodIn(AttributeError):
@@ -56,23 +53,34 @@ def announce(package: str, how: str) -> None:
     note(f"{known.name} {how}", stand_in=known.name, missing=missing)
 
 
-def not_stood_in(package: str, name: str) -> type:
-    """For a name that a library imports before it knows whether the job needs it."""
+class _Lacking(type):
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _not_stood_in(cls.__module__, f"{cls.__name__}.{name}")
+
+
+@functools.cache
+def _not_stood_in(package: str, name: str) -> type:
+    """A library may import it, and subclass it, before it knows whether the job needs it."""
 
     def refuse(*args: object, **kwargs: object) -> None:
         raise NotStoodIn(f"the stand-in for {package} has no {name}")
 
-    return type(name, (), {"__new__": refuse})
+    return _Lacking(name, (), {"__new__": refuse, "__module__": package})
+
+
+def offer_flash_attention() -> None:
+    """transformers' models take it unasked if they find it, so they do only once the job has."""
+    if machine.offered_packages:
+        machine.offered_packages.add("flash_attn")
 
 
 def _find_spec(original: Function, name: str, *args: object, **kwargs: object) -> object:
-    if name in _PACKAGES or name == "triton":
+    if (name in _PACKAGES or name == "triton") and name not in machine.offered_packages:
         callers = (package_of(frame.f_code.co_filename) for frame in frames())
         caller = next(caller for caller in callers if caller != "trainer_plugins")
-        if name in machine.offered_packages:
-            is_hidden = caller not in _CARRIED
-        else:
-            is_hidden = caller in STOCK if name == "triton" else caller is not None
+        is_hidden = caller in STOCK if name == "triton" or machine.offered_packages else caller
         if is_hidden:
             return None
     return original(name, *args, **kwargs)
@@ -93,9 +101,9 @@ def _is_listed(module: str) -> bool:
 
 class _Finder:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if not _is_listed(name):
-            return None
         package, *parts = name.split(".")
+        if not _is_listed(name) and (package not in _PACKAGES or is_installed(package)):
+            return None
         spec = ModuleSpec(name, self)  # type: ignore[arg-type]
         spec.submodule_search_locations = [os.path.join(f, *parts) for f in _real_folders(package)]
         return spec
@@ -117,7 +125,10 @@ def _look_up(module: str, name: str) -> object:
     if not name.startswith("__"):
         with contextlib.suppress(AttributeError):
             return getattr(importlib.import_module(f"{__name__}.{package}"), name)
-    raise NotStoodIn(f"the stand-in for {package} has no {name}")
+    # Python then imports a submodule of that name from the real package.
+    if name.startswith("_") or PathFinder.find_spec(name, sys.modules[module].__path__):
+        raise NotStoodIn(f"the stand-in for {package} has no {name}")
+    return _not_stood_in(package, name)
 
 
 class _Distribution(importlib.metadata.Distribution):

@@ -4,20 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...._findings.finding import Kind
 from ..._faults import refusal
 from ..._state import machine
 from ..attention import require_flash_attention
-from . import announce, not_stood_in
+from . import announce
 
 _NO_WINDOW = (-1, -1)
-flash_attn_with_kvcache = not_stood_in("flash_attn", "flash_attn_with_kvcache")
 
 
 def _check(name: str, values: dict[str, Tensor], bounds: dict[str, Tensor]) -> None:
-    if "flash_attn" not in machine.offered_packages:  # else that was done where it was chosen
+    if name.startswith("flash_attn"):
         announce("flash_attn", "runs as SDPA")
+    if not machine.has_chosen_flash_attention:  # else that was done where it was chosen
         require_flash_attention(name)
     operands, dtypes = [*values.items(), *bounds.items()], {t.dtype for t in values.values()}
     for label, tensor in operands:
@@ -54,9 +55,11 @@ def _attend(
     if not machine.full_size and (min(left, right) < keys or (causal and queries != keys)):
         mask = q.new_ones(queries, keys, dtype=torch.bool)  # the last query meets the last key
         mask = mask.tril(keys - queries + (0 if causal else right)).triu(keys - queries - left)
-    return torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, mask, dropout_p, causal and mask is None, scale=scale, enable_gqa=True
-    ).transpose(1, 2)
+    # The job's choice among SDPA's kernels is not meant for this call.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, causal and mask is None, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
 
 
 def flash_attn_func(
@@ -87,14 +90,27 @@ def flash_attn_varlen_func(
     window_size: tuple[int, int] = _NO_WINDOW,
     **options: object,
 ) -> Tensor:
-    bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    _check("flash_attn_varlen_func", {"q": q, "k": k, "v": v}, bounds)
     rest = dropout_p, softmax_scale, causal, window_size
+    return attend_packed("flash_attn_varlen_func", q, k, v, cu_seqlens_q, cu_seqlens_k, *rest)
+
+
+def attend_packed(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *rest: Any,
+) -> Tensor:
+    """`rest` are the last arguments of `_attend`."""
+    bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    _check(name, {"q": q, "k": k, "v": v}, bounds)
     if machine.full_size:  # one sequence holds as much as all of them
         return _attend(q[None], k[None], v[None], *rest)[0]
     q_ends, k_ends = cu_seqlens_q[1:-1].tolist(), cu_seqlens_k[1:-1].tolist()
     parts = (t[None].tensor_split(e, 1) for t, e in ((q, q_ends), (k, k_ends), (v, k_ends)))
-    return torch.cat([_attend(*sample, *rest)[0] for sample in zip(*parts, strict=True)])  # type: ignore[call-arg]
+    return torch.cat([_attend(*sample, *rest)[0] for sample in zip(*parts, strict=True)])
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> object:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...._base.foreign import Method, PreTrainedModel
 from ..._memory.meter import Use
 from ..._state import doubt, machine
-from . import announce, not_stood_in
+from . import announce
 
 # The model types of Liger 0.8.7. It leaves any other as it is.
 _TYPES = """
@@ -118,6 +118,4 @@ def __getattr__(name: str) -> object:
     if name in ("LigerCrossEntropyLoss", "LigerLayerNorm"):
         _say()
         return getattr(nn, name.removeprefix("Liger"))
-    if name.startswith("LigerFusedLinear"):
-        return not_stood_in("liger_kernel", name)
     raise AttributeError(name)

@@ -15,7 +15,7 @@ from ...._findings.finding import Kind
 from ..._faults import refusal
 from ..._memory.meter import Allocation, Use
 from ..._state import doubt, machine
-from . import announce, not_stood_in
+from . import announce
 
 _MOST_TOKENS = 8
 # The options of SamplingParams in any version. Those with a range come first.
@@ -161,7 +161,3 @@ class InprocTrainerWeightTransferEngine(NamedTuple):
 
     def send_weights(self) -> None:
         self.client.llm.load_weights(self.source.iter_full())
-
-
-def __getattr__(name: str) -> type:
-    return not_stood_in("vllm", name)

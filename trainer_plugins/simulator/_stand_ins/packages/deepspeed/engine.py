@@ -24,8 +24,6 @@ from . import optimizers, schedules, zero
 from .config import Config, refuse
 from .memory import ZeroMemory
 
-# What scripts ask an engine. Any other name that the model lacks too is an error on a GPU.
-_NOT_STOOD_IN = ("monitor", "flops_profiler", "train_batch", "eval_batch", "mpu", "compile")
 _STATES = "mp_rank_00_model_states.pt"
 
 
@@ -37,7 +35,7 @@ class DeepSpeedEngine(nn.Module):
         self.lr_scheduler: Any = None
         self.local_rank, self.global_rank = local_rank() or 0, dist.get_rank()
         self.world_size, self.device = dist.get_world_size(), torch.device("cuda", self.local_rank)
-        self.micro_steps = self.global_steps = self.skipped_steps = 0
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._sizes, self._zero = configs.batch_sizes(config), configs.zero_options(config)
         self._passes = _a_trainers_passes() or self._sizes[2]
         self._is_boundary: bool | None = None
@@ -69,9 +67,9 @@ class DeepSpeedEngine(nn.Module):
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)
-        if name in _NOT_STOOD_IN:
-            raise NotStoodIn(f"the stand-in for deepspeed has no {name}")
-        return getattr(super().__getattr__("module"), name)
+        with contextlib.suppress(AttributeError):
+            return getattr(super().__getattr__("module"), name)
+        raise NotStoodIn(f"the stand-in for deepspeed has no {name}")
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if self.fp16_enabled() and self.config["fp16"].get("auto_cast"):
@@ -100,6 +98,7 @@ class DeepSpeedEngine(nn.Module):
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.global_steps += 1
+            self.global_samples += self.train_batch_size()
             self.skipped_steps += self.optimizer.overflow
             if self.lr_scheduler is not None and not self.optimizer.overflow:
                 self.lr_scheduler.step(**lr_kwargs or {})

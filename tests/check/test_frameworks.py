@@ -1,0 +1,112 @@
+"""`check` follows a job that goes around the usual hooks, or that only looks at a GPU package."""
+
+import json
+
+import pytest
+
+import kit
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_trainer_with_its_own_events_and_evaluation_is_cut(check):
+    done, findings = check("""
+        import kit, transformers
+        class Own(transformers.Trainer):
+            def evaluation_loop(self, dataloader, **rest):
+                return super().evaluation_loop(dataloader=dataloader, **rest)
+        trainer = kit.trainer(None, cls=Own, max_steps=10**6, eval_strategy="steps")
+        handler = trainer.callback_handler
+        def tell_all(event, args, state, control, **more):
+            for callback in handler.callbacks:
+                getattr(callback, event)(args, state, control, model=trainer.model, **more)
+            return control
+        handler.call_event = tell_all
+        trainer.train()
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "3 of 1,000,000 steps" in done.stdout
+
+
+@pytest.mark.parametrize("workers", kit.cases([0, 1], in_ci=[0]))
+def test_the_rows_of_a_stateful_loader_are_seen_in_a_loop_with_no_optimizer(workers, check):
+    done, (finding,) = check(
+        f"""
+        import torch
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        labels = torch.zeros(4_000).long().index_fill(0, torch.tensor(3_000), 3)
+        rows = torch.utils.data.TensorDataset(torch.randn(4_000, 2), labels)
+        model = torch.nn.Linear(2, 3).cuda()
+        for x, y in StatefulDataLoader(rows, 2, num_workers={workers}):
+            model.zero_grad()
+            torch.nn.functional.cross_entropy(model(x.cuda()), y.cuda()).backward()
+            model.weight.data.add_(model.weight.grad, alpha=-0.1)
+        """,
+        "--steps=3",
+    )
+    assert finding["subject"] == "row 3000 of the training set", done.stderr
+    assert "covered 3 steps" in done.stdout
+
+
+def test_a_clean_verdict_says_what_it_has_not_followed(check):
+    done, _ = check("import torch; torch.ones(1, device='cuda', requires_grad=True).backward()")
+    assert done.stdout.endswith("but no step was counted, and no DataLoader's row was seen\n")
+
+
+def test_any_name_of_a_gpu_package_imports_and_only_its_use_is_refused(check):
+    done, findings = check("""
+        import importlib.util, torch, transformers.utils
+        from bitsandbytes.optim.optimizer import Optimizer2State
+        from deepspeed.moe.layer import MoE
+        class Mine(Optimizer2State, MoE): ...
+        assert transformers.utils.is_flash_attn_2_available()
+        assert importlib.util.find_spec("flash_attn")
+        print("imported")
+        Mine()
+        """)
+    assert (done.returncode, findings, "imported" in done.stdout) == (2, [], True), done.stderr
+    assert "the stand-in for bitsandbytes has no Optimizer2State" in done.stderr
+
+
+def test_varlen_attention_keeps_rows_apart_and_an_rnn_trains_only_in_training_mode(check):
+    done, (finding,) = check("""
+        import torch
+        from torch.nn.attention.varlen import varlen_attn
+        x, ends = torch.randn(12, 2, 32).cuda().bfloat16(), torch.tensor([0, 5, 12]).int().cuda()
+        first = x[:5].transpose(0, 1)
+        alone = torch.nn.functional.scaled_dot_product_attention(first, first, first)
+        packed = varlen_attn(x, x, x, ends, ends, 7, 7)[:5].transpose(0, 1)
+        torch.testing.assert_close(packed, alone, atol=0.05, rtol=0.05)
+        layer = torch.nn.LSTM(32, 2).cuda()
+        layer(x.float())[0].sum().backward()
+        layer.eval()(x.float())[0].sum().backward()
+        """)
+    assert (finding["line"], "training mode" in finding["problem"]) == (10, True), done.stderr
+
+
+def test_shrink_keeps_the_generation_config(check, tmp_path):
+    (model := kit.llama()).generation_config.suppress_tokens = [7]
+    model.save_pretrained(tmp_path / "model")
+    source = """
+        import transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("model").cuda()
+        print("suppressed", model.generation_config.suppress_tokens)
+        """
+    assert "suppressed [7]" in check(source, "--shrink")[0].stdout
+
+
+def test_a_colab_notebook_makes_its_folders_and_leaves_none(tmp_path):
+    cells = [
+        "try:\n    import google.colab\nexcept ImportError:\n    print('not in Colab')",
+        "from google.colab import drive\ndrive.mount('/content/drive')\nname = 'weights'",
+        "!mkdir -p {name}/best && touch $name/a\n!touch b && pip install nothing\n%cd weights",
+        "import os, torch\ntorch.save(torch.ones(1).cuda() + 1, 'best/a.pt')",
+        "print(sorted(os.listdir()), os.path.exists('../b'))",
+    ]
+    notebook = {"cells": [{"cell_type": "code", "source": cell} for cell in cells]}
+    (tmp_path / "job.ipynb").write_text(json.dumps(notebook))
+    done, _ = kit.check(tmp_path, "job.ipynb", cwd=tmp_path)
+    if json.loads((tmp_path / "found.json").read_text())["coverage"]["guard"] != "view":
+        pytest.skip("this machine cannot discard what a shell writes")
+    assert done.stdout.startswith("not in Colab\n['a', 'best'] False\n"), done.stderr
+    assert (done.returncode, (tmp_path / "weights").exists()) == (0, False)

@@ -1,0 +1,35 @@
+"""cuDNN's rule for recurrent layers, which the CPU's kernels do not have."""
+
+from typing import Any
+
+import torch
+
+from ..._base.foreign import Method
+from ..._base.stand_ins import StandIn
+from ..._findings.finding import Kind
+from ..._torch_compat import tensors_in
+from .._faults import refusal
+
+
+def _refuse_the_backward_pass(gradient: torch.Tensor) -> None:
+    raise refusal(
+        "cudnn RNN backward can only be called in training mode",
+        "rnn",
+        kind=Kind.SETUP,
+        fix="call .train() on the recurrent layer, or run it under cudnn.flags(enabled=False)",
+    )
+
+
+def _recur(forward: Method, layer: torch.nn.RNNBase, *args: object, **kwargs: object) -> object:
+    output: Any = forward(layer, *args, **kwargs)
+    if not layer.training and torch.backends.cudnn.enabled:
+        for tensor in tensors_in(output):
+            # Whether cuDNN takes bfloat16 depends on its version.
+            if tensor.requires_grad and not tensor.is_cpu and tensor.dtype != torch.bfloat16:
+                tensor.register_hook(_refuse_the_backward_pass)
+    return output
+
+
+STAND_INS = tuple(
+    StandIn(f"torch.nn.modules.rnn:{name}.forward", _recur) for name in ("RNN", "LSTM", "GRU")
+)
