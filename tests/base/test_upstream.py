@@ -16,7 +16,7 @@ import kit
 from trainer_plugins import Finding, Report
 from trainer_plugins import _torch_compat as compat
 from trainer_plugins._base import upstream
-from trainer_plugins._base.keywords import Binder
+from trainer_plugins._base.keywords import taking_the_keywords_of
 from trainer_plugins._base.patching import Patches
 from trainer_plugins._cut.trainers import Progress, ShortRun
 from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
@@ -69,7 +69,8 @@ def test_a_stand_in_takes_each_call_that_its_target_does(stand_in, by_keyword):
         return inspect.signature(stand_in.around).bind(*args, **kwargs)
 
     around.__signature__ = inspect.signature(stand_in.around)
-    assert Binder(around)(target, *names[:count], **{name: name for name in names[count:]})
+    adapted = taking_the_keywords_of(target, around)
+    assert adapted(target, *names[:count], **{name: name for name in names[count:]})
 
 
 def test_a_wrapper_on_one_object_takes_the_originals_keywords():

@@ -105,7 +105,7 @@ def test_a_choice_of_cudas_attention_kernels(kernel):
         torch.manual_seed(0)
         return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 
-    x = torch.randn(1, 2, 4, 8)
+    x = torch.randn(1, 2, 4, 8).bfloat16()
     with sdpa_kernel(getattr(SDPBackend, kernel)):
         actual = attend(x.cuda())
     torch.testing.assert_close(actual.cpu(), attend(x))

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from .foreign import Function
-from .keywords import Binder
 
 Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
 _LAYERS = "_trainer_plugins_layers"  # on the object: the layers of each method, innermost first
@@ -21,7 +20,7 @@ class Layer:
     """One wrapper. Without `around` it passes calls through, for whoever still holds the method."""
 
     def __init__(self, around: Around) -> None:
-        self.around: Around | None = Binder(around)
+        self.around: Around | None = around
 
     def __call__(self, original: Function, /, *args: object, **kwargs: object) -> object:
         if self.around is None:

@@ -2,32 +2,31 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
 from typing import Any
+
+from .instances import Around
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Binder:
-    """Calls `around(original, ...)`, with the arguments that `around` names passed by position."""
+def taking_the_keywords_of(original: object, around: Around) -> Around:
+    """`around`, which then gets by position each argument that it has a name of its own for."""
+    own = _positional_names(around)[1:]
+    names = _positional_names(original)[: len(own)] if own else []
+    if all(name in (ours, "self", "cls") for name, ours in zip(names, own, strict=False)):
+        return around
 
-    def __init__(self, around: Callable[..., Any]) -> None:
-        self.around = around
-        self._names: list[str] | None = None  # the original's, for the parameters of `around`
+    def renaming(original: object, /, *args: object, **kwargs: object) -> Any:
+        for name in itertools.takewhile(kwargs.__contains__, names[len(args) :]):
+            args += (kwargs.pop(name),)
+        return around(original, *args, **kwargs)
 
-    def __call__(self, original: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-        if kwargs:
-            if self._names is None:
-                named = _positional_names(self.around)[1:]
-                self._names = _positional_names(original)[: len(named)]
-            for name in itertools.takewhile(kwargs.__contains__, self._names[len(args) :]):
-                args += (kwargs.pop(name),)
-        return self.around(original, *args, **kwargs)
+    return renaming
 
 
-def _positional_names(function: Callable[..., Any]) -> list[str]:
+def _positional_names(function: Any) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):  # It is written in C, and has no signature.
+    except (TypeError, ValueError):  # It is a property, or is written in C.
         return []
     return [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]

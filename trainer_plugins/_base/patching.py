@@ -15,7 +15,7 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .instances import Around, Layer, add_layer, remove_layer
-from .keywords import Binder
+from .keywords import taking_the_keywords_of
 from .weak import weak
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class Patches:
         if isinstance(owner, type | ModuleType):
             self.set(owner, name, _wrap_function(inspect.getattr_static(owner, name), around))
         else:
+            around = taking_the_keywords_of(getattr(owner, name), around)
             add_layer(owner, name, layer := Layer(around))
             self.on_undo(remove_layer, weak(owner), name, layer)
 
@@ -177,7 +178,7 @@ def _wrap_function(original: Any, around: Around) -> Any:
     if isinstance(original, classmethod | staticmethod):
         return type(original)(_wrap_function(original.__func__, around))
 
-    around = Binder(around)
+    around = taking_the_keywords_of(original, around)
 
     @functools.wraps(original)
     def wrapper(*args: object, **kwargs: object) -> Any:

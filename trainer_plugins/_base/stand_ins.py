@@ -1,12 +1,13 @@
 """Stand-ins for other libraries' functions, applied in a stated order."""
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .instances import Around
-from .keywords import Binder
+from .keywords import taking_the_keywords_of
 from .patching import Patches
 
 # The targets that several stand-ins share.
@@ -65,10 +66,13 @@ def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: object) -> N
     for parent in parents:
         owner = getattr(owner, parent, None)
     if hasattr(owner, name) or not all(stand_in.is_optional for stand_in in chain):
-        patches.wrap(owner, name, functools.partial(_call, [Binder(s.around) for s in chain]))
+        target = inspect.getattr_static(owner, name)
+        target = getattr(target, "__func__", target)
+        arounds = [taking_the_keywords_of(target, stand_in.around) for stand_in in chain]
+        patches.wrap(owner, name, functools.partial(_call, arounds))
 
 
-def _call(chain: list[Binder], function: Any, /, *args: object, **kwargs: object) -> object:
+def _call(chain: list[Around], function: Any, /, *args: object, **kwargs: object) -> object:
     for around in reversed(chain):
         inner, function = function, functools.partial(around, function)
         function.__wrapped__ = inner  # so that inspect.signature sees the library's
