@@ -67,13 +67,13 @@ def test_a_shell_script_harms_nothing_and_hides_no_failure(tmp_path):
 
 @slow
 def test_a_notebook_names_the_cell_and_its_line(tmp_path):
-    cells = "%pip install torch \\\n  x\nif True:\n    !ls\nx = (5\n% 2)", "%%bash\nexit 1", BUG
+    cells = "%pip install torch \\\n  x\nif True:\n    !df\nx = (5\n% 2)", "%%bash\nexit 1", BUG
     (tmp_path / "job.ipynb").write_text(notebook(*cells), encoding="utf-8-sig")
     done, (finding,) = kit.check(tmp_path, "job.ipynb", "--shrink", cwd=tmp_path)
     assert (done.returncode, "job.ipynb cell 4:2 in <module>" in done.stdout) == (1, True)
     assert finding["source"] == BUG.splitlines()[1]
     for said in (
-        "cell 2, line 4 is skipped: !ls",
+        "cell 2, line 4 is skipped: !df",
         "cell 3 is skipped",
         "--shrink goes to the script",
     ):

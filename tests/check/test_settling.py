@@ -152,6 +152,7 @@ def test_a_late_crash_is_never_called_clean(epochs, every, status, check, tmp_pa
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_rerun_that_gets_past_the_place_is_cut_again(check):
     done, findings = check(
         f"""{LOOP}
@@ -169,6 +170,7 @@ def test_a_rerun_that_gets_past_the_place_is_cut_again(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_schedule_that_is_too_short_is_ticked_to_its_end(check):
     done, (finding,) = check(
         f"""{LOOP}
@@ -184,6 +186,7 @@ def test_a_schedule_that_is_too_short_is_ticked_to_its_end(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_run_with_no_jumps_does_not_clear_an_error_in_a_loop_that_it_cuts(check):
     done, findings = check(
         f"""{LOOP}
@@ -200,6 +203,7 @@ def test_a_run_with_no_jumps_does_not_clear_an_error_in_a_loop_that_it_cuts(chec
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_trainer_comes_to_its_last_epoch_and_a_skipped_checkpoint_is_no_crash(check):
     done, findings = check("""
         import kit, transformers
@@ -270,6 +274,7 @@ def test_ranks_jump_together_and_a_break_on_one_is_named(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_script_is_steered_under_a_tool_that_compiles_it(tmp_path):
     source = f"""{LOOP}
         for number in range(10**6):

@@ -68,8 +68,8 @@ class Replicas(Subject):
 
     def watch_passes(self, patches: Patches) -> None:
         """A hook names a line that leaves DDP's wrapper out. It stays for one step alone."""
-        wrapper = self._wrapper()
-        if wrapper is not None and self.run.steps == 1 and not is_compiled(self.run.trainer):
+        wrapper, trainer = self._wrapper(), self.run.trainer
+        if wrapper is not None and trainer and self.run.steps == 1 and not is_compiled(trainer):
             notice = self.run.guarded(self._notice_a_call)
             patches.enter(wrapper.module.register_forward_pre_hook(notice))
 
