@@ -19,3 +19,15 @@ def test_a_job_runs_and_only_its_downloads_stay(command, fetches_weights, tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
     kept = [path.name for path in cache.glob("hub/models--*/snapshots/*/*") if path.exists()]
     assert (kept.count("config.json"), kept.count("model.safetensors")) == (2, 2 * fetches_weights)
+
+
+def test_a_snapshot_under_shrink_has_no_weights(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import huggingface_hub as hub, os, torch\n"
+        "wanted = ['config.json', '*.safetensors']\n"
+        "folder = hub.snapshot_download('distilbert/distilgpt2', allow_patterns=wanted)\n"
+        "print('fetched', os.listdir(folder))\n"
+    )
+    options = {"cwd": tmp_path, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
+    done = kit.command("check", "--shrink", "job.py", **options)
+    assert "fetched ['config.json']" in done.stdout, done.stderr

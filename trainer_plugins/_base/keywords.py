@@ -13,6 +13,7 @@ def taking_the_keywords_of(original: object, around: Around) -> Around:
     """`around`, which then gets by position each argument that it has a name of its own for."""
     own = _positional_names(around)[1:]
     names = _positional_names(original)[: len(own)] if own else []
+    # A wrapper that needs no renaming gets no further frame, which costs time and hides its caller.
     if all(name in (ours, "self", "cls") for name, ours in zip(names, own, strict=False)):
         return around
 
