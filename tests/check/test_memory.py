@@ -193,6 +193,7 @@ def test_faults_are_found_too_and_those_of_the_full_length(write, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_job_that_fails_only_at_full_size_is_not_clean(write, tmp_path):
     write("torch.ones(2).cuda() + 1\nassert load().config.hidden_size < 100")
     done, report = checked(tmp_path, "--gpu", "h100", "train.py")

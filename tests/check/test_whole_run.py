@@ -90,6 +90,7 @@ def test_loaders_that_are_read_side_by_side_stay_paired_and_are_each_surveyed(ch
 
 
 @slow
+@pytest.mark.exhaustive
 def test_each_row_is_counted_once_however_its_loader_is_read(check):
     done, findings = check(f"""{LOOP}
         import accelerate
@@ -105,6 +106,7 @@ def test_each_row_is_counted_once_however_its_loader_is_read(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_loop_that_cycles_through_its_loader_ends(check):
     done, findings = check(
         f"""{LOOP}
@@ -157,6 +159,7 @@ def test_a_pass_is_read_as_far_as_the_loops_that_it_outlasts_go(
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
     done, findings = check(f"""{LOOP}
         seen, history = 0, []
@@ -201,6 +204,7 @@ def test_the_last_batch_runs_though_the_survey_ends_before_it(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_branch_that_was_reached_is_not_said_to_be_missed_by_a_worker(check):
     done, _ = check(f"""{LOOP}
         for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8, num_workers=1)):
@@ -242,6 +246,7 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
     done, (finding,) = check(f"""{LOOP}
         wrong = y.clone().index_fill(0, torch.tensor(30_001), 3)
@@ -297,6 +302,7 @@ def test_later_branches_and_the_last_line_are_reached(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_trainer_reaches_its_callbacks_and_its_best_metric(check, tmp_path):
     done, (sampled, crash) = check(
         """

@@ -69,6 +69,7 @@ def test_a_nan_in_a_loop_of_ones_own_is_traced_by_a_second_run(check):
     assert "sqrt() made the first NaN" in finding["problem"]
 
 
+@pytest.mark.exhaustive
 def test_a_trainers_nan_is_traced_on_the_rank_where_it_begins(check):
     done, (finding,) = check(
         """
@@ -82,6 +83,7 @@ def test_a_trainers_nan_is_traced_on_the_rank_where_it_begins(check):
     assert (done.returncode, finding["line"], finding["ranks"]) == (1, 3, [0]), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_ranks_are_judged_by_what_ran_and_not_by_the_source(check, tmp_path, monkeypatch):
     done, findings = check(
         """
