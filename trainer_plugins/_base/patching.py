@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .frames import package_of
 from .instances import Around, Layer, add_layer, remove_layer
 from .keywords import taking_the_keywords_of
 from .weak import weak
@@ -203,7 +204,7 @@ def is_a_wrappers_error(error: BaseException) -> bool:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("trainer_plugins.")
+    return package_of(frame.f_code.co_filename) == "trainer_plugins"
 
 
 def _first_spec(

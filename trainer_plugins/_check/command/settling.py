@@ -37,12 +37,11 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
             verdict = joined(verdict, again.with_its_sure_findings())
             break
         verdict = dataclasses.replace(joined(again, verdict), report=joined(verdict, again).report)
+        others = [doubt for doubt in _still_open(doubts, again, without) if not again.has(doubt)]
         if again.failure and not again.doubt:  # It has met a fault, or could not be checked.
-            left = [doubt for doubt in _still_open(doubts, again, without) if not again.has(doubt)]
-            return verdict.with_notes(*(doubt.failure.message for doubt in left))
+            return verdict.with_notes(*(doubt.failure.message for doubt in others))
         is_met = any(map(again.has, doubts))
         tried.append(f"a run {_RUNS[kind]} {'met it too' if is_met else 'did not come there'}")
-        others = [doubt for doubt in _still_open(doubts, again, without) if not again.has(doubt)]
         doubts = [*others, *filter(None, [again.doubt])]
         tried = tried if is_met or others else []
     if not doubts:
