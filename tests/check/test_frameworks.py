@@ -28,6 +28,56 @@ def test_a_trainer_with_its_own_events_and_evaluation_is_cut(check):
     assert "3 of 1,000,000 steps" in done.stdout
 
 
+def test_an_evaluation_loop_that_never_calls_the_stock_one_is_cut_and_its_rows_are_seen(check):
+    done, (finding,) = check("""
+        import kit, torch, transformers
+        class Own(transformers.Trainer):
+            def evaluation_loop(self, dataloader, *args, **kwargs):
+                for inputs in dataloader:
+                    print("a batch")
+                    self.prediction_step(self.model, inputs, True)
+        rows = kit.examples(20_000)
+        rows[15_000]["input_ids"][0] = 99
+        kit.trainer(None, cls=Own).evaluate(rows)
+        """)
+    assert finding["subject"] == "row 15000 of the evaluation set", done.stderr
+    assert done.stdout.count("a batch") < 100
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    kit.first(
+        2,
+        [
+            ("", "shrunk to few layers"),
+            ("model.model.layers[5].mlp.register_forward_hook(lambda m, i, o: o.cpu())", "found"),
+            ("model.get_submodule('model.lay' + 'ers.5'.lower())", "shrunk,"),
+        ],
+    ),
+)
+def test_shrink_leaves_out_layers_only_if_nothing_needs_them(line, words, check, tmp_path):
+    kit.llama(num_hidden_layers=6).save_pretrained(tmp_path / "model")
+    source = f"""
+        import torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("model").cuda()
+        {line}
+        model(torch.ones(1, 4).long().cuda())
+        """
+    done, findings = check(source, "--shrink")
+    assert (words in done.stdout, len(findings)) == (True, words == "found"), done.stderr
+
+
+def test_a_batch_size_that_is_set_after_the_cap_is_the_real_one(check):
+    source = """
+        import kit
+        trainer = kit.trainer(None, data=kit.examples(320), max_steps=-1, **{SIZE: 8})
+        trainer.args.per_device_train_batch_size = 16
+        trainer.train()
+        """
+    done, _ = check(source.replace("SIZE", "'per_device_train_batch_size'"), "--shrink")
+    assert (done.returncode, " of 60 steps" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("workers", kit.cases([0, 1], in_ci=[0]))
 def test_the_rows_of_a_stateful_loader_are_seen_in_a_loop_with_no_optimizer(workers, check):
     done, (finding,) = check(

@@ -14,6 +14,7 @@ import kit
 
 slow = pytest.mark.slow
 CHATTY = "import torch\nfor n in range(99): print('line', n)\nx = torch.ones(2).cuda()\n"
+ACCEPTED = "x * x.cpu()  # trainer-plugins: ignore"
 
 
 def on_a_terminal(folder, source, *options):
@@ -29,17 +30,19 @@ def on_a_terminal(folder, source, *options):
 
 
 def test_a_terminal_shows_progress_then_findings_notes_and_the_verdict(tmp_path):
-    shown = on_a_terminal(tmp_path, f"{CHATTY}open('log', 'w')\nx + x.cpu()")
-    parts = "0 steps, 0 findings: checking", "Fix: move", "note: discarded", "covered", "1 device"
+    shown = on_a_terminal(tmp_path, f"{CHATTY}open('log', 'w')\nx + x.cpu()\n{ACCEPTED}")
+    parts = "0 steps, 0 findings: checking", "Fix: move", "note: 1 finding", "covered", "1 device"
     assert sorted(parts, key=shown.index) == list(parts)
-    assert "line 98" not in shown
+    assert ("line 98" in shown, "discarded" in shown) == (False, False)
 
 
 @slow
 def test_a_failure_shows_the_last_lines_and_v_shows_all(tmp_path):
-    shown = on_a_terminal(tmp_path, f"{CHATTY}raise KeyError")
-    assert ("line 98\n" in shown, "line 1\n" in shown, "KeyError" in shown) == (True, False, True)
-    assert "line 1\n" in on_a_terminal(tmp_path, CHATTY, "-v")
+    shown = on_a_terminal(tmp_path, f"{CHATTY}raise ValueError('no such\\ncolumn')")
+    assert ("line 98\n" in shown, "line 1\n" in shown) == (True, False)
+    assert shown.endswith("the script raised ValueError at train.py:4: no such column\n")
+    shown = on_a_terminal(tmp_path, f"{CHATTY}open('log', 'w')", "-v")
+    assert ("line 1\n" in shown, "note: discarded the writes to log" in shown) == (True, True)
 
 
 def coverage(folder):

@@ -33,7 +33,7 @@ def compare(
     import torch
 
     on_cpu = torch.cuda.device_count() < ranks
-    notes: dict[str | None, None] = {}
+    notes: dict[str, None] = {}
     with workspace() as root:
         parallel = ParallelRun(script, steps, ranks, on_cpu, RunFolder.create(root))
         single = SingleRun(**vars(parallel), rtol=rtol, atol=atol)
@@ -47,7 +47,7 @@ def compare(
             findings = list({f.operation: f for f in parallel.shared.read(Finding)}.values())
             if (failure := (effects := Effects.of(folder)).explain(failure)) or findings:
                 break
-        for text in filter(None, (*notes, effects.describe())):
+        for text in (*notes, *(note.message for note in effects.notes())):
             announce(f"note: {text}")
         if failure:
             raise JobError(failure)

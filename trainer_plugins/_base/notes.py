@@ -1,4 +1,7 @@
-"""Notes say where a run departs from the script as written."""
+"""Notes say where a run departs from the script as written.
+
+`note` is for what the user can act on. `detail` is for the rest, which `check` shows only with -v.
+"""
 
 import sys
 import time
@@ -12,10 +15,11 @@ from .ranks import rank
 class Note(NamedTuple):
     """`stand_in` names the library or feature that something else has stood in for."""
 
-    time: float
     message: str
-    stand_in: str | None
+    is_a_detail: bool = False
+    stand_in: str | None = None
     missing: str | None = None  # the package to install for it, if this machine lacks that
+    time: float = 0
 
 
 def _print(note: Note) -> None:
@@ -27,12 +31,20 @@ _said: set[str] | None = None
 _say: Callable[[Note], None] = _print
 
 
-def note(message: str, *, stand_in: str | None = None, missing: str | None = None) -> None:
+def note(message: str) -> None:
+    _say_once(Note(message, time=time.time()))
+
+
+def detail(message: str, *, stand_in: str | None = None, missing: str | None = None) -> None:
+    _say_once(Note(message, True, stand_in, missing, time.time()))
+
+
+def _say_once(note: Note) -> None:
     if _said is not None:
-        if message in _said:
+        if note.message in _said:
             return
-        _said.add(message)
-    _say(Note(time.time(), message, stand_in, missing))
+        _said.add(note.message)
+    _say(note)
 
 
 def say_each_note_once(patches: Patches, say: Callable[[Note], None] | None = None) -> None:

@@ -77,7 +77,7 @@ def add_command(commands: Commands) -> None:
         "--format", choices=["text", "github"], default="text", help="github prints annotations"
     )
     parser.add_argument(
-        "-v", dest="verbose", action="store_true", help="show the job's own output on a terminal"
+        "-v", dest="verbose", action="store_true", help="show the job's own output, and every note"
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
@@ -129,7 +129,8 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr if options.diff else sys.stdout):
         since = time.time()
         verdict = fixing.fix(check.run_edited, _say) if options.fix else check.run()
-        (github.present if options.format == "github" else _present)(verdict)
+        present = github.present if options.format == "github" else _present
+        present(verdict, wording.notes(verdict, with_details=options.verbose))
     if options.diff:
         sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, _warn).patch())
     _save(verdict, options.json)
@@ -176,7 +177,7 @@ def _save(verdict: Verdict, path: Path | None) -> None:
         raise ConfigError(f"{path}: cannot write the report: {error.strerror}") from None
 
 
-def _present(verdict: Verdict) -> None:
+def _present(verdict: Verdict, notes: list[str]) -> None:
     """The job's last words, the findings, the notes and the verdict, in that order."""
     if verdict.failure and verdict.last_lines and not verdict.is_interrupted:
         _warn(f"the job's last lines (-v shows all):\n{verdict.last_lines}")
@@ -185,7 +186,7 @@ def _present(verdict: Verdict) -> None:
     parts = [verdict.memory, verdict.report if verdict.report.findings else None]
     if text := "\n\n".join(str(part) for part in parts if part):
         print(f"\n{text}\n", flush=True)
-    for note in wording.notes(verdict):
+    for note in notes:
         _warn(f"note: {note}")
     _say(f"covered {wording.coverage(verdict)}")
     (_warn if verdict.status is Status.UNCHECKED else _say)(wording.conclusion(verdict))

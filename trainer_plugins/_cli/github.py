@@ -9,7 +9,7 @@ from .._check.command.verdict import Status, Verdict
 from .._launch.notebook import notebook_of
 
 
-def present(verdict: Verdict) -> None:
+def present(verdict: Verdict, notes: list[str]) -> None:
     for finding in verdict.report.findings:
         file, line = finding._users_line
         if notebook := notebook_of(file):  # a cell's lines are not the file's
@@ -18,7 +18,7 @@ def present(verdict: Verdict) -> None:
         _annotate("error", str(finding), file=_in_repository(file), line=str(line), title=title)
     level = "error" if verdict.status is Status.UNCHECKED else "notice"
     lines = [wording.conclusion(verdict), f"covered {wording.coverage(verdict)}"]
-    lines += wording.notes(verdict)
+    lines += notes
     lines += [str(verdict.memory)] if verdict.memory else []
     details = [verdict.failure.details] if verdict.failure and verdict.failure.details else []
     _annotate(level, "\n".join([*lines, *details]), title="trainer-plugins")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from .._base.foreign import EvalPrediction, Function, Trainer, TrainingArguments
-from .._base.notes import note
+from .._base.notes import detail
 from .._base.patching import Patches
 
 WHOLE_UP_TO = 64  # batches
@@ -46,7 +46,7 @@ def _metrics(
     if not rows or all(len(array) == rows for array in _arrays_in(list(parts.values()))):
         return compute(prediction)
     if not is_too_large(list(parts.values()), rows):
-        note(
+        detail(
             "compute_metrics gets the batches that ran, repeated to the size of the evaluation set"
         )
         return compute(type(prediction)(**{n: _with_rows(p, rows) for n, p in parts.items()}))

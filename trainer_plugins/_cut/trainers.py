@@ -17,7 +17,7 @@ from .._base.foreign import (
     TrainerState,
     TrainingArguments,
 )
-from .._base.notes import note
+from .._base.notes import detail, note
 from .._base.patching import Patches
 from .._base.stand_ins import CHECK_ARGUMENTS, StandIn
 from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
@@ -126,7 +126,7 @@ class ShortRun:
 
     def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
         """The script's own may be on another machine, or of a model that we have shrunk."""
-        note(
+        detail(
             "training saves after one step and resumes from that, not from the script's checkpoint"
         )
         args, folder = trainer.args, self._directory / f"resume.{len(self._saved)}"
@@ -221,12 +221,12 @@ def _construct(original: Method, *args: object, **kwargs: object) -> None:
 def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
     cls = callback if isinstance(callback, type) else type(callback)
     if cls.__module__.startswith("transformers.integrations"):
-        note(f"{cls.__name__} is left out")
+        detail(f"{cls.__name__} is left out")
     else:
         original(handler, callback)
 
 
 def _construct_accelerator(original: Method, *args: object, **kwargs: object) -> None:
     if kwargs.pop("log_with", None):
-        note("accelerate's trackers are off")
+        detail("accelerate's trackers are off")
     original(*args, **kwargs)

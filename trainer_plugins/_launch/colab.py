@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .._base.frames import frames, package_of
-from .._base.notes import note
+from .._base.notes import detail
 
 _SKIPPED = {
     "drive": ("mount", "flush_and_unmount"),
@@ -35,7 +35,7 @@ class Finder:
         part = module.__name__.rpartition(".")[2]
         for function in _SKIPPED.get(part, ()):
             words = f"{module.__name__}.{function}() is skipped"
-            setattr(module, function, lambda *a, words=words, **k: note(words, stand_in="Colab"))
+            setattr(module, function, lambda *a, words=words, **k: detail(words, stand_in="Colab"))
         if part == "userdata":
             vars(module)["get"] = os.environ.get
 

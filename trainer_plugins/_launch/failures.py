@@ -3,11 +3,15 @@
 import dataclasses
 import enum
 import signal
+import textwrap
 import time
 import traceback
 
 from .._base.frames import package_of
 from .._base.ranks import has_lost_a_peer
+from .._findings.finding import short_path
+
+_LONGEST_QUOTE = 200  # letters of an error's message. Its traceback has all of it.
 
 
 class Cause(enum.Enum):
@@ -51,7 +55,12 @@ def failure_of(error: BaseException) -> Failure:
     cause = Cause.ENVIRONMENT if isinstance(error, OSError | ImportError) else Cause.ERROR
     stack = ((f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__))
     lines = tuple((file, line) for file, line in stack if package_of(file) is None)
+    words = textwrap.shorten(str(error)[: _LONGEST_QUOTE * 10], _LONGEST_QUOTE, placeholder="...")
     message = f"the script raised {type(error).__name__}"
+    if lines:
+        message += f" at {short_path(lines[-1][0])}:{lines[-1][1]}"
+    if words:
+        message += f": {words.rstrip('.')}"
     return Failure(cause, message, _script_traceback(error), has_lost_a_peer(error), lines)
 
 

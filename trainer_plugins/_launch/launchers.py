@@ -8,7 +8,7 @@ import uuid
 from typing import Any
 
 from .._base.foreign import Function
-from .._base.notes import note
+from .._base.notes import detail, note
 from .._base.patching import Patches
 from .._base.ranks import PLAYED_RANKS, REAL_RANKS, plays_all_ranks
 from .._base.stand_ins import StandIn, install
@@ -62,7 +62,7 @@ def _launch(
         count = devices
     if config.max_nodes > 1 and not as_one:
         count = ranks or max(count, 2)  # one rank would hide all that goes wrong between them
-        note("the ranks of one machine run, and no other machine is contacted")
+        detail("the ranks of one machine run, and no other machine is contacted")
     config.nproc_per_node, config.min_nodes, config.max_nodes, config.max_restarts = count, 1, 1, 0
     config.rdzv_backend, config.rdzv_endpoint = "c10d", "127.0.0.1:0"
     config.local_addr, config.run_id = "127.0.0.1", str(uuid.uuid4())

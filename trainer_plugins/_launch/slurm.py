@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from .._base.notes import note
+from .._base.notes import detail, note
 from .._base.yaml_files import ConfigError
 from .folder import MARK, RunFolder
 from .programs import add_programs
@@ -127,7 +127,7 @@ def _sbatch(words: list[str]) -> None:
     os.environ.update({f"SLURM_{name}": str(value) for name, value in variables.items()})
     if job.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(max(job.gpus_per_node, 2))))
-    note(f"{command[0]} runs on this machine, and not through SLURM", stand_in="SLURM")
+    detail(f"{command[0]} runs on this machine, and not through SLURM", stand_in="SLURM")
     folder = RunFolder(Path(os.environ[MARK]))
     add_programs(folder, ("srun", "scontrol", "module"), __spec__.name)
     script = os.path.abspath(command[0])
@@ -172,7 +172,7 @@ def main(name: str, words: list[str]) -> None:
     elif name == "scontrol" and words[:1] == ["show"] and "hostnames".startswith(words[1]):
         print("127.0.0.1\n" * int(os.environ["SLURM_NNODES"]), end="")
     else:
-        note(f"`{shlex.join([name, *words])}` is skipped")
+        detail(f"`{shlex.join([name, *words])}` is skipped")
 
 
 if __name__ == "__main__":

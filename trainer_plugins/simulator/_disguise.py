@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.foreign import Function, Method
 from .._base.frames import frames, package_of
-from .._base.notes import note
+from .._base.notes import detail
 from .._base.patching import Patches
 from . import _private as private
 from ._backend import runtime
@@ -236,7 +236,7 @@ def _compile_nothing(
     patches: Patches, original: Function, *args: object, **kwargs: object
 ) -> object:
     """Keep torch.compile's wrappers but trace nothing: Dynamo would see through the disguise."""
-    note("torch.compile runs eagerly, without Inductor")
+    detail("torch.compile runs eagerly, without Inductor")
     doubt("torch.compile is counted as eager code, which often holds more")
     patches.enter(torch.compiler.set_stance("force_eager"))
     return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..._base.patching import Patches
@@ -53,7 +54,7 @@ class Check:
     def run(self) -> Verdict:
         with workspace() as root:
             if self.settings.card is None:
-                return self._run_and_settle(root, self.settings, self.screen.output)
+                return self._look_for_faults(root, self.settings, self.screen.output)
             full_size = self.measure(root)
             if full_size.is_interrupted:
                 return full_size
@@ -65,15 +66,23 @@ class Check:
             settings = dataclasses.replace(self.settings, shrink=True, ranks=ranks)
             # Standard output then has the script's own figures once, and at full size.
             output = Output.HIDDEN if self.screen.output is Output.HIDDEN else Output.ON_STDERR
-            # The full-size run has had every layer. A fault counts only once it shows with all.
-            shallow = dataclasses.replace(settings, is_shallow=True)
-            shrunk = self._run_and_settle(root, shallow, output)
-            known = {finding._key for finding in full_size.report.findings}
-            is_news = shrunk.failure or any(f._key not in known for f in shrunk.report.findings)
-            if is_news and shrunk.coverage.is_shallow and not shrunk.is_interrupted:
-                self.screen.announce("running shrunk again, with every layer")
-                shrunk = self._run_and_settle(root, settings, output)
+            shrunk = self._look_for_faults(root, settings, output, full_size.report.findings)
             return of_both_runs(shrunk, full_size)
+
+    def _look_for_faults(
+        self, root: Path, settings: Settings, output: Output, known: Iterable[Finding] = ()
+    ) -> Verdict:
+        """A shrunk model first has few layers. A new fault counts once it shows with all."""
+        shallow = dataclasses.replace(settings, is_shallow=settings.shrink)
+        verdict = self._run_traced(root, shallow, output, math.inf)
+        keys = {finding._key for finding in known}
+        is_news = any(not f.repaired and f._key not in keys for f in verdict.report.findings)
+        cause = verdict.failure and verdict.failure.cause
+        is_final = cause in (Cause.INTERRUPT, Cause.TIMEOUT, Cause.SIMULATOR)
+        if verdict.coverage.is_shallow and (is_news or cause) and not is_final:
+            self.screen.announce("running shrunk again, with every layer")
+            verdict = self._run_traced(root, settings, output, math.inf)
+        return self._settle(verdict, root, settings, output)
 
     def measure(self, root: Path) -> Verdict:
         """The full-size run."""
@@ -82,19 +91,19 @@ class Check:
         )
         steps = max(self.settings.steps, STEPS_FOR_MEMORY)
         settings = dataclasses.replace(self.settings, is_full_size=True, shrink=False, steps=steps)
-        return self._run_and_settle(root, settings, self.screen.output)
+        # The values are made up, so a rerun with more steps would settle nothing.
+        settings = dataclasses.replace(settings, settle_seconds=0)
+        return self._look_for_faults(root, settings, self.screen.output)
 
-    def _run_and_settle(self, root: Path, settings: Settings, output: Output) -> Verdict:
+    def _settle(self, first: Verdict, root: Path, settings: Settings, output: Output) -> Verdict:
         def run_again(rerun: Rerun, seconds: float, words: str) -> Verdict:
             self.screen.announce(f"running again {words}, to see whether an error is the job's")
             return self._run_traced(
                 root, dataclasses.replace(settings, rerun=rerun), output, seconds
             )
 
-        first = self._run_traced(root, settings, output, math.inf)
-        # At full size the values are made up, so more steps would show nothing.
-        seconds = 0 if settings.is_full_size else settings.settle_seconds
-        return dataclasses.replace(settle(first, run_again, seconds), numbers=first.numbers)
+        settled = settle(first, run_again, settings.settle_seconds)
+        return dataclasses.replace(settled, numbers=first.numbers)
 
     def _run_traced(
         self, root: Path, settings: Settings, output: Output, seconds: float

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Iterable
 
 from ..._base.cards import GIB, MIB, in_gib
+from ..._base.notes import Note
 from ..._findings.finding import NOT_FINITE, RANK_GONE, UNTRACED, Finding, Kind, Outcome, counted
 from ..._findings.report import Report
 from ..._launch.containment.effects import Effects
@@ -51,14 +52,13 @@ class Doubt:
     @property
     def failure(self) -> Failure:
         """As the user reads it: the error and its line, what we changed, and how to settle it."""
-        where = f" at {self.error.finding._place}" if self.error else ""
         changes = ", and ".join(
             f"{each.words} after {counted(each.steps, 'step')}" if each.steps else each.words
             for each in self.departures
         )
         last = max(self.kinds, key=list(Departure).index)
         message = (
-            f"unconfirmed: {self.raised.message}{where}. That may be our doing, since we had "
+            f"unconfirmed: {self.raised.message}. That may be our doing, since we had "
             f"{'; '.join([changes, *self.tried])}. To settle it, try {last.value}"
         )
         return dataclasses.replace(self.raised, cause=Cause.DEPARTURE, message=message)
@@ -71,7 +71,7 @@ class Verdict:
     report: Report
     failure: Failure | None
     coverage: Coverage = dataclasses.field(default_factory=Coverage)
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     stand_ins: tuple[str, ...] = ()
     effects: Effects = dataclasses.field(default_factory=Effects)
     memory: Measurement | None = None
@@ -118,7 +118,7 @@ class Verdict:
         return self.failure is not None and self.failure.cause is Cause.INTERRUPT
 
     def with_notes(self, *notes: str) -> "Verdict":
-        return dataclasses.replace(self, notes=(*self.notes, *notes))
+        return dataclasses.replace(self, notes=(*self.notes, *map(Note, notes)))
 
 
 def decide(reported: Reported) -> Verdict:
@@ -147,11 +147,11 @@ def decide(reported: Reported) -> Verdict:
         failure = doubt.failure
     else:
         doubt, failure = None, reported.effects.explain(failure)
-    notes = [note.message for note in reported.notes]
+    notes = [note._replace(time=0) for note in reported.notes]  # so that two runs' are equal
     if ignored:
-        notes.append(f"{counted(len(ignored), 'finding')} ignored by a comment")
+        notes.append(Note(f"{counted(len(ignored), 'finding')} ignored by a comment"))
     if coverage.checkpoint_bytes:
-        notes.append(_on_the_disk(coverage))
+        notes.append(Note(_on_the_disk(coverage), is_a_detail=coverage.checkpoint_bytes < GIB))
     stand_ins = tuple(dict.fromkeys(note.stand_in for note in reported.notes if note.stand_in))
     missing = tuple(sorted({note.missing for note in reported.notes if note.missing}))
     rest = reported.effects, reported.memory, reported.last_lines, missing

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from ..._base.notes import Note
 from ..._findings.finding import Kind, counted, listed
 from ..messages import Coverage
 from .verdict import Status, Verdict
@@ -49,7 +50,7 @@ def coverage(verdict: Verdict) -> str:
         steps + f" and {ran.later_steps:,} later" * bool(ran.later_steps),
         bool(ran.rows) and _rows(ran),
         counted(ran.ranks, "rank"),
-        ran.shrunk and "shrunk",
+        ran.shrunk and ("shrunk to few layers" if ran.is_shallow else "shrunk"),
         "evaluated" if ran.evaluated else "not evaluated",
         "resumed" if ran.resumed else "not resumed",
     )
@@ -92,10 +93,12 @@ def _joined(separator: str, parts: tuple[str | bool, ...]) -> str:
     return separator.join(part for part in parts if isinstance(part, str) and part)
 
 
-def notes(verdict: Verdict) -> list[str]:
-    branches = _branches_not_run(verdict)
-    not_reached = f"not reached: {listed(branches, _MOST_BRANCHES)}" if branches else None
-    return [*verdict.notes, *filter(None, [not_reached, verdict.effects.describe()])]
+def notes(verdict: Verdict, *, with_details: bool) -> list[str]:
+    """Without the details, these are the notes that the user can act on."""
+    all_notes = [*verdict.notes, *verdict.effects.notes()]
+    if branches := _branches_not_run(verdict):
+        all_notes.append(Note(f"not reached: {listed(branches, _MOST_BRANCHES)}", is_a_detail=True))
+    return [note.message for note in all_notes if with_details or not note.is_a_detail]
 
 
 def save(verdict: Verdict, path: Path) -> None:
@@ -115,6 +118,6 @@ def save(verdict: Verdict, path: Path) -> None:
         reason=verdict.failure and verdict.failure.message,
         cause=verdict.failure and verdict.failure.cause.name.lower(),
         coverage=covered,
-        notes=notes(verdict),
+        notes=notes(verdict, with_details=True),
         **{"memory": verdict.memory.as_json()} if verdict.memory else {},
     )

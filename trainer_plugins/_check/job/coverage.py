@@ -13,13 +13,15 @@ from ..._base.ranks import launched_ranks, real_ranks
 from ..._launch.folder import RunFolder
 from ..messages import Coverage
 
-_AS_WRITTEN = "_trainer_plugins_as_written"  # on a trainer's arguments: the values that we replaced
+# On a trainer's arguments: each value that we have replaced, paired with ours.
+_CAPPED = "_trainer_plugins_capped"
 _has_capped: set[str] = set()  # the arguments that change the count of steps
 
 
 def cap(args: TrainingArguments, name: str, value: int) -> None:
     """Change a trainer's argument, and remember the real run's."""
-    vars(args)[_AS_WRITTEN] = {name: getattr(args, name), **as_written(args)}
+    written = as_written(args).get(name, getattr(args, name))
+    vars(args)[_CAPPED] = vars(args).get(_CAPPED, {}) | {name: (written, value)}
     _has_capped.update({name} - {"save_total_limit"})
     setattr(args, name, value)
 
@@ -29,8 +31,9 @@ def has_capped() -> bool:
 
 
 def as_written(args: TrainingArguments) -> dict[str, int]:
-    """The real run's values of the arguments that we have changed."""
-    return vars(args).get(_AS_WRITTEN, {})
+    """The real run's values of the arguments that we have changed, and the job has not since."""
+    capped = vars(args).get(_CAPPED, {}).items()
+    return {name: written for name, (written, ours) in capped if getattr(args, name) == ours}
 
 
 class Place(NamedTuple):
@@ -85,7 +88,7 @@ def real_steps(args: TrainingArguments, rows: object, steps: int) -> int:
     written = as_written(args)
     if args.max_steps > 0 or not (_has_capped or real_ranks() > args.world_size):
         return steps
-    is_a_copy = _has_capped and not written  # of arguments that we have capped
+    is_a_copy = _has_capped and _CAPPED not in vars(args)  # of arguments that we have capped
     if is_a_copy or not isinstance(rows, Sized):
         return 0
 

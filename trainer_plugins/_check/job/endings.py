@@ -51,7 +51,8 @@ class Endings:
             line if line.startswith(" ") else rename_devices(line, AS_CUDA)  # not source
             for line in failure.details.splitlines(keepends=True)
         )
-        failure = dataclasses.replace(failure, details=details)
+        message = rename_devices(failure.message, AS_CUDA)
+        failure = dataclasses.replace(failure, message=message, details=details)
         if fatal := self._log.explain_fatal(error):
             is_a_rows = self._blame_a_row(fatal, stack) is not None
             # A cut evaluation leaves fewer results, so an index into them may be out of range.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._base.foreign import Method, PretrainedConfig, PreTrainedModel
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.upstream import ATTENTION
 
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
@@ -38,7 +38,7 @@ def from_config_alone(
     own = {n: kwargs[n] for n in inspect.signature(cls.__init__).parameters if n in kwargs}
     donor = _random_model(cls, config, *args, **own)
     how = f"--shrink built {name} as a random" if shrink else f"--gpu built {name} as an empty"
-    note(f"{how} {cls.__name__} of {donor.num_parameters():,} parameters")
+    detail(f"{how} {cls.__name__} of {donor.num_parameters():,} parameters")
 
     options = {option: value for option, value in kwargs.items() if option not in _FILE_OPTIONS}
     options["device_map"] = simulable_device_map(donor, kwargs.get("device_map"))
@@ -60,7 +60,7 @@ def without_weights(download: Method, *args: object, **kwargs: Any) -> object:
             *([ignored] if isinstance(ignored, str) else ignored),
             *_WEIGHTS,
         ]
-        note("snapshot_download() leaves out the model's weights")
+        detail("snapshot_download() leaves out the model's weights")
     return download(*args, **kwargs)
 
 

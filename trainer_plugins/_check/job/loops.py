@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ... import _peers
 from ..._base.foreign import Function
 from ..._base.frames import frames, locals_of, owner_of
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn, install
 from ..._base.upstream import LOADER_NEXT
@@ -286,7 +286,7 @@ class Loops:
             start.growth.extend(_skipped(current))
         role = "training" if plan.is_training else "evaluation"
         self._departures.record(kind, f"cut the {role} loop at {current.place} short")
-        note("a loop over a DataLoader ends early")
+        detail("a loop over a DataLoader ends early")
         self._coverage.update(cut=True)
 
 

@@ -95,9 +95,13 @@ class CheckedProcess:
         self._endings = Endings(folder, self.log, self._steering)
         self._learning: Learning | None = None  # these two need torch
         self.loops: Loops | None = None
+        self._may_drop_layers = settings.is_shallow
         self._at_the_end = [self.log.finish, self._post_branches]
 
     def rewrite(self, tree: ast.Module, file: str) -> ast.Module:
+        # Under --gpu, the full-size run has had every layer.
+        if self._may_drop_layers and self._settings.card is None:
+            self._may_drop_layers = not shrink.may_tell_layers_apart(tree)
         places = enumerate(self._settings.rerun.places)
         return rewriting.rewrite(tree, file, {n: p.line for n, p in places if p.file == file})
 
@@ -187,7 +191,8 @@ class CheckedProcess:
             return bool(self._settings.card) or (trainers.owns(current) and trainers.limits_length)
 
         rows.on_batch.append(functools.partial(keep_small, may_cut))
-        return shrink.stand_ins(self._settings, self._departures, self._coverage)
+        parts = self._settings, self._departures, self._coverage
+        return shrink.stand_ins(*parts, may_drop=lambda: self._may_drop_layers)
 
     def _repair(self, patches: Patches, device: "torch.device") -> None:
         from ..._hf.global_patches import accelerate_patches

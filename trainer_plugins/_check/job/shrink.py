@@ -1,10 +1,13 @@
 """Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
 
+import ast
 import itertools
+import re
+from collections.abc import Callable
 from typing import Any
 
 from ..._base.foreign import Function, PretrainedConfig, TrainingArguments
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
 from ..messages import Departure, Settings
 from .coverage import CoverageLog, cap
@@ -44,10 +47,23 @@ _CAPS = {
 }
 
 
-def stand_ins(settings: Settings, departures: Departures, coverage: CoverageLog) -> list[StandIn]:
+# Words by which code can treat one layer differently from another.
+_ABOUT_LAYERS = re.compile(
+    r"(?i)layer|block|depth|'h'|\bh\.|named_|'modules'|children|hidden_states"
+)
+
+
+def may_tell_layers_apart(tree: ast.Module) -> bool:
+    """Such a file may have a fault in a deep layer alone, so its models must keep every layer."""
+    return bool(_ABOUT_LAYERS.search(ast.dump(tree)))
+
+
+def stand_ins(
+    settings: Settings, departures: Departures, coverage: CoverageLog, may_drop: Callable[[], bool]
+) -> list[StandIn]:
     def shrink(config: PretrainedConfig) -> None:
         shrink_config(config, keep_width=settings.keep_width)
-        if settings.is_shallow and _drop_layers(config):
+        if may_drop() and _drop_layers(config):
             coverage.update(is_shallow=True)
 
     def load(original: Function, *args: object, **kwargs: object) -> object:
@@ -81,7 +97,7 @@ def cap_arguments(args: TrainingArguments) -> None:
     """The vocabulary stays, so at a real batch size the logits alone would fill a laptop."""
     capped = {name: most for name, most in _CAPS.items() if (getattr(args, name, None) or 0) > most}
     for name, most in capped.items():
-        note(f"--shrink caps {name} at {most}")
+        detail(f"--shrink caps {name} at {most}")
         cap(args, name, most)
     if hasattr(args, "num_generations"):  # these must divide by it, and are derived again if unset
         args.generation_batch_size = args.steps_per_generation = None
@@ -122,7 +138,7 @@ def _generate(original: Function, model: object, *args: object, **kwargs: Any) -
 
     def is_long_enough(ids: torch.Tensor, scores: object, **options: object) -> torch.Tensor:
         if is_over := next(calls) >= NEW_TOKENS:
-            note(f"--shrink ends each generate() after {NEW_TOKENS} tokens")
+            detail(f"--shrink ends each generate() after {NEW_TOKENS} tokens")
         return torch.full(ids.shape[:1], is_over, device=ids.device)
 
     criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), is_long_enough])

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping
 
 from torch import Tensor
 
-from ..._base.notes import note
+from ..._base.notes import detail, note
 from ..._torch_compat import tensors_in
 from ...simulator._interface import drop_the_values_of_large_tensors
 from .rows.passes import Pass
@@ -27,7 +27,7 @@ def keep_small(may_cut: Callable[[Pass], bool], current: Pass, batch: object) ->
         and not is_unusual
         and may_cut(current)
     ):
-        note(f"the shrunk run cuts each ordinary batch to {LENGTH} tokens")
+        detail(f"the shrunk run cuts each ordinary batch to {LENGTH} tokens")
         for name in [name for name in columns if getattr(columns[name], "shape", ()) == ids.shape]:
             columns[name] = columns[name][:, :LENGTH].contiguous()
         current.remeasure(batch)

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..._base.notes import Note
 from ..._findings.finding import listed
 from ..failures import Cause, Failure
 from ..folder import RunFolder
@@ -64,14 +65,19 @@ class Effects:
         withheld = tuple(dict.fromkeys((*self.withheld, *other.withheld)))
         return dataclasses.replace(self, discarded=discarded, withheld=withheld)
 
-    def describe(self) -> str | None:
-        """The one note."""
-        parts = []
+    def notes(self) -> list[Note]:
+        notes = []
         if self.discarded:
-            parts.append(f"discarded the writes to {listed(_folders(self.discarded))}")
+            folders = listed(_folders(self.discarded))
+            notes.append(Note(f"discarded the writes to {folders}", is_a_detail=True))
         if self.withheld:
-            parts.append(f"withheld {listed(withheld.what for withheld in self.withheld)}")
-        return f"{'; '.join(parts)} (see --allow-writes and --allow-host)" if parts else None
+            notes.append(Note(self._describe_the_withheld()))
+        return notes
+
+    def _describe_the_withheld(self) -> str:
+        what = listed(withheld.what for withheld in self.withheld)
+        flags = " ".join(dict.fromkeys(withheld.flag for withheld in self.withheld))
+        return f"withheld {what}: to let that through, use {flags}"
 
     def may_have_caused(self, failure: Failure) -> bool:
         """A withheld request gets an empty reply, and a withheld program leaves no file."""
@@ -95,9 +101,7 @@ class Effects:
             )
             return Failure(Cause.DEPARTURE, message, failure.details if failure else "")
         if failure and self.withheld:
-            what = listed(withheld.what for withheld in self.withheld)
-            flags = " ".join(dict.fromkeys(withheld.flag for withheld in self.withheld))
-            return failure.reworded(f"{{}}, perhaps because we withheld {what}: try {flags}")
+            return failure.reworded(f"{{}}, perhaps because we {self._describe_the_withheld()}")
         if failure and self._hides_files_from(failure):
             return failure.reworded(
                 "{}, perhaps because only Python sees the job's writes on this machine: "

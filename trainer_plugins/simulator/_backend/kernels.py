@@ -44,7 +44,8 @@ _NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 _MIXED_DTYPES = re.compile("expected scalar type|mixed dtype")
 
 # Most CPUs run these several times faster in float32 than in half precision.
-_PRODUCTS, _HALVES = ("mm", "addmm", "bmm", "baddbmm"), ({torch.float16}, {torch.bfloat16})
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+_HALVES = ({torch.float16}, {torch.bfloat16})
 
 
 class _Kernel:

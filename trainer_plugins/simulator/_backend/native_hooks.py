@@ -6,7 +6,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._base.foreign import Function
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.patching import Patches
 from ..._findings.finding import Kind
 from .. import _private as private
@@ -84,6 +84,6 @@ def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: 
 
 def _compile(original: Function, *args: object, **kwargs: object) -> object:
     if kwargs.get("backend") in (None, "inductor", "cudagraphs"):
-        note("torch.compile runs without Inductor")
+        detail("torch.compile runs without Inductor")
         kwargs |= {"backend": "aot_eager", "mode": None, "options": None}
     return original(*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._base.foreign import Function, PreTrainedModel
 from ..._base.frames import STOCK, frames, layers_of, package_of
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.patching import Patches
 from ..._base.stand_ins import FROM_PRETRAINED, StandIn
 from ..._base.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
@@ -32,7 +32,7 @@ def _as_sdpa(implementation: object) -> object:
     is_flash = _FLASH.fullmatch(str(implementation))
     if not (is_flash or implementation == "flex_attention"):
         return implementation
-    note(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
+    detail(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
     doubt(f"{implementation} is counted as SDPA, with a whole mask")
     machine.patches.set(machine, "has_replaced_attention", True)
     if is_flash:
@@ -58,7 +58,7 @@ def _choose(
     if not (machine.offered_packages and _FLASH.fullmatch(str(attn_implementation))):
         return original(model, _as_sdpa(attn_implementation), *args, **kwargs)
     if attn_implementation != _FLASH_2:
-        note(
+        detail(
             f"attn_implementation={attn_implementation!r} runs as SDPA", stand_in="flash attention"
         )
     elif not machine.has_chosen_flash_attention:  # else the name may be one that we have set

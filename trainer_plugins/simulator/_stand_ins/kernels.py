@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from ..._base.foreign import Trainer, TrainingArguments
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.ranks import launched_ranks, real_ranks
 from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
 from .packages import announce
@@ -29,7 +29,7 @@ def _steer_vllm(args: TrainingArguments) -> None:
         announce("vllm", "is left out, and the model's own generate() does its part")
         args.use_vllm = False
     elif args.vllm_mode == "server":
-        note("no vLLM server is contacted: TRL's colocated path runs, and takes no GPU memory")
+        detail("no vLLM server is contacted: TRL's colocated path runs, and takes no GPU memory")
         args.vllm_mode, args.vllm_gpu_memory_utilization = "colocate", 0
         args.vllm_tensor_parallel_size = 1
     elif real_ranks() % (size := args.vllm_tensor_parallel_size) == 0:

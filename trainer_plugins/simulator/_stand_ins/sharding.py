@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable
 
 from ..._base.foreign import TrainingArguments
-from ..._base.notes import note
+from ..._base.notes import detail
 from ..._base.ranks import own_ranks
 from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
 from .._state import machine
 
 
 def _leave_out_fsdp() -> None:
-    note("FSDP is left out on one rank; on two or more it runs as itself", stand_in="FSDP")
+    detail("FSDP is left out on one rank; on two or more it runs as itself", stand_in="FSDP")
     machine.patches.set(machine, "has_left_out_fsdp", True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)
 

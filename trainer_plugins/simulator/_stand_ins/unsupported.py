@@ -3,7 +3,7 @@
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ..._base.accelerators import VENDOR_PACKAGES
@@ -21,8 +21,8 @@ _WAYS_AROUND = {
     "liger_kernel": "It is written in Triton: check the script with use_liger_kernel=False",
     "flash_attn": "Ask transformers for it with attn_implementation, which then runs as SDPA",
 }
-
-
+# The frameworks that turn Triton kernels on by themselves, and how to stop that.
+_TRITON_OPTIONS = {"axolotl": "set lora_mlp_kernel, lora_qkv_kernel and lora_o_kernel to false"}
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
     *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
@@ -30,8 +30,11 @@ _WITHOUT_A_STAND_IN = (
 )
 
 
-def _cannot_simulate(name: str) -> SimulatorError:
+def _cannot_simulate(name: str, packages: Collection[str | None] = ()) -> SimulatorError:
+    """`packages` are those on the way to the error."""
     way = _WAYS_AROUND.get(name, "Check the script without it")
+    for package in _TRITON_OPTIONS.keys() & packages if name == "Triton" else ():
+        way += f": {_TRITON_OPTIONS[package]}"
     return SimulatorError(f"{name} cannot be simulated: it needs real hardware. {way}.")
 
 
@@ -59,11 +62,13 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
             more = f" Nor can {', '.join(others)}, which the script imports too." if others else ""
             if is_lacking and name.lower() in machine.offered_packages:
                 return SimulatorError(f"{name} is simulated only in part: {error}.{more}")
-            return SimulatorError(f"{_cannot_simulate(name)}{more}")
+            return SimulatorError(f"{_cannot_simulate(name, packages)}{more}")
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]
         in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)
         if in_cuda or str(error).startswith("CUDA error:"):  # a CUDA build raises from C++
+            if "import triton\n" in linecache.getlines(caller.filename):  # It prepares a kernel.
+                return _cannot_simulate("Triton", packages)
             return SimulatorError(
                 f"{caller.filename}:{caller.lineno} uses a part of torch.cuda that cannot be "
                 f"simulated: `{caller.line}` raised {error!r}. Check the script without it."

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...._base.notes import note
+from ...._base.notes import detail
 from ...._findings.finding import short_path
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
@@ -188,7 +188,7 @@ class Steering:
         file, line, *_ = loop.site
         place = f"the loop at {short_path(file)}:{line}" if line else file
         self.departures.record(Departure.JUMP, words.format(place))
-        note(f"{place} runs only its first laps and some later ones")
+        detail(f"{place} runs only its first laps and some later ones")
 
     def _next_target(self, loop: Loop) -> float:
         """The first lap at which a question turns, or else the last if the job counts laps."""

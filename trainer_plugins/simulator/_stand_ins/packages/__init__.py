@@ -19,7 +19,7 @@ from types import ModuleType
 
 from ...._base.foreign import Function
 from ...._base.frames import STOCK, frames, package_of
-from ...._base.notes import note
+from ...._base.notes import detail
 from ...._base.patching import Patches
 from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
 from ..._state import machine
@@ -50,7 +50,7 @@ def announce(package: str, how: str) -> None:
     """Say that the job uses a package, and `how` that runs here."""
     known = _PACKAGES[package]
     missing = None if is_installed(package) else package.replace("_", "-")
-    note(f"{known.name} {how}", stand_in=known.name, missing=missing)
+    detail(f"{known.name} {how}", stand_in=known.name, missing=missing)
 
 
 class _Lacking(type):

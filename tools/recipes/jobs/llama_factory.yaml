@@ -1,0 +1,16 @@
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_target: all
+dataset: chats
+template: chatml
+cutoff_len: 1024
+output_dir: out
+save_steps: 50
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 2
+learning_rate: 1.0e-4
+lr_scheduler_type: cosine
+bf16: true
+report_to: none
