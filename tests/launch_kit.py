@@ -72,7 +72,7 @@ def server(answer=lambda method, path: (b"hello", {}), tls=None):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             received.append(self.command)
             body, headers = answer(self.command, self.path)
-            self.send_response(404 if body is None else 200)
+            self.send_response(headers.pop("Status", 404 if body is None else 200))
             for name, value in {"Content-Length": len(body or b""), **headers}.items():
                 self.send_header(name, value)
             self.end_headers()

@@ -28,6 +28,7 @@ SPANS = {
     "_compatible_flash_implementations": ("5.27", "99"),
     "_prepare_backend": ("0.29", "99"),
     "_precompute_ref_logps": ("0.29", "99"),
+    "_refresh_oauth_token_if_needed": ("2", "99"),
     "_send_to_device": ("0", "0.20"),
 }
 STAND_INS = [*UNDER_DISGUISE, *FOR_CHECK, *ShortRun(1, kit.ROOT, None, Progress()).stand_ins()]

@@ -69,12 +69,12 @@ def test_shrink_leaves_out_layers_only_if_nothing_needs_them(line, words, check,
 
 def test_a_batch_size_that_is_set_after_the_cap_is_the_real_one(check):
     source = """
-        import kit
-        trainer = kit.trainer(None, data=kit.examples(320), max_steps=-1, **{SIZE: 8})
-        trainer.args.per_device_train_batch_size = 16
-        trainer.train()
+        import kit, transformers
+        args = kit.arguments(None, max_steps=-1, per_device_train_batch_size=8)
+        args.per_device_train_batch_size = 16
+        transformers.Trainer(kit.llama(), args, kit.collate, kit.examples(320)).train()
         """
-    done, _ = check(source.replace("SIZE", "'per_device_train_batch_size'"), "--shrink")
+    done, _ = check(source, "--shrink")
     assert (done.returncode, " of 60 steps" in done.stdout) == (0, True), done.stdout + done.stderr
 
 

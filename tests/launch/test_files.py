@@ -6,11 +6,13 @@ import os
 import shutil
 import subprocess
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, VIEWS, check_on, server, tree
+from trainer_plugins._launch.containment.kernel import view
 
 slow = pytest.mark.slow
 
@@ -39,7 +41,7 @@ def test_python_sees_its_writes_and_leaves_none(machine, project):
     names = ["DONE", "backup.tar", "job.py", "old", "out", "train.log"]
     assert done.stdout.startswith(f"{names} ['model.bin'] precious and more"), done.stderr
     assert (tree(project), os.path.exists(f"/dev/shm/{project.name}")) == (before, False)
-    assert "discarded the writes to DONE, " in done.stderr
+    assert done.report["notes"][0].startswith("discarded the writes to DONE, ")
 
 
 @slow
@@ -156,13 +158,19 @@ def test_only_whole_and_unchanged_downloads_stay(machine, tmp_path):
         fetch("local.bin", local_dir="here")
         pathlib.Path(fetch("kept.bin")).with_name("added.bin").touch()
         fetch("added.bin", local_files_only=True)  # which finds the job's own file
+        (ahead := pathlib.Path(fetch("kept.bin")).with_name("ahead.bin")).touch()
+        os.utime(ahead, (2**32, 2**32)), fetch("ahead.bin", local_files_only=True)
+        fetch("twin/changed.bin")  # which links to the changed file
         pathlib.Path(os.environ["HF_HOME"], "token").touch()
+        assert not hub.file_download.is_xet_available()
     """
     with server(hub) as (url, _):
         options = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0", "HF_ENDPOINT": url}
-        done = check_on(machine, tmp_path, source, **options)
-    assert done.stdout.startswith("kept.bin\n"), done.stderr
+        done = check_on(machine, tmp_path, source, HF_HUB_DISABLE_XET="", **options)
+    assert (done.stdout[:9], "Traceback" in done.stderr) == ("kept.bin\n", False), done.stderr
+    assert all(path.exists() for path in tmp_path.rglob("*"))  # No link dangles.
     files = {name: entry[0] for name, entry in tree(tmp_path).items() if entry[0] is not False}
+    files = {name: content for name, content in files.items() if "twin" not in name}
     repository = "cache/hub/models--me--model"
     names = ["kept.bin"] if machine in VIEWS else ["kept.bin", "changed.bin"]  # as it came
     assert files == {
@@ -202,7 +210,7 @@ def test_a_second_check_starts_from_the_same_files(tmp_path):
 def check_beside_a_mount(project, mount_point, source):
     (project / mount_point).mkdir(parents=True)
     (project / "job.sh").write_text(source)
-    line = 'mount -t tmpfs none "$0" && trainer-plugins check job.sh; ls "$0"'
+    line = 'mount -t tmpfs none "$0" && trainer-plugins check -v job.sh; ls "$0"'
     unshare = [shutil.which("unshare") or "false", "--map-root-user", "--mount"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces")
@@ -218,7 +226,14 @@ def test_a_folder_with_a_mount_below_it_is_covered_too(project):
     source = 'echo a >> train.log; touch "my data/b" c; cat train.log'
     done = check_beside_a_mount(project, "my data", source)
     assert (done.stdout[:10], done.stdout.endswith("b\n")) == ("preciousa\n", False), done.stderr
-    assert "writes to c, my data, train.log (" in done.stderr
+    assert "writes to c, my data, train.log\n" in done.stderr
+
+
+def test_a_folder_that_is_mounted_on_demand_rules_the_view_out(monkeypatch):
+    table = [("/boot", "autofs"), ("/data", "autofs"), ("/apps", "autofs"), ("/apps", "nfs")]
+    mounts = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in table]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    assert view.waiting_automounts() == ["/data"]
 
 
 @slow

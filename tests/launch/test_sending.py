@@ -10,6 +10,7 @@ import sys
 import pytest
 import trustme
 
+import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, SUPERVISED, check_on, server
 from trainer_plugins._launch.containment.elsewhere import acts_elsewhere
 from trainer_plugins._launch.containment.permissions import Host, Permissions
@@ -62,6 +63,53 @@ def test_a_flag_lets_requests_through(flag, passes, web, tmp_path):
     environment, received = web
     done = check_on("this one", tmp_path, CLIENTS, flag, **environment)
     assert len(received) == (8 if passes else 4), done.stderr
+
+
+def redirecting(method, path):
+    moved = {"Location": "/file?signature=a%2Fb+c&until=1", "Status": 302}
+    return (b"", moved) if path == "/download" else (path.encode(), {})
+
+
+@slow
+def test_a_get_with_a_query_or_a_body_is_a_send_unless_it_follows_a_redirect(tmp_path):
+    source = """
+        import asyncio, logging.handlers, os, urllib.request, aiohttp, requests
+        url = os.environ["URL"]
+        async def with_aiohttp():
+            async with aiohttp.ClientSession() as client, client.get(f"{url}/download") as answer:
+                return await answer.read()
+        fetch = [
+            lambda: urllib.request.urlopen(f"{url}/download").read(),
+            lambda: requests.get(f"{url}/download").content,
+            lambda: asyncio.run(with_aiohttp()),
+        ]
+        for number, each in enumerate(fetch):
+            if os.fork() == 0:  # so that no client profits from another's redirect
+                print(each()[:15], flush=True), os._exit(0)
+            os.wait()
+        requests.get(f"{url}/sendMessage", params={"text": "done"}), requests.get(url, data="loss")
+        logging.getLogger().addHandler(logging.handlers.HTTPHandler(url[7:], "/log"))
+        logging.error("diverged")
+    """
+    with server(redirecting) as (url, received):
+        done = check_on("this one", tmp_path, source, URL=url)
+    assert done.stdout.count("b'/file?signature'") == 3, done.stdout + done.stderr
+    assert (len(received), done.report["coverage"]["withheld"]) == (6, ["a GET to 127.0.0.1"])
+
+
+@slow
+@pytest.mark.parametrize("flags", kit.first(1, [[], ["--allow-host=127.0.0.1"]]))
+def test_the_hubs_login_is_refreshed_once_and_outside_the_job(flags, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "token").write_text("old")
+    (home / "stored_tokens").write_text("[me]\nhf_token=old\nrefresh_token=first\nexpires_at=1")
+    tokens = b'{"access_token": "new", "refresh_token": "second", "expires_in": 3600}'
+    with server(lambda *request: (tokens, {})) as (url, received):
+        options = {"HF_HOME": str(home), "HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        source = "import huggingface_hub; print(huggingface_hub.get_token())"
+        done = check_on("this one", tmp_path, source, *flags, **options)
+    assert (done.stdout[:3], received) == ("new", ["POST"]), done.stderr
+    assert "second" in (home / "stored_tokens").read_text()
 
 
 @slow
@@ -160,6 +208,52 @@ def test_a_job_ends_its_own_processes_and_no_other(tmp_path):
         other.kill()
 
 
+SIGNALS = """
+    import ctypes, os, signal, struct, subprocess, sys
+    libc, is_arm = ctypes.CDLL(None), os.uname().machine == "aarch64"
+    def info(): return struct.pack("3i116x", 15, 0, -1)
+    ways = [
+        lambda pid: signal.pidfd_send_signal(os.pidfd_open(pid), 15),
+        lambda pid: signal.pidfd_send_signal(os.open(f"/proc/{pid}", os.O_DIRECTORY), 15),
+        lambda pid: libc.syscall((200, 130)[is_arm], pid, 15),
+        lambda pid: libc.syscall((234, 131)[is_arm], pid, pid, 15),
+        lambda pid: libc.syscall((129, 138)[is_arm], pid, 15, info()),
+        lambda pid: libc.syscall((297, 240)[is_arm], pid, pid, 15, info()),
+    ]
+    for send in ways:
+        send(int(os.environ["OTHER"])), send((own := subprocess.Popen(["sleep", "9"])).pid)
+        print(own.wait(), end=" ")
+"""
+
+
+@slow
+@pytest.mark.parametrize("machine", ["this one", "docker"])
+def test_no_kind_of_signal_reaches_a_process_outside_the_job(machine, tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        done = check_on(machine, tmp_path, SIGNALS, OTHER=str(other.pid))
+        assert (done.stdout[:24], other.poll()) == ("-15 " * 6, None), done.stderr
+        other.kill()
+
+
+@slow
+@pytest.mark.parametrize("machine", ["this one", "docker"])
+def test_a_signal_with_a_handler_breaks_no_supervised_call(machine, tmp_path):
+    source = """
+        import os, signal, socket
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        server = socket.create_server(("127.0.0.1", 0))
+        for number in range(500):
+            with socket.create_connection(server.getsockname()) as client:
+                client.getpeername(), server.accept()[0].close()
+            os.mkdir("a"), os.rename("a", "b"), os.rmdir("b"), os.kill(os.getpid(), signal.SIGURG)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print("all went well")
+    """
+    done = check_on(machine, tmp_path, source)
+    assert done.stdout.startswith("all went well"), done.stderr
+
+
 @slow
 def test_uploads_to_the_hub_are_withheld_and_a_failure_names_the_flag(tmp_path):
     source = f"""{ON_THE_DEVICE}
@@ -192,6 +286,11 @@ type(kit.llama()).from_pretrained("me/model")
         ("curl --data-binary @w.pt https://a.invalid", True),
         ("curl -F f=@w.pt http://127.0.0.2:80/", False),
         ("curl -F f=@w.pt http://127.0.0.2 https://a.invalid", True),
+        ("curl -s https://a.invalid/bot/sendMessage?text=done", True),
+        ("curl a.invalid?text=done", True),
+        ("curl -L https://huggingface.co/a/b/resolve/main/c?download=true", False),
+        ("wget http://127.0.0.2/?a=1", False),
+        ("wget https://huggingface.co.invalid/?a=1", True),
         ("wget -q https://a.invalid", False),
         ("wget --post-data=a https://a.invalid", True),
         ("git -C repo push origin", True),

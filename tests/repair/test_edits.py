@@ -160,6 +160,15 @@ def test_an_edit_that_could_lose_a_write_or_break_a_path_is_advice(
     assert fixed(code, simulated_device, tmp_path) is None
 
 
+def test_a_module_with_another_use_is_not_moved_where_it_is_made(simulated_device, tmp_path):
+    with kit.repairing(simulated_device) as report:
+        code = "net = nn.Linear(3, 2)\nif calls: net(h)\ny = net(x)"
+        run(PROLOGUE + code, tmp_path / "job.py", simulated_device)
+    (finding,) = report.findings
+    assert [edit.replacement for edit in finding.edits] == ["net.to(x.device)"]
+    assert finding.fix.endswith("the better place is line 10: nn.Linear(3, 2).to(x.device)")
+
+
 def test_a_frozen_encoder_on_the_host_is_one_finding(simulated_device, tmp_path):
     with kit.repairing(simulated_device) as report, torch.no_grad():
         run(PROLOGUE + FROZEN_ENCODER, tmp_path / "job.py", simulated_device)

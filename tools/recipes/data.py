@@ -13,11 +13,12 @@ def chats(spoiled):
     for number in range(ROWS):
         topic = TOPICS[number % len(TOPICS)]
         question, answer = f"Tell me fact {number} about {topic}.", f"It is about {topic}. "
-        yield {"instruction": question, "input": "", "output": answer * (1 + number % 4)}
+        repeats = 250 if spoiled and number == SPOILED_ROW else 1 + number % 4
+        yield {"instruction": question, "input": "", "output": answer * repeats}
 
 
 def conversations(spoiled):
-    for row in chats(spoiled):
+    for row in chats(spoiled=False):
         turns = ("user", row["instruction"]), ("assistant", row["output"])
         yield {"messages": [{"role": role, "content": content} for role, content in turns]}
 
@@ -25,7 +26,7 @@ def conversations(spoiled):
 def pairs(spoiled):
     for number in range(ROWS):
         first, second = TOPICS[number % 8], TOPICS[number // 8 % 8]
-        score = math.nan if spoiled and number == SPOILED_ROW else float(first == second)
+        score = None if spoiled and number == SPOILED_ROW else float(first == second)
         yield {"sentence1": f"A note on {first}.", "sentence2": f"On {second}.", "score": score}
 
 

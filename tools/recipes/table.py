@@ -42,7 +42,7 @@ RECIPES = {
         ["ms-swift==4.6.0"],
         SWIFT,
         says="flash",
-        fault="--attn_impl flash_attn --torch_dtype float32",
+        fault="--attn_impl flash_attn --torch_dtype float32 --bf16 false --fp16 false",
         with_callbacks=f"{SWIFT} --external_plugins plugins.py --callbacks losses first second",
     ),
     "axolotl": Recipe(
@@ -55,15 +55,15 @@ RECIPES = {
     "llama-factory": Recipe(
         ["llamafactory==0.9.5", "kernels<0.13", TORCHVISION],
         "llamafactory-cli train llama_factory.yaml",
-        says="flash",
-        fault="flash_attn=fa2 bf16=false",
+        says="which has input_ids of length",
+        fault="model_name_or_path=distilbert/distilgpt2 template=default cutoff_len=2048",
         with_callbacks="python plugins.py llama_factory.yaml",
     ),
     "torchtune": Recipe(
         ["torchtune==0.6.1", "torchao==0.11.0", TORCHVISION],
         "tune run lora_finetune_single_device --config torchtune.yaml",
-        says="dtype",
-        fault="tokenizer.max_seq_len=8",
+        says="row 317",
+        fault="model.max_seq_len=512",
         flags="",
         setup=f"hf download {MODEL} --local-dir model --include *.json --include *.txt "
         "--include model.safetensors",

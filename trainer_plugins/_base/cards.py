@@ -75,4 +75,13 @@ def _plain(name: str) -> str:
 
 
 def in_gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / MIB:.0f} MiB"
+    return f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / MIB:.1f} MiB"
+
+
+def parse_size(text: str) -> int:
+    """Such as 16GiB, 16G, which is the same, or 16GB, which is in powers of ten."""
+    size = _SIZE.fullmatch(text.strip().lower())
+    if size is None or not float(size[1]):
+        raise ValueError(f"{text!r} is not a size, such as 16GiB or 800MiB")
+    unit = 1000 if size[3] == "b" else 1024
+    return int(float(size[1]) * unit ** (3 if size[2] == "g" else 2))

@@ -44,6 +44,9 @@ FLASH_CHOICES = _name(
     "transformers.modeling_utils:PreTrainedModel._compatible_flash_implementations"
 )
 HUB_LOGINS = [_path(f"huggingface_hub._login:{n}_login") for n in ("notebook", "interpreter")]
+REFRESH_LOGIN = _path("huggingface_hub.utils._auth:_refresh_oauth_token_if_needed")
+IS_XET_AVAILABLE = _path("huggingface_hub.utils._runtime:is_xet_available")
+LINK_A_DOWNLOAD = _path("huggingface_hub.file_download:_create_symlink")
 TORCH_HUB_CHECKOUT = _path("torch.hub:_get_cache_or_reload")
 OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")
 PRECOMPUTE_LOGPS = _name("trl.trainer.dpo_trainer:DPOTrainer._precompute_ref_logps")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .._base.cards import Card, in_gib
+from .._base.cards import GIB, Card, in_gib
 from .._findings.finding import Finding, short_path
 
 _BAR = 32  # characters
@@ -48,11 +48,16 @@ class Measurement:
     largest_batch_size: int | None = None
     savings: dict[str, int] = dataclasses.field(default_factory=dict)
     finding: Finding | None = None
-    can_be_shrunk: bool = True  # whether its weights come from from_pretrained
+    can_be_shrunk: bool = True  # whether most of its weights are in models of transformers
 
     @property
     def peak_bytes(self) -> int:
         return max(gpu.peak_bytes for gpu in self.gpus)
+
+    @property
+    def is_affordable(self) -> bool:
+        """Whether a laptop can run the job at this size with values."""
+        return self.peak_bytes <= 2 * GIB
 
     @property
     def fullest(self) -> GpuPeak:

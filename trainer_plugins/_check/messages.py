@@ -66,6 +66,7 @@ class Settings:
     rows: float | None = None  # of each data set to go through. None goes by the time.
     takes_cheap_steps: bool = True  # past `steps`, in a user's loop
     is_shallow: bool = False  # shrunk models have a few layers
+    shrinks_own_configs: bool = True  # and not only what `from_pretrained` loads
     keeps_numbers: bool = False
     drafts: Mapping[Path, Path] = dataclasses.field(default_factory=dict)  # of edited sources
     traces_nans: bool = False  # in a loop that is no trainer's, which is slow

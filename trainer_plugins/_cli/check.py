@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from .._base.cards import Card, find_card
+from .._base.cards import find_card
 from .._base.yaml_files import ConfigError
 from .._check.command import fixing, wording
 from .._check.command.runs import Check
@@ -21,7 +21,14 @@ from .._launch.command_line import CommandLine
 from .._launch.failures import Cause, Failure
 from .._launch.processes import Output
 from . import github
-from .flags import Commands, add_script_arguments, add_short_run_arguments, permissions_of, positive
+from .flags import (
+    Commands,
+    add_script_arguments,
+    add_short_run_arguments,
+    argument_type,
+    permissions_of,
+    positive,
+)
 
 
 def add_command(commands: Commands) -> None:
@@ -56,14 +63,14 @@ def add_command(commands: Commands) -> None:
     parser.add_argument(
         "--shrink",
         action="store_true",
-        help="build from_pretrained models narrow and random, and cap batches and generation",
+        help="build transformers' models narrow and random, and cap batches and generation",
     )
     parser.add_argument(
         "--keep-width", action="store_true", help="--shrink, but keep the hidden size"
     )
     parser.add_argument(
         "--gpu",
-        type=_card,
+        type=argument_type(find_card),
         metavar="NAME_OR_SIZE",
         help="also tell whether the job fits on it at full size: a100-80gb, h100, t4, 24GiB, ...",
     )
@@ -85,13 +92,6 @@ def add_command(commands: Commands) -> None:
     what = "a Python file, a notebook, one of TRL's scripts, or any command, such as torchrun"
     add_script_arguments(parser, nargs="?", help=what)
     parser.set_defaults(command=functools.partial(_check, parser))
-
-
-def _card(text: str) -> Card:
-    try:
-        return find_card(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _rows(text: str) -> float:

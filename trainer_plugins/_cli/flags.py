@@ -1,8 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any, Protocol
 
+from .._base.cards import parse_size
 from .._launch.containment.permissions import Host, Permissions
 
 
@@ -35,11 +37,17 @@ def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int | Non
     )
     parser.add_argument(
         "--allow-host",
-        type=_host,
+        type=argument_type(Host.parse),
         action="append",
         default=[],
         metavar="HOST",
         help="let requests to that host through; may be repeated",
+    )
+    parser.add_argument(
+        "--max-memory",
+        type=argument_type(parse_size),
+        metavar="SIZE",
+        help="of this machine's memory, at which the job is ended (default: 80%% of what is free)",
     )
     for flag, default, meaning in (
         ("--ranks", ranks, "processes to start"),
@@ -55,12 +63,17 @@ def add_short_run_arguments(parser: argparse.ArgumentParser, *, ranks: int | Non
         )
 
 
-def _host(text: str) -> Host:
-    try:
-        return Host.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse would replace the message of a plain ValueError with its own."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
 def permissions_of(options: argparse.Namespace) -> Permissions:
-    return Permissions(options.allow_writes, tuple(options.allow_host))
+    return Permissions(options.allow_writes, tuple(options.allow_host), options.max_memory)

@@ -23,6 +23,7 @@ class Cause(enum.Enum):
     ENVIRONMENT = "a missing file, package or setting, or a signal from outside"
     DEPARTURE = "something that we did differently from the real run"
     SIMULATOR = "a gap in the simulator"
+    MEMORY = "the allowance of the host's memory"
     TIMEOUT = "the time limit"
     INTERRUPT = "the user"
 

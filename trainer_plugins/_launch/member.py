@@ -17,6 +17,7 @@ from .._base.stand_ins import StandIn
 from .._base.upstream import SPAWNED_MAIN
 from .._base.yaml_files import ConfigError
 from . import inherited
+from .allowance import before_fetching_shards
 from .failures import Cause, Failure, JobError, death, failure_of
 from .folder import RunFolder
 from .launchers import keep_launches_local
@@ -61,7 +62,9 @@ class Member:
             return main(functools.partial(in_a_child, function), *rest)
 
         run = StandIn("multiprocessing.process:BaseProcess.run", in_a_child)
-        stand_ins.install(patches, [run, StandIn(SPAWNED_MAIN, spawn)])
+        shards = functools.partial(before_fetching_shards, self.folder)
+        weights = StandIn("transformers.utils.hub:get_checkpoint_shard_files", shards)
+        stand_ins.install(patches, [run, StandIn(SPAWNED_MAIN, spawn), weights])
 
     def _at_an_uncaught_error(
         self,

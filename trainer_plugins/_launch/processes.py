@@ -14,6 +14,7 @@ import psutil
 
 from .._base.patching import Patches
 from . import inherited
+from .allowance import MemoryWatch
 from .containment.downloads import keep_awaited_downloads, keep_downloads
 from .containment.permissions import Permissions
 from .failures import Cause, Failure, JobError, death
@@ -75,8 +76,10 @@ def launch(
             patches.on_undo(_end, starter.process, folder)
             add_programs(folder, ["deepspeed"], f"{__package__}.deepspeed_command")
             _prepare_environment(patches, command, member, folder)
+            memory = patches.enter(MemoryWatch(folder, permissions.memory))
             starter.run(patches, command)
-            return _wait(starter.process, folder, timeout, is_over)
+            failure = _wait(starter.process, folder, timeout, is_over)
+            return memory.failure or failure
         except JobError as error:
             return error.failure
         except KeyboardInterrupt:

@@ -104,7 +104,8 @@ def explain(call: Call, plan: Plan, site: Site, own_device: torch.device) -> Exp
     action = "move the index" if line.updates_by_index(plan) else f"move {which}"
     if plan.is_in_replica:
         action = f"so that each replica has its own, use register_buffer() or {action}"
-    return Explanation(problem, operands, fix_text(action, edits, site, advice), edits)
+    fix = fix_text(action, edits, site, advice) + line.advice()
+    return Explanation(problem, operands, fix, edits)
 
 
 def explain_module(
@@ -115,15 +116,11 @@ def explain_module(
     edits = [] if advice else line.for_module(module, device)
     if (code := line.code_of(module)) is not None:
         name = f"`{ast.unparse(code)}`, a {name},"
+    advice = advice or "move it to this rank's device once, where it is created"
     return Explanation(
         f"{name} is on the host and got inputs on {device}",
         [describe(*next(named_tensors_of(module)), device)],
-        fix_text(
-            "move it",
-            edits,
-            site,
-            advice or "move it to this rank's device once, where it is created",
-        ),
+        fix_text("move it", edits, site, advice) + line.advice(),
         edits,
     )
 

@@ -1,6 +1,6 @@
 """All that `check` may use of the simulator. An import contract keeps it from the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -37,8 +37,13 @@ def rehearse(
     is_data_parallel: bool,
     listener: Listener,
     stand_ins: Iterable[StandIn],
+    require_room: Callable[[int], None],
 ) -> torch.device:
-    """Simulate CUDA with every stand-in: ours, then `stand_ins`. Returns this process's device."""
+    """Simulate CUDA with every stand-in: ours, then `stand_ins`. Returns this process's device.
+
+    `require_room` gets the bytes of each large tensor before the host's memory is used for it.
+    """
+    patches.set(machine, "require_room", require_room)
     device = switch_on(patches, devices, True, [*FOR_CHECK, *stand_ins])
     patches.set(machine, "offers_data_parallel", is_data_parallel)
     patches.set(machine, "keeps_the_cpus_bits", False)

@@ -56,6 +56,7 @@ class _Machine:
     elements = collectives = 0  # that kernels have read, and that this rank has joined
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
     card = ANY_CARD
+    require_room: Callable[[int], None] | None = None  # gets the bytes of each large tensor
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0
     full_size: "Tracker | None" = None  # the tracker, if stand-ins are to hold what CUDA would

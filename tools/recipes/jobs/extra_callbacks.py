@@ -1,4 +1,4 @@
-"""The callbacks that a recipe adds. $CALLBACKS is unset under `check`, and else "none" or "ours"."""
+"""The callbacks that a recipe adds. $CALLBACKS is "none" or "ours", or unset under `check`."""
 
 import os
 

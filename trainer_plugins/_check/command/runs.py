@@ -25,8 +25,12 @@ from .settling import settle
 from .verdict import Verdict, decide, joined, of_both_runs
 
 _NOT_SHRUNK = (
-    "the model is not from from_pretrained(), so it cannot be shrunk. Faults were looked for at "
+    "the model is not one of transformers', so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
+)
+_NOTHING_TO_SHRINK = (
+    "--shrink found no model to shrink. It takes those of transformers that come from "
+    "from_pretrained(), or from a config with a width over 256"
 )
 
 
@@ -54,16 +58,27 @@ class Check:
     def run(self) -> Verdict:
         with workspace() as root:
             if self.settings.card is None:
-                return self._look_for_faults(root, self.settings, self.screen.output)
+                verdict = self._look_for_faults(root, self.settings, self.screen.output)
+                has_begun = verdict.coverage.used_device or not verdict.failure
+                if self.settings.shrink and has_begun and not verdict.coverage.shrunk:
+                    return verdict.with_notes(_NOTHING_TO_SHRINK)
+                return verdict
             full_size = self.measure(root)
             if full_size.is_interrupted:
                 return full_size
-            if full_size.memory and not full_size.memory.can_be_shrunk:
+            memory = full_size.memory
+            if memory and not (memory.can_be_shrunk or memory.is_affordable):
                 return full_size.with_notes(_NOT_SHRUNK)
             self.screen.announce("running shrunk, for faults")
             ranks = self.settings.ranks
             ranks = ranks if (ranks or 0) <= MOST_RANKS else DEFAULT_DEVICES
-            settings = dataclasses.replace(self.settings, shrink=True, ranks=ranks)
+            is_small = memory is not None and memory.is_affordable
+            settings = dataclasses.replace(
+                self.settings,
+                shrink=True,
+                ranks=ranks,
+                shrinks_own_configs=self.settings.shrink or not is_small,
+            )
             # Standard output then has the script's own figures once, and at full size.
             output = Output.HIDDEN if self.screen.output is Output.HIDDEN else Output.ON_STDERR
             shrunk = self._look_for_faults(root, settings, output, full_size.report.findings)
@@ -78,7 +93,7 @@ class Check:
         keys = {finding._key for finding in known}
         is_news = any(not f.repaired and f._key not in keys for f in verdict.report.findings)
         cause = verdict.failure and verdict.failure.cause
-        is_final = cause in (Cause.INTERRUPT, Cause.TIMEOUT, Cause.SIMULATOR)
+        is_final = cause in (Cause.INTERRUPT, Cause.TIMEOUT, Cause.SIMULATOR, Cause.MEMORY)
         if verdict.coverage.is_shallow and (is_news or cause) and not is_final:
             self.screen.announce("running shrunk again, with every layer")
             verdict = self._run_traced(root, settings, output, math.inf)
@@ -136,6 +151,8 @@ class Check:
         self.screen.clear()
         if deadlock:
             failure = Failure(Cause.FAULT, "the run was ended there")
+        elif failure and failure.cause is Cause.MEMORY and not (settings.shrink or settings.card):
+            failure = failure.reworded("{}, or make the job small with --shrink or --gpu NAME")
         elif failure is None and sum(used.values()) > seconds:
             failure = Failure(Cause.TIMEOUT, "the time for reruns was up")
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Iterable
 
-from ..._base.cards import GIB, MIB, in_gib
+from ..._base.cards import GIB, in_gib
 from ..._base.notes import Note
 from ..._findings.finding import NOT_FINITE, RANK_GONE, UNTRACED, Finding, Kind, Outcome, counted
 from ..._findings.report import Report
@@ -221,15 +221,11 @@ def _at_a_crash(raised: Failure) -> Failure:
 
 
 def _on_the_disk(ran: Coverage) -> str:
-    words = f"a checkpoint takes {_in_units(ran.checkpoint_bytes)}"
+    words = f"a checkpoint takes {in_gib(ran.checkpoint_bytes)}"
     if not ran.checkpoints_kept:
         return f"{words}, and every one is kept"
-    total = _in_units(ran.checkpoint_bytes * ran.checkpoints_kept)
+    total = in_gib(ran.checkpoint_bytes * ran.checkpoints_kept)
     return f"{words}, and the disk holds up to {ran.checkpoints_kept:,} at once: {total}"
-
-
-def _in_units(size: int) -> str:
-    return in_gib(size) if size >= GIB / 10 else f"{size / MIB:.1f} MiB"
 
 
 def joined(first: Verdict, other: Verdict) -> Verdict:

@@ -23,6 +23,7 @@ from ..._cut.trainers import Progress, ShortRun
 from ..._findings.ledger import AS_CUDA, Ledger
 from ..._findings.report import Report
 from ..._launch import colab, loading
+from ..._launch.allowance import require_room
 from ..._launch.every_trainer import attach_to_every_trainer
 from ..._launch.failures import Failure
 from ..._launch.folder import RunFolder
@@ -142,7 +143,10 @@ class CheckedProcess:
             stand_ins[:0] = self._learning.stand_ins()
             self._at_the_end.insert(0, self._learning.finish)
         is_data_parallel = bool(settings.devices and not settings.ranks)
-        device = simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins)
+        room = functools.partial(require_room, self._folder, "one tensor")
+        device = simulator.rehearse(
+            patches, self._devices(), is_data_parallel, self.log, stand_ins, room
+        )
         rows.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)

@@ -1,6 +1,7 @@
-"""Makes a job tiny: its `from_pretrained` models, its batches and what it generates."""
+"""Makes a job tiny: its models of transformers, its batches and what it generates."""
 
 import ast
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .from_config import from_config_alone, without_weights
 
 BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS, _DEPTH = 64, 2, 2
+_SMALL_ENOUGH = 256  # the width up to which a model that the job builds itself is left as it is
 _WIDTHS = (
     "hidden_size",
     "n_embd",
@@ -62,22 +64,37 @@ def stand_ins(
     settings: Settings, departures: Departures, coverage: CoverageLog, may_drop: Callable[[], bool]
 ) -> list[StandIn]:
     def shrink(config: PretrainedConfig) -> None:
+        coverage.update(shrunk=True)
+        kind = Departure.WEIGHTS if settings.keep_width else Departure.WIDTH
+        departures.record(kind, "made the model small and random")
         shrink_config(config, keep_width=settings.keep_width)
         if may_drop() and _drop_layers(config):
             coverage.update(is_shallow=True)
 
-    def load(original: Function, *args: object, **kwargs: object) -> object:
-        coverage.update(shrunk=True)
-        kind = Departure.WEIGHTS if settings.keep_width else Departure.WIDTH
-        departures.record(kind, "made the model small and random")
-        return from_config_alone(shrink, original, *args, **kwargs)
+    def construct(
+        original: Function, model: object, config: PretrainedConfig, *args: object, **kwargs: object
+    ) -> None:
+        """The job's own config changes, so a head that it sizes by that config still fits."""
+        if settings.shrinks_own_configs and _widest_in(config) > _SMALL_ENOUGH:
+            shrink(config)
+        original(model, config, *args, **kwargs)
 
-    target = "transformers.generation.utils:GenerationMixin.generate"
     return [
-        StandIn(FROM_PRETRAINED, load),
-        StandIn(target, _generate),
+        StandIn(FROM_PRETRAINED, functools.partial(from_config_alone, shrink)),
+        StandIn("transformers.modeling_utils:PreTrainedModel.__init__", construct),
+        StandIn("transformers.generation.utils:GenerationMixin.generate", _generate),
         StandIn(SNAPSHOT, without_weights),
     ]
+
+
+def _parts_of(config: PretrainedConfig) -> list[PretrainedConfig]:
+    """Its text, vision and audio configs."""
+    return [value for value in vars(config).values() if hasattr(value, "model_type")]
+
+
+def _widest_in(config: PretrainedConfig) -> int:
+    own = (value for name, value in vars(config).items() if name in _WIDTHS and type(value) is int)
+    return max([0, *own, *map(_widest_in, _parts_of(config))])
 
 
 def _drop_layers(config: PretrainedConfig) -> bool:
@@ -107,9 +124,8 @@ def cap_arguments(args: TrainingArguments) -> None:
 
 def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
     sizes = {name: value for name, value in vars(config).items() if type(value) is int}
-    for value in vars(config).values():
-        if hasattr(value, "model_type"):  # the text, vision or audio part
-            shrink_config(value, keep_width=keep_width)
+    for part in _parts_of(config):
+        shrink_config(part, keep_width=keep_width)
     for name in sizes.keys() & _INNER_SIZES.keys():
         setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
     if keep_width:

@@ -17,6 +17,7 @@ from .permissions import Guard
 _BYPRODUCTS = re.compile(
     r"/(__pycache__|\.locks|(models|datasets|spaces|kernels)--[^/]+)/|(\.lock|/CACHEDIR\.TAG)$"
 )
+_NEVER_OUR_GUARDS = (Cause.FAULT, Cause.INTERRUPT, Cause.SIMULATOR, Cause.MEMORY)
 
 
 class Withheld(NamedTuple):
@@ -71,13 +72,13 @@ class Effects:
             folders = listed(_folders(self.discarded))
             notes.append(Note(f"discarded the writes to {folders}", is_a_detail=True))
         if self.withheld:
-            notes.append(Note(self._describe_the_withheld()))
+            notes.append(Note(f"{self._describe_the_withheld()} if the job needs that"))
         return notes
 
     def _describe_the_withheld(self) -> str:
         what = listed(withheld.what for withheld in self.withheld)
         flags = " ".join(dict.fromkeys(withheld.flag for withheld in self.withheld))
-        return f"withheld {what}: to let that through, use {flags}"
+        return f"withheld {what}: try {flags}"
 
     def may_have_caused(self, failure: Failure) -> bool:
         """A withheld request gets an empty reply, and a withheld program leaves no file."""
@@ -91,7 +92,7 @@ class Effects:
 
     def explain(self, failure: Failure | None) -> Failure | None:
         """`failure`, with our part in it. After a denial, a job has not run as it would."""
-        if failure and failure.cause in (Cause.FAULT, Cause.INTERRUPT, Cause.SIMULATOR):
+        if failure and failure.cause in _NEVER_OUR_GUARDS:
             return failure
         if self.denied:
             paths = listed(_short(denied.path) for denied in self.denied)

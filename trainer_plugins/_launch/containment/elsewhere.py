@@ -12,10 +12,12 @@ from ..folder import RunFolder
 from ..programs import run_the_real_one
 from .effects import withhold
 from .permissions import Host, Permissions
+from .reads import is_the_hub
 
 # The only programs that may connect, each with the arguments by which it would send something.
 READERS = {
-    "curl": r"-[fsSLkvig#]*[dFTKQ].*|--(data.*|form.*|json|upload-file|config|quote|mail-.*)"
+    "curl": r"-[fsSLkvig#]*[dFTKQ].*|--(data.*|form.*|json|upload-file|url-query|config|quote)"
+    r"|--mail-.*"
     r"|(-[fsSLkvig#]*X|--request) ?(?!(GET|HEAD)$)[A-Za-z]+",
     "wget": r"--(post-|body-).*|--method[ =](?!(GET|HEAD)$).*",
     "git": r"push|send-pack|send-email|pre-push",
@@ -23,6 +25,8 @@ READERS = {
     "aria2c": r"(?!)",
     "rsync": r"[^/ -][^/ ]*:.*",
 }
+_FETCHERS = ("curl", "wget", "aria2c")  # A query in one of their addresses sends something too.
+_QUERY = re.compile(r"(--url=)?[\w.:@\[\]-]+(/[^? ]*)?\?.+", re.S)
 # These could not connect anyway. A stand-in lets the job go on, where the program would fail.
 ACTORS = """
     aws gsutil gcloud az azcopy rclone s3cmd s5cmd ossutil ssh scp sftp gh
@@ -49,12 +53,14 @@ def acts_elsewhere(words: Sequence[str], permissions: Permissions) -> bool:
     pairs = map(" ".join, itertools.pairwise(arguments))
     sends = any(re.fullmatch(READERS[name], text, re.S) for text in (*arguments, *pairs))
     hosts = list(_hosts(arguments))
+    if name in _FETCHERS and any(map(_QUERY.fullmatch, arguments)):
+        sends |= not (hosts and all(map(is_the_hub, hosts)))
     return sends and not (hosts and all(map(permissions.allows, hosts)))
 
 
 def _hosts(arguments: Sequence[str]) -> Iterator[Host]:
     for word in arguments:
-        if re.match(r"https?://(\S+@)?[\w.-]+(:\d{1,5})?(/|$)|localhost\b|127\.0\.0\.1\b", word):
+        if re.match(r"https?://(\S+@)?[\w.-]+(:\d{1,5})?([/?]|$)|localhost\b|127\.0\.0\.1\b", word):
             yield Host.of_url(word)
 
 

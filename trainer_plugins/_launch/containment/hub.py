@@ -10,6 +10,7 @@ from ..._base import stand_ins
 from ..._base.foreign import Function
 from ..._base.patching import Patches
 from ..._base.stand_ins import StandIn
+from ..._base.upstream import IS_XET_AVAILABLE, REFRESH_LOGIN
 from ..folder import RunFolder
 from .effects import withhold
 from .permissions import Host, Permissions
@@ -44,7 +45,11 @@ class HubUploads:
         push = functools.partial(self._write, "push_to_hub")
         pushes = [StandIn(f"{owner}.push_to_hub", push, is_optional=True) for owner in _PUSHERS]
         saves = [StandIn(f"{owner}.save_pretrained", self._save) for owner in _SAVERS]
-        stand_ins.install(patches, [*pushes, *saves])
+        # `refresh_hub_login` has done that already, where the new tokens are kept.
+        no_refresh = StandIn(REFRESH_LOGIN, lambda refresh, token: token, is_optional=True)
+        # From 0.30 to 0.33, the client does not look at the constant that `_in_python` sets.
+        no_xet = StandIn(IS_XET_AVAILABLE, lambda is_available: False, is_optional=True)
+        stand_ins.install(patches, [*pushes, *saves, no_refresh, no_xet])
         patches.when_imported("huggingface_hub.hf_api", functools.partial(self._in_api, patches))
         patches.when_imported("huggingface_hub.constants", functools.partial(_in_python, patches))
 

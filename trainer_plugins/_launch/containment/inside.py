@@ -7,6 +7,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Callable
 
@@ -23,10 +24,17 @@ from .downloads import Downloads
 from .effects import Denied
 from .hub import HubUploads
 from .network import NetworkGuard
-from .permissions import Guard, Permissions
+from .permissions import Guard, Permissions, until_uninterrupted
 
 # What a view says of a file that it cannot copy, a mount that it cannot cover, or a mount point.
 _LIMITS_OF_A_VIEW = (errno.EOVERFLOW, errno.EROFS, errno.EBUSY)
+# The calls that the supervisor judges, beside those of files and sockets.
+_SUPERVISED = (
+    (os, "kill"),
+    (os, "killpg"),
+    (signal, "pidfd_send_signal"),
+    (signal, "pthread_kill"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Containment:
     def install(self, patches: Patches) -> None:
         patches.set_environment("WANDB_MODE", "disabled")
         patches.set_environment("HF_HUB_DISABLE_TELEMETRY", "1")
+        patches.set_environment("DO_NOT_TRACK", "1")  # axolotl's telemetry hangs at exit offline.
         logins = [StandIn(target, lambda *args, **kwargs: None) for target in HUB_LOGINS]
         stand_ins.install(patches, logins)  # nobody is there to type a token
         if self.guard is None:
@@ -52,6 +61,9 @@ class Containment:
             # Python's last collection takes a second, and nobody is left to read what it writes.
             atexit.register(gc.freeze)
         NetworkGuard(self.folder, self.permissions).install(patches)
+        for owner, name in _SUPERVISED:
+            if hasattr(owner, name):
+                patches.wrap(owner, name, until_uninterrupted)
         HubUploads(self.folder, self.permissions).install(patches)
         waits = self.root_pid is not None and self.guard is not Guard.VIEW
         Downloads(self.folder, waits=waits).install(patches)

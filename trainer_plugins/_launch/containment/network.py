@@ -5,10 +5,10 @@ import errno
 import fcntl
 import io
 import os
-import re
 import socket
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from ..._base import stand_ins
 from ..._base.foreign import Method
@@ -17,16 +17,12 @@ from ..._base.stand_ins import StandIn
 from ..folder import RunFolder
 from .effects import withhold
 from .permissions import Host, Permissions
+from .reads import HEAD_BYTES, Reads, Request
 
 # Set on each socket that this guard watches. It means nothing to a socket, and /proc shows it.
 WATCHED = os.O_APPEND
-_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/\d\.\d\r\n")
-_HOST = re.compile(rb"\r\nhost: *([\w.:\[\]-]+)", re.I)
-_WEBSOCKET = re.compile(rb"\r\nupgrade: *websocket", re.I)
-_HUB_READING_POSTS = re.compile(rb"/api/(.+/paths-info(/[^/]+)?|validate-yaml)$")
 _TLS_HANDSHAKE = b"\x16\x03"
 _EMPTY_ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-_HEAD_BYTES = 2**14
 Address = str | tuple[str, int]
 
 
@@ -54,14 +50,19 @@ class NetworkGuard:
 
     def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
         self._folder, self._permissions = folder, permissions
-        self._open = OpenAddresses(folder, permissions)
+        self._open, self._reads = OpenAddresses(folder, permissions), Reads()
         self._passing: weakref.WeakSet[object] = weakref.WeakSet()  # their last request has passed
 
     def install(self, patches: Patches) -> None:
         plain, tls = "socket:socket", "ssl:SSLSocket"
         sends = (f"{plain}.send", f"{plain}.sendall", f"{tls}.send", f"{tls}.write")
         streams = ("ssl:SSLObject.write", "OpenSSL.SSL:Connection.send")
+        receives = (
+            *(f"{plain}.recv", f"{plain}.recv_into", f"{tls}.read", "ssl:SSLObject.read"),
+            *("OpenSSL.SSL:Connection.recv", "OpenSSL.SSL:Connection.recv_into"),
+        )
         table: dict[str, Method] = {
+            **dict.fromkeys(receives, self._receive),
             **dict.fromkeys((f"{plain}.connect", f"{plain}.connect_ex"), _connect),
             **dict.fromkeys(sends, self._send),
             **dict.fromkeys((*streams, "OpenSSL.SSL:Connection.sendall"), self._write),
@@ -69,6 +70,16 @@ class NetworkGuard:
             f"{plain}.sendto": self._send_to,
         }
         stand_ins.install(patches, [StandIn(target, around) for target, around in table.items()])
+
+    def _receive(self, original: Method, stream: object, *args: Any, **kwargs: Any) -> object:
+        """The original returns the bytes, or the count of those that it has put in a buffer."""
+        result = data = original(stream, *args, **kwargs)
+        if self._reads.awaits(stream):
+            if isinstance(result, int):
+                buffer = next(a for a in (*args, *kwargs.values()) if not isinstance(a, int))
+                data = memoryview(buffer).cast("B")[:result]
+            self._reads.hear(stream, bytes(data[:HEAD_BYTES]))
+        return result
 
     def _send(self, original: Method, sock: socket.socket, data: bytes, *args: object) -> object:
         if self._passes(sock, data):
@@ -96,12 +107,12 @@ class NetworkGuard:
 
     def _write(self, original: Method, stream: object, data: bytes, *args: object) -> object:
         """asyncio's TLS has no socket through which we could answer."""
-        head = _head(data)
-        if request := _REQUEST.match(head):
-            host = _host_in(head, 443) or ("unknown", 443)
-            if not (_is_a_read(request, head) or self._open.include(host)):
-                raise self._refusal(f"a {request[1].decode()}", host)
+        if request := Request.at_the_start_of(data, 443):
+            host = request.host or ("unknown", 443)
+            if not (self._reads.include(request) or self._open.include(host)):
+                raise self._refusal(f"a {request.method}", host)
             self._passing.add(stream)
+            self._reads.expect_an_answer(stream)
         elif stream not in self._passing and not getattr(stream, "server_side", False):
             name = getattr(stream, "server_hostname", None) or "unknown"
             if not any(name == host.name for host in self._permissions.hosts):
@@ -109,24 +120,27 @@ class NetworkGuard:
         return original(stream, data, *args)
 
     def _passes(self, sock: socket.socket, data: bytes) -> bool:
-        request = _REQUEST.match(head := _head(data))
+        request = Request.at_the_start_of(data, 443 if hasattr(sock, "server_hostname") else 80)
         if request is None and sock in self._passing:  # the rest of a request that has passed
             return True
         if sock.fileno() < 0 or not fcntl.fcntl(sock, fcntl.F_GETFL) & WATCHED:
             return True  # a pipe, or the server's end
-        is_harmless = _is_a_read(request, head) if request else head.startswith(_TLS_HANDSHAKE)
-        peer = _plain(sock.getpeername())
-        host = _host_in(head, 443 if hasattr(sock, "server_hostname") else 80) if request else None
-        target = peer if host is None or isinstance(peer, str) else host
+        is_a_handshake = memoryview(data).cast("B")[:2] == _TLS_HANDSHAKE
+        is_harmless = self._reads.include(request) if request else is_a_handshake
+        target = peer = _plain(sock.getpeername())
+        if request and request.host and not isinstance(peer, str):
+            target = request.host
         if is_harmless or self._open.include(target, peer):
             self._passing.add(sock)
+            if request:
+                self._reads.expect_an_answer(sock)
             return True
         if sock.type == socket.SOCK_DGRAM:
             self._withhold("a datagram", peer)
         elif request is None:
             raise self._refusal("a connection", peer)
         else:
-            self._withhold(f"a {request[1].decode()}", target)
+            self._withhold(f"a {request.method}", target)
             _answer_in_place_of_the_peer(sock)
         return False
 
@@ -140,8 +154,23 @@ class NetworkGuard:
 
 
 def _connect(original: Method, sock: socket.socket, address: object) -> object:
+    """A signal can end the wait for the supervisor. Python then takes the socket for connected."""
     _watch(sock)
-    return original(sock, address)
+    while True:
+        with contextlib.suppress(InterruptedError):
+            error = original(sock, address)  # `connect_ex` returns it
+            if error != errno.EINTR and (error or _is_connected(sock)):
+                return error
+
+
+def _is_connected(sock: socket.socket) -> bool:
+    if sock.type != socket.SOCK_STREAM:  # A datagram's socket may have no peer, as with port 0.
+        return True
+    try:
+        socket.socket.getpeername(sock)
+    except OSError as error:
+        return error.errno != errno.ENOTCONN
+    return True
 
 
 def _watch(sock: socket.socket) -> None:
@@ -152,26 +181,6 @@ def _plain(address: object) -> Address:
     if isinstance(address, tuple):
         return address[0], address[1]
     return os.fsdecode(address) if isinstance(address, bytes) else str(address)
-
-
-def _head(data: bytes) -> bytes:
-    view = memoryview(data)
-    return view.cast("B")[:_HEAD_BYTES].tobytes().partition(b"\r\n\r\n")[0] + b"\r\n"
-
-
-def _host_in(head: bytes, default_port: int) -> Address | None:
-    if (header := _HOST.search(head)) is None:
-        return None
-    host = Host.parse(header[1].decode())
-    return host.name, host.port or default_port
-
-
-def _is_a_read(request: re.Match[bytes], head: bytes) -> bool:
-    method, route = request[1], request[2].partition(b"?")[0]
-    if method == b"POST":
-        return bool(_HUB_READING_POSTS.search(route))
-    # What follows a proxy's CONNECT is judged in its turn.
-    return method in (b"GET", b"HEAD", b"CONNECT") and not _WEBSOCKET.search(head)
 
 
 def _answer_in_place_of_the_peer(sock: socket.socket) -> None:

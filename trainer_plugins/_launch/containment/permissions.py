@@ -1,12 +1,14 @@
 """What a contained job may do, and what contains it."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import os
 import re
 import socket
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 
@@ -48,16 +50,24 @@ class Host(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Permissions:
-    """`everything` is --allow-writes, and `hosts` are those of --allow-host."""
+    """`everything` is --allow-writes, `hosts` are --allow-host's, and `memory` is --max-memory."""
 
     everything: bool = False
     hosts: tuple[Host, ...] = ()
+    memory: int | None = None
 
     def allows(self, target: Host) -> bool:
         """`target` has an allowed host's name, or one of its addresses."""
         name = target.name.removeprefix("::ffff:")
         hosts = (host for host in self.hosts if host.port in (None, target.port))
         return any(name == host.name or name in _addresses(host.name) for host in hosts)
+
+
+def until_uninterrupted(call: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """A signal can end a call's wait for the supervisor. The call has then had no effect."""
+    while True:
+        with contextlib.suppress(InterruptedError):
+            return call(*args, **kwargs)
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from .diversion.unguarded import is_python
 from .inside import Containment
 from .kernel import entry, fence
 from .kernel.supervisor import Supervisor
+from .login import refresh_hub_login
 from .permissions import Guard, Permissions
 
 _logger = logging.getLogger("trainer_plugins")
@@ -35,6 +36,7 @@ class Starter(contextlib.ExitStack):
         self._folder, self._permissions, self._output = folder, permissions, output
 
     def __enter__(self) -> "Starter":
+        refresh_hub_login()
         for guard in [None] if self._permissions.everything else list(Guard):
             obstacle, listeners = self._raise(guard)
             if obstacle == entry.READY:
@@ -83,6 +85,7 @@ class Starter(contextlib.ExitStack):
 
 def contain_this_process(patches: Patches, folder: RunFolder, *, also_writable: Path) -> None:
     """For a notebook's kernel. It has threads already, and so cannot enter a view."""
+    refresh_hub_login()
     try:
         fence.landlock_this_thread(folder.path.parent, also_writable)
         containment = Containment(folder, Permissions(), Guard.FENCE)

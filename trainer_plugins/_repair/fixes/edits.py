@@ -38,10 +38,16 @@ def move(
         return None
     here = None if is_written else _on_the_line(scope, node, value, device, near)
     origin = origin_of(scope, node, device) if isinstance(value, Tensor | nn.Module) else None
-    is_whole = is_written or isinstance(value, nn.Module)  # all its uses move with it in any case
-    may_move = origin and device.type != "cpu" and (is_whole or not origin.is_used_elsewhere)
-    edit = _where_it_is_made(scope, origin, value) if origin and may_move else None
-    return dataclasses.replace(edit, fallback=here) if edit else here
+    there = _where_it_is_made(scope, origin, value) if origin and device.type != "cpu" else None
+    if origin is None or there is None:
+        return here
+    # Another use may lie on a path that has not run, and may need the value on the host.
+    if origin.is_used_elsewhere:
+        is_moved_once = is_written or isinstance(value, nn.Module)
+        if is_moved_once:
+            scope.better_places.append(there)
+        return here
+    return dataclasses.replace(there, fallback=here)
 
 
 def _where_it_is_made(scope: Scope, origin: Origin, value: object) -> Edit | None:

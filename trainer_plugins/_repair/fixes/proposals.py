@@ -28,6 +28,12 @@ class UsersLine:
         self.node: Any = frame and node_running_in(frame)
         self.scope: Any = Scope(frame) if frame and self.node else None
 
+    def advice(self) -> str:
+        """Follows the fix, once its edits have been chosen."""
+        places = self.scope.better_places[:1] if self.scope else []
+        words = ". If no other use needs it on the host, the better place is line {}: {}"
+        return "".join(words.format(e.line, " ".join(e.replacement.split())) for e in places)
+
     def for_plan(self, call: Call, plan: Plan, is_direct: bool) -> list[Edit]:
         """All the edits that the repair stands for, or none."""
         if self.node is None:

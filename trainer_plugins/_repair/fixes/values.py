@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.frames import locals_of
+from ..._findings.edit import Edit
 from ..._torch_compat import base_of, children_of, tensor_tables_of
 
 _DEVICE_OWNERS = ("Accelerator", "TrainingArguments", "PartialState")
@@ -23,6 +24,7 @@ class Scope:
         self.frame, self.file = frame, frame.f_code.co_filename
         self.locals = locals_of(frame)
         self._names = ChainMap(self.locals, frame.f_globals)
+        self.better_places: list[Edit] = []  # the edits that we can only advise
 
     def value(self, node: ast.AST) -> Any:
         """The value of `a.b["c"]`, or None. Not even a property is run."""

@@ -14,7 +14,15 @@ from .._memory import shapes
 from .._memory.meter import Use
 from .._private import Operator, aten
 from .._state import NAME, SimulatorError, counts, machine
-from .memory import HOST, holds_a_blank, on_device, on_host, rebind, resolve
+from .memory import (
+    HOST,
+    announce_a_large_tensor,
+    holds_a_blank,
+    on_device,
+    on_host,
+    rebind,
+    resolve,
+)
 from .repeats import repeating
 from .runtime import require_device_generator
 from .widening import run_widened
@@ -81,6 +89,8 @@ class _Kernel:
                     dtype = torch.result_type(call.operands[0][1], number)
                     host_args[position] = torch.tensor(number, dtype=dtype)
             result = self._compute(call.operands, host_args, host_kwargs)
+            if self.name.startswith("empty") and device != HOST:
+                announce_a_large_tensor(result)
             if machine.tracker is not None and device != HOST:
                 hosts = [call.hosts[id(tensor)] for _, tensor in call.operands]
                 machine.tracker.track_results(self.name, hosts, result, device.index)
@@ -218,7 +228,8 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         _count_copy(source.device, device, options.pop("non_blocking", False))
         if device.type not in (NAME, "cpu"):
             return aten._to_copy(on_host(source), device=device, **options)
-        copy = shapes.run(aten._to_copy.default, host := on_host(source), device=HOST, **options)
+        announce_a_large_tensor(host := on_host(source), options.get("dtype"))
+        copy = shapes.run(aten._to_copy.default, host, device=HOST, **options)
         if device.type != NAME:
             return copy
         if machine.tracker is not None and isinstance(source, torch.nn.Parameter):

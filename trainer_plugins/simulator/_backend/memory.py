@@ -12,6 +12,7 @@ from .._memory.blanks import Layout, blank_storage, is_worth_a_blank
 from .._state import NAME, SimulatorError, device_of, machine
 
 HOST = torch.device("cpu")
+_LARGE = 2**26  # elements
 
 
 @functools.cache
@@ -39,6 +40,13 @@ def _device_storage(memory: torch.UntypedStorage, device: torch.device) -> torch
     if machine.tracker is not None:
         machine.tracker.track(memory, device.index)
     return storage
+
+
+def announce_a_large_tensor(like: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    """The host is about to fill one of that shape, unless it is so large as to have no values."""
+    is_filled = machine.require_room is not None and not machine.blank_from
+    if is_filled and like.layout == torch.strided and like.numel() >= _LARGE:
+        machine.require_room(like.numel() * (dtype or like.dtype).itemsize)  # type: ignore[misc]
 
 
 def _host_memory(size: int) -> torch.UntypedStorage:

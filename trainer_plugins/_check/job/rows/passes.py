@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -97,6 +97,12 @@ class Pass:
     def first_size(self) -> int:
         return len(self.delivered[0].rows) if self.delivered else 1
 
+    def release_the_sampler(self) -> None:
+        """A shuffling sampler holds 40 bytes a row, which the job frees when its epoch ends."""
+        self.live_indices = lambda: iter(())
+        if isinstance(self.source, Indexed):
+            self.source.release_the_sampler()
+
     def remeasure(self, batch: object) -> None:
         """The newest batch, which has been changed."""
         if self.count == len(self.delivered):
@@ -168,6 +174,9 @@ class Pass:
             for given in self.delivered:
                 self.survey.add(given.position or 0, given.traits)
         elif (sampler := _at_size(self.loader.batch_sampler, self.plan.real_size)) is not None:
+            live = self.live_indices()
+            if self.length > _MOST_FOLLOWED and isinstance(live, Generator):
+                live.close()  # It holds its own order of all rows, and no more of that is read.
             self.source = self._indexed(IndexLists(), iter(sampler), length_of(sampler))
         else:
             self.plan.real_size = None

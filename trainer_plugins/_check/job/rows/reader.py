@@ -108,6 +108,9 @@ class Rows:
         self._visits[place] += 1
         measure = functools.partial(traits_of, placeholders=self._placeholders)
         vars(iterator)[_PASS] = current = Pass(loader, f"{place}/{self._visits[place]}", measure)
+        for earlier in self.recent:
+            if earlier.has_ended or earlier.tail is not None:
+                earlier.release_the_sampler()
         _peers.enter(current.key)
         for driver in self.drivers:
             driver.begin(current)

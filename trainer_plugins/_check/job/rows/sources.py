@@ -117,7 +117,7 @@ class Indexed:
             return
         if _ARROW_FROM <= len(loader.dataset) <= budget.rows and self._extend(reached):  # type: ignore[arg-type]
             ends = numpy.array(self._known.ends[: int(reached)])
-            rows = numpy.array(self._known.rows[: ends[-1]])
+            rows = numpy.array(self._known.rows)[: ends[-1]]
             if rows.dtype.kind == "i" and rows.ndim == 1 and len(rows) >= _ARROW_FROM:
                 self.columns = Columns(loader.dataset, rows, ends)
                 found = self.columns.extremes(budget.deadline)
@@ -139,6 +139,9 @@ class Indexed:
             ) is not None:
                 self._far[position] = as_rows(self._loader, indices)
             at = position + 1
+
+    def release_the_sampler(self) -> None:
+        self._rest = iter(())
 
     def rows_at(self, position: int) -> list[Any]:
         """Empty if the sampler has ended before it."""

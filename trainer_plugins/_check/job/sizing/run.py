@@ -1,12 +1,10 @@
 """One process's part of the full-size run."""
 
-import itertools
 import os
 
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ...._base.cards import GIB
 from ...._base.foreign import Function
 from ...._base.frames import frames, owner_of
 from ...._base.notes import note
@@ -25,8 +23,6 @@ from .generation import Generation
 from .observer import OUTSIDE_LOOPS, Observer, Stage
 from .trainers import Trainers
 
-_AFFORDABLE = 2 * GIB  # a peak at which a job can run with values on a laptop
-
 
 class FullSizeRun:
     """Builds each `from_pretrained` model as blanks, and stores what the job then holds."""
@@ -37,7 +33,7 @@ class FullSizeRun:
         self._trainers, self._rows = Trainers(tracker, self._observer), rows
         self._longest: dict[Stage, LongestRow] = {}
         rows.on_batch.append(self._on_batch)
-        self._parameters, self._is_loading = {True: 0, False: 0}, False  # by who has built them
+        self._parameters = {True: 0, False: 0}  # by whether a model of transformers holds them
         self._observer.install(patches)
         patches.on_undo(register_module_parameter_registration_hook(self._count).remove)
 
@@ -48,14 +44,13 @@ class FullSizeRun:
 
     def _load(self, original: Function, *args: object, **kwargs: object) -> object:
         self._rows.measures = SIZES  # the shrunk run takes the batches that are unusual otherwise
-        with Patches() as patches:
-            patches.set(self, "_is_loading", True)
-            return from_config_alone(None, original, *args, **kwargs)
+        return from_config_alone(None, original, *args, **kwargs)
 
     def _count(self, module: object, name: str, parameter: Parameter) -> None:
-        callers = itertools.islice(frames(), 8)  # not FSDP, which registers them again
-        if any(f.f_code.co_name == "__init__" and owner_of(f) is module for f in callers):
-            self._parameters[self._is_loading] += parameter.numel()
+        builders = [owner_of(frame) for frame in frames() if frame.f_code.co_name == "__init__"]
+        if builders and builders[0] is module:  # FSDP only registers a parameter again.
+            can_be_shrunk = any(hasattr(type(each), "config_class") for each in builders)
+            self._parameters[can_be_shrunk] += parameter.numel()
 
     def _on_batch(self, current: Pass, batch: object) -> None:
         stage, size = self._observer.stage, current.first_size
@@ -74,6 +69,5 @@ class FullSizeRun:
             if self._trainers.finds_its_batch_size and measurement.largest_batch_size:
                 note(f"auto_find_batch_size must go down to {measurement.largest_batch_size}")
                 measurement.finding = None
-            is_own = self._parameters[False] >= self._parameters[True]
-            measurement.can_be_shrunk = not is_own or measurement.peak_bytes <= _AFFORDABLE
+            measurement.can_be_shrunk = self._parameters[True] > self._parameters[False]
             self._folder.post(measurement, os.getpid())

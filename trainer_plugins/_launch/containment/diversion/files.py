@@ -18,7 +18,7 @@ from typing import Any, TypeGuard
 
 from ...._base.foreign import Function, Method
 from ...._base.patching import Patches
-from ..permissions import WRITING
+from ..permissions import WRITING, until_uninterrupted
 from .overlay import Overlay
 
 _WRITES = frozenset("wax+")  # in a mode of open()
@@ -70,7 +70,8 @@ class _Diverted:
 
     def __init__(self, path: str, original: Method, around: Function) -> None:
         functools.update_wrapper(self, original)
-        self._path, self._original, self._around = path, original, around
+        self._path, self._around = path, around
+        self._original = functools.partial(until_uninterrupted, original)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if getattr(_local, "is_inside", False):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+NO_NEW_PRIVILEGES = 38  # for prctl(). A process needs it to restrict itself.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 

@@ -9,7 +9,7 @@ import sys
 from typing import NamedTuple
 
 from ..permissions import WRITING
-from .libc import call
+from .libc import NO_NEW_PRIVILEGES, call
 
 Place = tuple[int | None, int | None]  # the arguments that hold a folder's descriptor, and a path
 
@@ -31,6 +31,11 @@ _CALLS = (
     Call("sendto", 44, 206, only_if=(5, _ANY)),
     Call("execve", 59, 221),
     Call("kill", 62, 129, only_if=(1, _ANY)),
+    Call("kill", 200, 130, only_if=(1, _ANY)),  # tkill
+    Call("kill", 234, 131, only_if=(2, _ANY)),  # tgkill
+    Call("kill", 129, 138, only_if=(1, _ANY)),  # rt_sigqueueinfo
+    Call("kill", 297, 240, only_if=(2, _ANY)),  # rt_tgsigqueueinfo
+    Call("pidfd_send_signal", 424, 424, only_if=(1, _ANY)),
     Call("open", 2, None, (_FIRST,), (1, WRITING)),
     Call("creat", 85, None, (_FIRST,)),
     Call("open", 257, 56, (_AT,), (2, WRITING)),
@@ -62,7 +67,8 @@ _MACHINE = os.uname().machine
 _BY_NUMBER = {getattr(c, _MACHINE): c for c in _CALLS if getattr(c, _MACHINE, None) is not None}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _ASK = 0x7FFF0000, 0x7FC00000
-_NO_NEW_PRIVILEGES, _SET_FILTER, _WITH_LISTENER = 38, 1, 8
+_SET_FILTER, _WITH_LISTENER = 1, 8
+_WAIT_KILLABLE = 32  # From Linux 5.19: once we have a question, only a fatal signal ends its wait.
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 
 
@@ -85,9 +91,10 @@ def install(*, on_writes: bool) -> list[int]:
     steps.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    flags = _WITH_LISTENER | (_WAIT_KILLABLE if release >= (5, 19) else 0)
     try:
-        call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-        return [call("syscall", seccomp, _SET_FILTER, _WITH_LISTENER, program)]
+        call("prctl", NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        return [call("syscall", seccomp, _SET_FILTER, flags, program)]
     except OSError:  # as under gVisor, or where a container's manager listens already
         return []
 

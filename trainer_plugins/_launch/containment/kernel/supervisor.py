@@ -21,6 +21,7 @@ from .seccomp import Question
 from .view import NAME_SERVICES
 
 GO_ON = None
+_TO_THE_PROCESS_GROUP = 4  # a flag of pidfd_send_signal
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
@@ -45,6 +46,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def _serve(self) -> None:
         rules = {"connect": self._connect, "sendto": self._connect}
         rules |= {"execve": self._execute, "kill": self._kill}
+        rules["pidfd_send_signal"] = self._signal_by_descriptor
         events = select.poll()
         for source in (self._listener, self._stop):
             events.register(source, select.POLLIN)
@@ -107,9 +109,29 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         return errno.EACCES
 
     def _kill(self, question: Question) -> int | None:
-        """`pkill python` would end the user's real training too."""
-        target, ours = question.integer(0), {process.pid for process in self._folder.processes()}
-        if target == 0 or target in ours or not Path(f"/proc/{abs(target)}").exists():
+        return self._signal(question, question.integer(0))
+
+    def _signal_by_descriptor(self, question: Question) -> int | None:
+        """The descriptor is a pidfd, or a folder of /proc, which is what `killall` opens."""
+        descriptor = f"/proc/{question.thread}/fd/{question.integer(0)}"
+        if not os.path.lexists(descriptor):  # The call names its own process, or fails.
+            return GO_ON
+        details = Path(descriptor.replace("/fd/", "/fdinfo/")).read_text()
+        pid = re.search(r"^Pid:\s+(\d+)", details, re.M) or re.search(
+            r"/proc/(\d+)$", os.readlink(descriptor)
+        )
+        if pid is None:  # Its process has ended.
+            return GO_ON
+        is_to_its_group = question.integer(3) & _TO_THE_PROCESS_GROUP
+        return self._signal(question, -int(pid[1]) if is_to_its_group else int(pid[1]))
+
+    def _signal(self, question: Question, target: int) -> int | None:
+        """`pkill python` would end the user's real training too. A negative target is a group."""
+        is_its_own = os.path.exists(f"/proc/{question.thread}/task/{target}")
+        if target == 0 or is_its_own or not os.path.exists(f"/proc/{abs(target)}"):
+            return GO_ON
+        ours = {process.pid for process in self._folder.processes()}
+        if any(os.path.exists(f"/proc/{pid}/task/{target}") for pid in ours):
             return GO_ON
         if target < -1 and os.getsid(-target) in {*ours, os.getsid(question.thread)}:
             return GO_ON

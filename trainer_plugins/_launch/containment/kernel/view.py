@@ -20,6 +20,7 @@ _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
 # The folders of the sockets through which libc looks up hosts and users.
 NAME_SERVICES = ("/run/nscd", "/run/systemd/resolve", "/run/systemd/userdb", "/var/lib/sss/pipes")
+_SYSTEM_FOLDERS = ("proc", "sys", "dev", "boot", "efi")  # where systemd has automounts of its own
 _MOST_ENTRIES = 2000  # in a folder that is rebuilt, since each takes a mount
 _LARGEST_COPY = 2**20  # bytes, of a file in such a folder
 
@@ -28,6 +29,8 @@ def enter(folder: RunFolder) -> None:
     """Raises OSError if this machine cannot. The process is then of no further use."""
     if sys.platform != "linux":
         raise OSError("only Linux has overlay mounts")
+    if automounts := waiting_automounts():
+        raise OSError(f"{automounts[0]} is mounted on demand, which fails in a mount namespace")
     here = Path.cwd()
     view = _View(folder, _enter_namespaces(here))
     view.build([here, *_paths_in_sight()])
@@ -35,6 +38,13 @@ def enter(folder: RunFolder) -> None:
         raise OSError(f"no overlay can cover {here}")
     os.chroot(view.at(Path("/")))
     os.chdir(here)
+
+
+def waiting_automounts() -> list[str]:
+    """The autofs folders in which a job may look for files, as for a cluster's homes and data."""
+    on_top = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    automounts = (point for point, kind in on_top.items() if kind == "autofs")
+    return [point for point in automounts if Path(point).parts[1] not in _SYSTEM_FOLDERS]
 
 
 def _enter_namespaces(here: Path) -> str:
