@@ -220,7 +220,7 @@ def python(*arguments, cwd=ROOT, **environment):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=int(os.environ.get("TEST_SECONDS", 400)),
     )
 
 

@@ -6,11 +6,24 @@ from .._base.patching import Patches
 from .._base.ranks import rank
 from .._cut.trainers import Progress
 from .._findings.finding import Finding
+from .._findings.site import Site
 from .._launch.folder import RunFolder
+from .._learning.accumulation import Accumulation
 from .._learning.batches import SameBatches
 from .._learning.monitor import Monitor
 from .._learning.replicas import Replicas
 from .._learning.subject import Setting
+
+
+class _AcrossRanks(Accumulation):
+    """The accumulation is the same in both runs, so only the ranks make them differ."""
+
+    def _judge(self, steps: int, ranks: int) -> None:
+        if ranks > 1:
+            super()._judge(steps, ranks)
+
+    def _report(self, users_code: Site | None, problem: str, fix: str) -> None:
+        super()._report(users_code or Site.of_caller(), problem, fix)
 
 
 class RanksWatch(Progress, Setting):
@@ -21,7 +34,8 @@ class RanksWatch(Progress, Setting):
         self._monitor: Monitor | None = None
 
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
-        self._monitor = Monitor(self, _peers.new_key("align"), trainer, [SameBatches, Replicas])
+        subjects = SameBatches, Replicas, _AcrossRanks
+        self._monitor = Monitor(self, _peers.new_key("align"), trainer, subjects)
         self._monitor.follow_trainer(self._patches)
 
     def on_event(self, event: str, state: TrainerState) -> None:

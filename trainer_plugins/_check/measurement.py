@@ -72,8 +72,15 @@ class Measurement:
         return self.needed_bytes <= self.card.memory
 
     def describe_need(self) -> str:
-        needed, card = in_gib(self.needed_bytes), self.card
-        return f"needs {needed}, and the {card.name} has {in_gib(card.memory)}"
+        """With as many digits as it takes to tell the two sizes apart."""
+        sizes = self.needed_bytes, self.card.memory
+        needed, has = map(in_gib, sizes)
+        for digits in range(2, 11):
+            if needed == has and not self.fits:
+                needed, has = (f"{size / GIB:.{digits}f} GiB" for size in sizes)
+        if needed == has:
+            return f"needs just under the {has} that the {self.card.name} has"
+        return f"needs {needed}, and the {self.card.name} has {has}"
 
     def __str__(self) -> str:
         is_mirrored = self.ranks > 1 and len(self.gpus) == 1

@@ -1,8 +1,9 @@
 """All that passes between the command and the job. Each message is a file in the run's folder.
 
 The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`, `Error`
-and `Passed`, under --gpu a `Measurement`, and under --fix `Numbers`. As any launched job does, it
-also posts `Process`, `Note` and `Failure`, and its containment `Withheld`, `Denied` and `Download`.
+and `Passed`, under --gpu a `Measurement`, under --fix `Numbers`, and under --resume `Saved` and
+`Paused`. As any launched job does, it also posts `Process`, `Note`, `Refusal` and `Failure`, and
+its containment posts `Withheld`, `Denied` and `Download`.
 """
 
 import dataclasses
@@ -42,6 +43,7 @@ class Place(NamedTuple):
     line: int = 0
     moment: Moment = ()
     is_in_a_cut: bool = False  # One of those loops reads a loader, or is a trainer's.
+    is_relaunched: bool = False  # It arose in the second launch of --resume.
 
 
 class Rerun(NamedTuple):
@@ -72,6 +74,8 @@ class Settings:
     traces_nans: bool = False  # in a loop that is no trainer's, which is slow
     rerun: Rerun = dataclasses.field(default_factory=Rerun)
     settle_seconds: float = 60  # of CPU time, for all reruns
+    resumes: bool = False
+    earlier_files: Path | None = None  # in a second launch: what the first had written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +89,9 @@ class Coverage:
     trained: bool = False  # a backward pass has run
     shrunk: bool = False
     evaluated: bool = False
+    saved: bool = False
     resumed: bool = False
+    relaunched: bool = False  # by --resume
     cut: bool = False  # a loop ended early, and the script went on
     stopped: bool = False  # an endless loop was ended, and the script with it
     is_shallow: bool = False  # a model has lost layers
@@ -95,6 +101,10 @@ class Coverage:
     rows_being_read: int = 0
     checkpoint_bytes: int = 0
     checkpoints_kept: int = 0  # at most, or 0 if that is not known
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps + self.later_steps
 
     @property
     def has_unseen_rows(self) -> bool:
@@ -171,6 +181,22 @@ class Passed(NamedTuple):
     """A rerun has got past the place with this number."""
 
     place: int
+
+
+class Saved(NamedTuple):
+    """The job's first checkpoint with or without an optimizer's state, after so many steps."""
+
+    steps: int
+    has_an_optimizer: bool
+
+
+class Paused(NamedTuple):
+    """A process waits until the command has copied the files, and has withdrawn this."""
+
+    process: int
+    ranks: int  # that will pause
+    since: float
+    is_final: bool  # No later checkpoint will be wanted.
 
 
 Line = tuple[str, int]

@@ -74,6 +74,11 @@ def add_command(commands: Commands) -> None:
         metavar="NAME_OR_SIZE",
         help="also tell whether the job fits on it at full size: a100-80gb, h100, t4, 24GiB, ...",
     )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="launch the job again on the files of its first checkpoint, as after a pre-emption",
+    )
     editing = parser.add_mutually_exclusive_group()
     editing.add_argument(
         "--fix", action="store_true", help="apply the edits that another run proves"
@@ -101,6 +106,8 @@ def _rows(text: str) -> float:
 
 
 def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.resume and options.allow_writes:
+        parser.error("--resume cannot take the files back to a checkpoint under --allow-writes")
     try:
         command = _command_line(options)
     except ConfigError as error:  # so that an older report does not pass for this run's
@@ -116,6 +123,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         card=options.gpu,
         rows=options.rows,
         settle_seconds=options.settle,
+        resumes=options.resume,
         takes_cheap_steps=not (options.steps or options.gpu),
     )
     if options.verbose:
@@ -146,7 +154,7 @@ def _output(options: argparse.Namespace) -> Output:
 
 def _misplaced_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> list[str]:
     ours = {flag for action in parser._actions for flag in action.option_strings if len(flag) > 2}
-    ours -= {"--help", "--config"}  # which many scripts have too
+    ours -= {"--help", "--config", "--resume"}  # which many scripts have too
     return [
         f"{flag} goes to the script. If it is meant for check, put it before the script's name"
         for flag in sorted(ours & {word.partition("=")[0] for word in arguments})

@@ -47,6 +47,10 @@ class Progress:
 
     def on_resume(self) -> None: ...
 
+    def has_written(self, checkpoint: str) -> bool:
+        """Whether an earlier launch of this short run has."""
+        return False
+
     def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
         """An evaluation's loader. With `for_all`, the job looks at each row's result."""
         return FirstBatches(loader, max(batches, WHOLE_UP_TO * for_all))
@@ -109,13 +113,13 @@ class ShortRun:
         self._progress.before_train()
         self._steps_to_take = self._steps
         checkpoint = resume_from_checkpoint
-        if checkpoint and not self._resumes:
-            note("training starts from step 0, not from the checkpoint")
-            checkpoint = None
-        elif checkpoint and (checkpoint is True or os.path.realpath(checkpoint) not in self._saved):
-            checkpoint = self._make_checkpoint(
-                lambda: original(trainer, None, *args, **kwargs), trainer
-            )
+        if checkpoint and not self._is_ours(checkpoint, trainer):
+            if self._resumes:
+                train = functools.partial(original, trainer, None, *args, **kwargs)
+                checkpoint = self._make_checkpoint(train, trainer)
+            else:
+                note("training starts from step 0, not from the checkpoint")
+                checkpoint = None
         if checkpoint:
             self._progress.on_resume()
         with Patches() as patches:
@@ -123,6 +127,20 @@ class ShortRun:
             output = original(trainer, checkpoint, *args, **kwargs)
         self._progress.after_train()
         return output
+
+    def _is_ours(self, checkpoint: str | bool, trainer: Trainer) -> bool:
+        """Whether this short run has written it. True stands for the trainer's newest."""
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = trainer.args.output_dir
+        path = (
+            os.path.isdir(folder) and get_last_checkpoint(folder)
+            if checkpoint is True
+            else checkpoint
+        )
+        return bool(path) and (
+            os.path.realpath(str(path)) in self._saved or self._progress.has_written(str(path))
+        )
 
     def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
         """The script's own may be on another machine, or of a model that we have shrunk."""

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import socket
+import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import psutil
 
 from .._base.files import replacing
+from .failures import Cause, Failure, JobError
 
 MARK = "TRAINER_PLUGINS_RUN"  # in the environment of each process of a run: its folder
 Message = TypeVar("Message")
@@ -35,6 +37,22 @@ class RunFolder:
         for part in (folder._messages, folder.files, folder.programs):
             part.mkdir(parents=True)
         return folder
+
+    def copy(self) -> "RunFolder":
+        """A new folder with the job's changes so far. The job must be paused, or have ended."""
+        other = RunFolder.create(self.path.parent)
+        # A loader's workers go on making and removing shared memory in /dev.
+        changes = [entry for entry in self.files.iterdir() if entry.name != "dev"]
+        deleted = [self.deleted] if self.deleted.exists() else []
+        for sources, target in ((changes, other.files), (deleted, other.path)):
+            if sources:  # shutil would fill the holes of a large file, and drop an overlay's marks.
+                done = subprocess.run(
+                    ["cp", "-a", *sources, target], capture_output=True, text=True
+                )
+                if done.returncode:
+                    message = f"the job's files could not be copied: {done.stderr.strip()[:300]}"
+                    raise JobError(Failure(Cause.ENVIRONMENT, message))
+        return other
 
     def last_lines(self) -> str:
         if not self.output.exists():

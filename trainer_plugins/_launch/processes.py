@@ -75,9 +75,10 @@ def launch(
             starter = patches.enter(Starter(folder, permissions, stream))
             patches.on_undo(_end, starter.process, folder)
             add_programs(folder, ["deepspeed"], f"{__package__}.deepspeed_command")
-            _prepare_environment(patches, command, member, folder)
             memory = patches.enter(MemoryWatch(folder, permissions.memory))
-            starter.run(patches, command)
+            with Patches() as environment:  # A program that we start later must not get the job's.
+                _prepare_environment(environment, command, member, folder)
+                starter.run(environment, command)
             failure = _wait(starter.process, folder, timeout, is_over)
             return memory.failure or failure
         except JobError as error:

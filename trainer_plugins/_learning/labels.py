@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.frames import is_stock
 from .._findings.site import Site
 from .._torch_compat import nodes_behind, saved_target_of
-from .subject import Run, Subject
+from .subject import Run, Subject, is_a_causal_lm
 from .tokens import IGNORED, RowCount, Tokens, tokens_of
 from .values import has_no_loss
 
@@ -76,24 +76,13 @@ class Labels(Subject):
         if trainer is None or getattr(trainer, "compute_loss_func", None):
             return False
         model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
-        if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        if not is_a_causal_lm(model):
             return False
         code = trainer.compute_loss, model.forward, getattr(model, "loss_function", None)
         return all(map(is_stock, code)) and not hasattr(model.config, _NOT_SHIFTING)
 
     def _setting(self, name: str) -> Any:
-        """From the collator, a tokenizer, the trainer's arguments or a model's config."""
-        collator, trainer = getattr(self._loader, "collate_fn", None), self.run.trainer
-        collator = getattr(collator, "data_collator", collator)
-        holders = (
-            collator,
-            getattr(collator, "tokenizer", None),
-            vars(trainer or self).get("processing_class"),
-            getattr(trainer, "args", None),
-            *(vars(model).get("config") for model in self.run.models),
-        )
-        values = (getattr(holder, name, None) for holder in holders)
-        return next((value for value in values if value is not None), None)
+        return self.run.option(name, self._loader)
 
     def _masks_the_end(self, tokens: Tokens) -> bool:
         """Whether a real end token follows a target and is none, where it is also the padding."""

@@ -16,7 +16,9 @@ from torch.optim.optimizer import (
 from .._base.foreign import Function, Method, Trainer
 from .._base.patching import Patches
 from .._torch_compat import RUN_BACKWARD, running_backward_node
+from .accumulation import Accumulation
 from .batches import SameBatches
+from .eval_mode import EvalMode
 from .files import Files
 from .gradients import Gradients
 from .labels import Labels
@@ -24,13 +26,17 @@ from .not_finite import NotFinite
 from .packing import Packing
 from .replicas import Replicas
 from .schedule import Schedule
+from .special_tokens import SpecialTokens
 from .subject import Run, Setting, Subject
 from .values import looking
 from .weights import Weights
 
 WINDOW = 20  # steps
 _MOST_PASSES = 4096  # in the window, for a loop that never steps
-SUBJECTS = (Gradients, Labels, Weights, NotFinite, Schedule, Packing, SameBatches, Replicas, Files)
+SUBJECTS = (
+    *(Gradients, Labels, Weights, NotFinite, Schedule, Packing, SameBatches, Replicas, Files),
+    *(Accumulation, EvalMode, SpecialTokens),
+)
 
 
 class Monitor:
@@ -85,7 +91,7 @@ class Monitor:
 
         def training_step(original: Method, *args: object, **kwargs: object) -> object:
             with Patches() as in_the_step:
-                self.run.guarded(self._begin_a_pass)(in_the_step, *args[1:2], *kwargs.values())
+                self.run.guarded(self._begin_a_pass)(in_the_step, *args[1:3], *kwargs.values())
                 try:
                     return original(*args, **kwargs)
                 except BaseException:
@@ -96,9 +102,10 @@ class Monitor:
         self.watch_updates(patches)
 
     def _begin_a_pass(self, patches: Patches, *arguments: object) -> None:
-        batch = next((value for value in arguments if not isinstance(value, nn.Module)), None)
+        batch, items, *_ = *(a for a in arguments if not isinstance(a, nn.Module)), None, None
         self.on_batch(batch, self.run.trainer.callback_handler.train_dataloader)
         self.watch_passes(patches)
+        self._tell("on_count_of_items", patches, items)
 
     def on_batch(self, batch: object, loader: object) -> None:
         self.run.batches += 1

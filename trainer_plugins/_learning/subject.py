@@ -45,6 +45,10 @@ class Setting:
         """The real run takes at least so many steps. 0 means that this is not known."""
         return 0
 
+    def accumulation_steps(self, trainer: Trainer) -> int:
+        """Of the real run."""
+        return trainer.args.gradient_accumulation_steps
+
     def random_numbers(self) -> int:
         """How many the job has drawn so far, where that is counted."""
         return 0
@@ -116,6 +120,20 @@ class Run:
     def post(self, name: str, own: _peers.Shared) -> list[_peers.Shared] | None:
         return self.setting.post(f"{self.key}/{name}", own)
 
+    def option(self, name: str, loader: object) -> Any:
+        """From the collator, a tokenizer, the trainer's arguments or a model's config."""
+        collator = getattr(loader, "collate_fn", None)
+        collator = getattr(collator, "data_collator", collator)
+        holders = (
+            collator,
+            getattr(collator, "tokenizer", None),
+            vars(self.trainer or self).get("processing_class"),
+            getattr(self.trainer, "args", None),
+            *(vars(model).get("config") for model in self.models),
+        )
+        values = (getattr(holder, name, None) for holder in holders)
+        return next((value for value in values if value is not None), None)
+
     def trained_weights(self) -> list[Tensor]:
         """The trainer's model's, which may not be the ones that its optimizer holds."""
         weights = self.trainer.model.parameters() if self.trainer is not None else ()
@@ -150,6 +168,9 @@ class Subject:
     def watch_passes(self, patches: Patches) -> None:
         """Install what has to be there while a forward and a backward pass run."""
 
+    def on_count_of_items(self, patches: Patches, items: object) -> None:
+        """A trainer's `num_items_in_batch`, before a pass. `patches` last as long as that does."""
+
     def on_batch(self, batch: object, loader: object) -> None: ...
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], kwargs: Any) -> None:
@@ -178,6 +199,10 @@ def is_compiled(trainer: Trainer) -> bool:
     """A hook on such a trainer's model would make Dynamo compile it again."""
     modules = trainer.model_wrapped.modules()
     return trainer.args.torch_compile or any(hasattr(m, COMPILED_CHILD) for m in modules)
+
+
+def is_a_causal_lm(model: object) -> bool:
+    return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 def plain(name: str) -> str:

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..._base.patching import Patches
 from ..._findings.finding import UNTRACED, Finding
 from ..._launch.command_line import CommandLine
 from ..._launch.containment.permissions import Permissions
-from ..._launch.failures import Cause, Failure
+from ..._launch.failures import Cause, Failure, JobError
 from ..._launch.folder import RunFolder
 from ..._launch.keeper import workspace
 from ..._launch.launchers import MOST_RANKS
@@ -20,6 +20,7 @@ from ..._launch.processes import Output, cpu_seconds_in, launch
 from ..job.process import join
 from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Rerun, Settings
 from .gathering import deadlock_in, gather
+from .resuming import FirstCheckpoint, marked_as_second, of_both_launches
 from .screen import Screen
 from .settling import settle
 from .verdict import Verdict, decide, joined, of_both_runs
@@ -27,6 +28,10 @@ from .verdict import Verdict, decide, joined, of_both_runs
 _NOT_SHRUNK = (
     "the model is not one of transformers', so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
+)
+_NO_CHECKPOINT = (
+    "--resume made no second launch: after its first step, the job saved nothing through torch or "
+    "safetensors"
 )
 _NOTHING_TO_SHRINK = (
     "--shrink found no model to shrink. It takes those of transformers that come from "
@@ -133,8 +138,44 @@ class Check:
         return traced if traced.is_interrupted else joined(verdict, traced)
 
     def _run_once(self, root: Path, settings: Settings, output: Output, seconds: float) -> Verdict:
-        """The job is ended once it has used `seconds` of CPU time."""
-        folder, devices = RunFolder.create(root), settings.devices or DEFAULT_DEVICES
+        """Under --resume a run is two launches, which share `seconds` of CPU time."""
+        folder = RunFolder.create(root)
+        if not settings.resumes:
+            return self._launch(folder, settings, output, seconds)
+        checkpoint, places = FirstCheckpoint(folder), settings.rerun.places
+        is_for_the_second = bool(places) and all(place.is_relaunched for place in places)
+
+        def has_done_its_part() -> bool:
+            checkpoint.copy_if_paused()
+            return is_for_the_second and checkpoint.is_final
+
+        first = self._launch(folder, settings, output, seconds, has_done_its_part)
+        if first.failure or (first.memory and not first.memory.fits):
+            return first
+        try:
+            checkpoint.copy_at_the_end()
+            if checkpoint.files is None:
+                return first.with_notes(_NO_CHECKPOINT)
+            folder = checkpoint.folder_for_the_second_launch()
+        except JobError as error:
+            return dataclasses.replace(first, failure=error.failure)
+        self.screen.announce("launching again, on the files of the first checkpoint")
+        settings = dataclasses.replace(settings, earlier_files=checkpoint.files.files)
+        second = self._launch(folder, settings, output, seconds - first.cpu_seconds)
+        return of_both_launches(
+            first.with_its_sure_findings() if is_for_the_second else first, second
+        )
+
+    def _launch(
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        output: Output,
+        seconds: float,
+        is_done: Callable[[], bool] = bool,
+    ) -> Verdict:
+        """The job is ended once it has used `seconds` of CPU time, or `is_done()`."""
+        devices = settings.devices or DEFAULT_DEVICES
         member = Member(folder, settings.ranks, devices, plays_all_ranks=settings.is_full_size)
         deadlock: list[Finding] = []
         used: dict[int, float] = {}
@@ -143,7 +184,7 @@ class Check:
             self.screen.show_progress(folder, coverage := Coverage.of_all(folder.read(Coverage)))
             deadlock[:] = deadlock_in(folder)
             used.update(cpu_seconds_in(folder) if seconds < math.inf else {})
-            return bool(deadlock) or coverage.stopped or sum(used.values()) > seconds
+            return is_done() or bool(deadlock) or coverage.stopped or sum(used.values()) > seconds
 
         words = self.command.words(folder, settings.ranks)
         start = functools.partial(join, settings, member)
@@ -156,7 +197,8 @@ class Check:
         elif failure is None and sum(used.values()) > seconds:
             failure = Failure(Cause.TIMEOUT, "the time for reruns was up")
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
-        verdict = decide(gather(folder, failure, deadlock))
+        reported = gather(folder, failure, deadlock)
+        verdict = decide(marked_as_second(reported) if settings.earlier_files else reported)
         return dataclasses.replace(
             verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values())
         )

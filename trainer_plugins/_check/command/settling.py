@@ -32,7 +32,7 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
             return again
         seconds -= again.cpu_seconds
         if again.failure and again.failure.cause is Cause.TIMEOUT:
-            steps = counted(again.coverage.steps + again.coverage.later_steps, "step")
+            steps = counted(again.coverage.all_steps, "step")
             tried.append(f"a run {_RUNS[kind]} passed {steps} before its time was up")
             verdict = joined(verdict, again.with_its_sure_findings())
             break

@@ -136,8 +136,10 @@ def decide(reported: Reported) -> Verdict:
         # The rank on which a NaN began has named its line, and the others only received it.
         findings = tuple(finding for finding in findings if finding.operation != UNTRACED)
     report, ignored = _merged(findings), _merged(reported.ignored).findings
-    has_run = coverage.used_device or any(
-        f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored)
+    has_run = (
+        coverage.used_device
+        or coverage.saved
+        or any(f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored))
     )
     if failure is None and not has_run:
         failure = Failure(Cause.ENVIRONMENT, _NOTHING_RAN)

@@ -67,6 +67,7 @@ def coverage(verdict: Verdict) -> str:
     flags = (
         (ran.is_short or ran.stopped) and "--steps N",
         ran.has_unseen_rows and "--rows all",
+        ran.saved and not (ran.resumed or ran.relaunched) and "--resume",
         ran.ranks == 1 and "--ranks 2",
         ran.shrunk and not verdict.memory and "no --shrink",
     )

@@ -4,19 +4,32 @@ import time
 
 from ..._base.ranks import launched_ranks
 from ..._launch.folder import RunFolder
-from ..messages import Departed, Departure, Moment, Passed, Rerun
+from ..messages import Departed, Departure, Moment, Passed, Settings
 from .coverage import CoverageLog
 
 
 class Departures:
     """Whatever changes the run asks `allows` first, and then calls `record`."""
 
-    def __init__(self, folder: RunFolder, rerun: Rerun, coverage: CoverageLog) -> None:
-        self._folder, self._rerun, self._coverage = folder, rerun, coverage
+    def __init__(self, folder: RunFolder, settings: Settings, coverage: CoverageLog) -> None:
+        self._folder, self._rerun, self._coverage = folder, settings.rerun, coverage
+        self.is_relaunched = settings.earlier_files is not None
         self.made: set[Departure] = set()
-        self.has_started = self.has_learnt = False  # to train or read batches; a backward pass
+        self.has_started = self.is_relaunched  # to train, or to read batches
         self._passed: set[int] = set()
         self._is_past_all = False  # the errors that this run is to settle
+
+    @property
+    def has_learnt(self) -> bool:
+        return self._coverage.now.trained or self.is_relaunched
+
+    def places_in(self, file: str) -> dict[int, int]:
+        """The lines at which earlier runs failed in this launch, by the number of their error."""
+        return {
+            number: place.line
+            for number, place in enumerate(self._rerun.places)
+            if (place.file, place.is_relaunched) == (file, self.is_relaunched)
+        }
 
     def allows(self, kind: Departure) -> bool:
         return kind not in self._rerun.without or (kind is Departure.STEPS and self._is_past_all)
@@ -29,7 +42,7 @@ class Departures:
         """`words` complete "we had ..."."""
         if kind not in self.made:
             self.made.add(kind)
-            steps = self._coverage.now.steps + self._coverage.now.later_steps
+            steps = self._coverage.now.all_steps
             self._folder.post_once(Departed(time.time(), steps, kind, words), kind)
             self._coverage.update(cut=self._coverage.now.cut or kind is Departure.JUMP)
 

@@ -127,6 +127,7 @@ class Endings:
                 "<genexpr>",
             ):
                 place = Place(code.co_filename, line, steering.moment(nest), is_in_a_cut)
+        place = place._replace(is_relaunched=steering.departures.is_relaunched)
         failure = dataclasses.replace(failure, time=time.time())  # after all its departures
         may_be_a_crash &= steering.departures.has_started
         error = Error(failure.time, finding, place, suspects, may_be_a_crash, is_likely)

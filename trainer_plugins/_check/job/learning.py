@@ -34,7 +34,7 @@ from ..._learning.values import looking, own_part
 from ..._learning.weights import LOADED_AT
 from ...simulator._interface import has_blanks, has_made_up_text, has_replaced_attention, refusal
 from ..messages import Departure, Part, Settings
-from .coverage import CoverageLog, has_capped
+from .coverage import CoverageLog, as_written, has_capped
 from .fault_log import FaultLog
 from .later.steering import Steering
 from .rows.blame import blame_a_value
@@ -85,6 +85,10 @@ class Learning(Setting):
 
     def planned_steps(self) -> int:
         return self.own_loops_steps() if self._monitor is self._own else self._planned
+
+    def accumulation_steps(self, trainer: Trainer) -> int:
+        name = "gradient_accumulation_steps"
+        return as_written(trainer.args).get(name, getattr(trainer.args, name))
 
     def random_numbers(self) -> int:
         return self._draws.count

@@ -122,7 +122,7 @@ class Loops:
                 start.loops = [x for x in start.loops or () if x in self._steering.thread.loops]
 
     def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
-        self._departures.has_started = self._departures.has_learnt = True
+        self._departures.has_started = True
         self._coverage.update(trained=True)
         if not _is_in_a_trainer():
             if not self._by_optimizer and self._hand_updates.has_stepped(roots):

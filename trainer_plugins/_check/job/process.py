@@ -91,7 +91,7 @@ class CheckedProcess:
     def __init__(self, settings: Settings, folder: RunFolder, stop: Callable[[], None]) -> None:
         self._settings, self._folder, self._stop = settings, folder, stop
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
-        self._departures = Departures(folder, settings.rerun, self._coverage)
+        self._departures = Departures(folder, settings, self._coverage)
         self._steering = Steering(self._departures)
         self._endings = Endings(folder, self.log, self._steering)
         self._learning: Learning | None = None  # these two need torch
@@ -103,8 +103,7 @@ class CheckedProcess:
         # Under --gpu, the full-size run has had every layer.
         if self._may_drop_layers and self._settings.card is None:
             self._may_drop_layers = not shrink.may_tell_layers_apart(tree)
-        places = enumerate(self._settings.rerun.places)
-        return rewriting.rewrite(tree, file, {n: p.line for n, p in places if p.file == file})
+        return rewriting.rewrite(tree, file, self._departures.places_in(file))
 
     def _post_branches(self) -> None:
         self._folder.post(self._steering.branches, os.getpid())
@@ -120,6 +119,7 @@ class CheckedProcess:
         from ...simulator import _interface as simulator
         from .learning import Learning
         from .loops import Loops
+        from .resuming import Resuming
         from .rows import origins
         from .rows.reader import Rows
         from .trainers import TrainerRehearsal
@@ -129,10 +129,16 @@ class CheckedProcess:
         self._at_the_end.append(rows.finish)
         sizing, watch_growth = self._sizing(patches, rows)
         parts = settings, rows, self._coverage, self._steering, watch_growth
-        trainers = TrainerRehearsal(*parts)
+        resuming = Resuming(settings, self._folder, self._coverage)
+        trainers = TrainerRehearsal(*parts, resuming)
         self.loops = loops = Loops(*parts, is_taken=trainers.owns, stop=self._stop_endless_loop)
         rows.drivers += trainers, self.loops
-        stand_ins = [*sizing, *self._cutting(trainers), *self._shrinking(rows, trainers)]
+        stand_ins = [
+            *resuming.stand_ins(),
+            *sizing,
+            *self._cutting(trainers),
+            *self._shrinking(rows, trainers),
+        ]
         stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
         patches.set_environment(REHEARSAL, "1")
         if not settings.is_full_size:  # where no tensor of any size has values
@@ -148,6 +154,7 @@ class CheckedProcess:
             patches, self._devices(), is_data_parallel, self.log, stand_ins, room
         )
         rows.install(patches)
+        resuming.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)
         self._at_the_end.append(self._coverage.finish)

@@ -21,6 +21,7 @@ from .coverage import CoverageLog, as_written, cap, real_steps
 from .later import checkpoints
 from .later.jumps import Jumps
 from .later.steering import Steering
+from .resuming import Resuming
 from .rows.passes import Pass, Plan, Stack, length_of
 from .rows.reader import Rows
 
@@ -59,7 +60,9 @@ class TrainerRehearsal(Progress):
         coverage: CoverageLog,
         steering: Steering,
         watch_growth: "Callable[[], Growth] | None",
+        resuming: Resuming,
     ) -> None:
+        self._resuming = resuming
         self._settings, self._rows, self._coverage = settings, rows, coverage
         self._steering, self._departures = steering, steering.departures
         self._watch_growth = watch_growth
@@ -94,6 +97,10 @@ class TrainerRehearsal(Progress):
         if self.learning is not None:
             self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
+        self._resuming.pause_if_saved()
+
+    def has_written(self, checkpoint: str) -> bool:
+        return self._resuming.is_from_the_first_launch(f"{checkpoint}/trainer_state.json")
 
     def on_resume(self) -> None:
         self._coverage.update(resumed=True)
@@ -121,6 +128,7 @@ class TrainerRehearsal(Progress):
             run.jumps.end_step()
         elif event == "on_save":
             self._weigh_checkpoint(run, state)
+            self._resuming.on_save(has_an_optimizer=True)
 
     def _begin_epoch(self, run: _Run) -> None:
         args, loader = run.trainer.args, run.trainer.callback_handler.train_dataloader
@@ -215,11 +223,14 @@ class TrainerRehearsal(Progress):
         return False
 
     def _save_early(self, run: _Run, control: TrainerControl) -> None:
-        """So that the last save has a checkpoint to delete."""
+        """So that the last save has a checkpoint to delete, and a second launch steps to take."""
         args = run.trainer.args
         limit = as_written(args).get("save_total_limit", args.save_total_limit)
-        if not self._watch_growth and limit and checkpoints.saves_in(args, run.planned) > limit:
+        saves = checkpoints.saves_in(args, run.planned)
+        if deletes := not self._watch_growth and limit and saves > limit:
             cap(args, "save_total_limit", 1)
+        saves_midway = args.save_strategy != "no" and saves != 1
+        if deletes or (self._resuming.wants_a_checkpoint and saves_midway):
             control.should_save, control.should_evaluate = True, evaluation_strategy(args) != "no"
 
     def _later_batches(self, run: _Run) -> list[bool]:

@@ -37,7 +37,9 @@ class Starter(contextlib.ExitStack):
 
     def __enter__(self) -> "Starter":
         refresh_hub_login()
-        for guard in [None] if self._permissions.everything else list(Guard):
+        # The files that an earlier launch has left can be read only under its own guard.
+        guards = [earlier] if (earlier := self._folder.get(Guard)) else list(Guard)
+        for guard in [None] if self._permissions.everything else guards:
             obstacle, listeners = self._raise(guard)
             if obstacle == entry.READY:
                 break

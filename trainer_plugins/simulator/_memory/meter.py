@@ -21,6 +21,7 @@ class Use(enum.IntEnum):
     LOGITS = enum.auto()
     PREDICTIONS = enum.auto()
     KEPT = enum.auto()  # of each batch, by a loop
+    CHECKPOINT = enum.auto()  # as it was loaded, and not taken over by a model or an optimizer
     COMMUNICATION = enum.auto()
     OTHER = enum.auto()
 

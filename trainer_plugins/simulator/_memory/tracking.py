@@ -90,7 +90,7 @@ class Tracker(Meter):
         if not uses or self.default_use is Use.OPTIMIZER_STATE:
             use = self._use_from_nothing()
         elif _PER_BATCH.isdisjoint(uses):
-            return max(uses)
+            return max(uses - {Use.CHECKPOINT} or uses)
         elif operator in _WEIGHT_GRADIENTS and _PER_BATCH.issuperset(uses) and _is_in_backward():
             return Use.GRADIENTS  # a sum over the batch
         else:

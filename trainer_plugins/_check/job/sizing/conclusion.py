@@ -77,6 +77,11 @@ def _advise(
             advice.append(f"{name} would save about {in_gib(saving)}, which is {enough} alone")
     if measurement.fullest.parts["weights"] > tracker.capacity * 0.8:
         advice.append("the weights alone fill it: quantise them, or shard them over more GPUs")
+    if (loaded := measurement.fullest.parts["checkpoint"]) > gpu.most_needed * _WORTH_SAYING:
+        advice[:] = [
+            f"a loaded checkpoint holds {in_gib(loaded)} of the GPU: load it with "
+            'map_location="cpu", and delete it once the model and the optimizer have it'
+        ]
     words = Explanation(
         f"out of memory: the job {measurement.describe_need()}",
         [],

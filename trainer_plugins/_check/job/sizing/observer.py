@@ -99,6 +99,7 @@ class Observer:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._tracker.label(parameters, Use.WEIGHTS)
         self._tracker.label((parameter.grad for parameter in parameters), Use.GRADIENTS)
+        self._tracker.label(tensors_in(list(optimizer.state.values())), Use.OPTIMIZER_STATE)
         self._tracker.default_use = Use.OPTIMIZER_STATE
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:

@@ -11,7 +11,7 @@ from ...._base.notes import note
 from ...._base.patching import Patches
 from ...._base.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
 from ...._launch.folder import RunFolder
-from ....simulator._interface import Tracker
+from ....simulator._interface import Tracker, Use
 from ...messages import Coverage
 from ..from_config import from_config_alone, without_weights
 from ..rows.passes import Pass
@@ -40,11 +40,17 @@ class FullSizeRun:
     def stand_ins(self) -> list[StandIn]:
         parts = self._trainers, Generation(self._tracker)
         own = [StandIn(FROM_PRETRAINED, self._load), StandIn(SNAPSHOT, without_weights)]
+        own += [StandIn(name, self._read) for name in ("torch:load", "safetensors.torch:load_file")]
         return [*own, *(stand_in for part in parts for stand_in in part.stand_ins())]
 
     def _load(self, original: Function, *args: object, **kwargs: object) -> object:
         self._rows.measures = SIZES  # the shrunk run takes the batches that are unusual otherwise
         return from_config_alone(None, original, *args, **kwargs)
+
+    def _read(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        with Patches() as patches:
+            patches.set(self._tracker, "default_use", Use.CHECKPOINT)
+            return original(*args, **kwargs)
 
     def _count(self, module: object, name: str, parameter: Parameter) -> None:
         builders = [owner_of(frame) for frame in frames() if frame.f_code.co_name == "__init__"]

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ...folder import RunFolder
+from ..permissions import Guard
 from .libc import call
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
@@ -76,6 +77,7 @@ def _paths_in_sight() -> list[Path]:
 class _View:
     def __init__(self, folder: RunFolder, option: str) -> None:
         self._folder, self._option, self._numbers = folder, option, itertools.count()
+        self._has_earlier_files = folder.get(Guard) is not None
         self._mounts = {Path(m.mountpoint): m for m in psutil.disk_partitions(all=True)}
         self._above_mounts = {parent for point in self._mounts for parent in point.parents}
 
@@ -157,11 +159,14 @@ class _View:
         status, copy = path.lstat(), self._copy_of(path)
         if stat.S_ISDIR(status.st_mode):
             return self._cover(path)
+        is_small = status.st_size <= _LARGEST_COPY and (status.st_size or path not in self._mounts)
+        if self._has_earlier_files and (is_small or not stat.S_ISREG(status.st_mode)):
+            return None  # Its copy is as the earlier launch has left it.
         if stat.S_ISLNK(status.st_mode):
             copy.symlink_to(os.readlink(path))
         elif not stat.S_ISREG(status.st_mode):
             return None
-        elif status.st_size <= _LARGEST_COPY and (status.st_size or path not in self._mounts):
+        elif is_small:
             shutil.copy(path, copy)
         else:
             copy.touch()
