@@ -98,6 +98,18 @@ def test_the_rows_of_a_stateful_loader_are_seen_in_a_loop_with_no_optimizer(work
     assert "covered 3 steps" in done.stdout
 
 
+def test_an_object_that_only_looks_like_a_loader_is_left_alone(check):
+    done, _ = check("""
+        import torch, types
+        from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+        real = torch.utils.data.DataLoader(torch.ones(4, 2))
+        fake = types.SimpleNamespace(**{name: getattr(real, name) for name in dir(real)})
+        del fake.batch_sampler
+        print(sum(x.cuda().sum() for x in _SingleProcessDataLoaderIter(fake)).item())
+        """)
+    assert (done.returncode, done.stdout[:3]) == (0, "8.0"), done.stderr
+
+
 def test_a_clean_verdict_says_what_it_has_not_followed(check):
     done, _ = check("import torch; torch.ones(1, device='cuda', requires_grad=True).backward()")
     assert done.stdout.endswith("but no step was counted, and no DataLoader's row was seen\n")

@@ -47,4 +47,5 @@ class Environment:
         )
 
     def variables(self):
-        return os.environ | {"PATH": f"{self.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        path = f"{self.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        return os.environ | {"PATH": path, "DO_NOT_TRACK": "1"}

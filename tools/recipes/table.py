@@ -46,7 +46,7 @@ RECIPES = {
         with_callbacks=f"{SWIFT} --external_plugins plugins.py --callbacks losses first second",
     ),
     "axolotl": Recipe(
-        ["axolotl==0.19.0"],
+        ["axolotl==0.19.0", "platformdirs==4.3.8"],
         "axolotl train axolotl.yaml",
         says="flash",
         fault="--bf16 false",
@@ -56,7 +56,8 @@ RECIPES = {
         ["llamafactory==0.9.5", "kernels<0.13", TORCHVISION],
         "llamafactory-cli train llama_factory.yaml",
         says="which has input_ids of length",
-        fault="model_name_or_path=distilbert/distilgpt2 template=default cutoff_len=2048",
+        fault="model_name_or_path=distilbert/distilgpt2 template=default cutoff_len=2048 "
+        "lora_target=c_attn",
         with_callbacks="python plugins.py llama_factory.yaml",
     ),
     "torchtune": Recipe(

@@ -16,8 +16,6 @@ dataset_num_proc: 1
 micro_batch_size: 1
 gradient_accumulation_steps: 2
 num_epochs: 2
-val_set_size: 0.1
-evals_per_epoch: 2
 saves_per_epoch: 2
 optimizer: adamw_torch
 learning_rate: 0.0002

@@ -13,6 +13,8 @@ if importlib.util.find_spec("swift"):
 elif importlib.util.find_spec("axolotl"):
     from axolotl.integrations.base import BasePlugin
 
+    sys.modules.pop("triton")  # Hollow CUDA hides it, and axolotl imports it in any case.
+
     class ExtraCallbacks(BasePlugin):
         def add_callbacks_post_trainer(self, cfg, trainer):
             return extra_callbacks()
