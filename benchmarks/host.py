@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from trainer_plugins import DevicePlacementConfig, attach
-from trainer_plugins._base.options import ConfigFile
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._launch.protected import protect
+from trainer_plugins._core.options import ConfigFile
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._run.protected import protect
 
 from . import lockstep, models
 from .training import AfterEachStep

@@ -18,7 +18,7 @@ import transformers
 
 import trainer_plugins
 from trainer_plugins import attach
-from trainer_plugins._hf.runner import Runner
+from trainer_plugins._placement.trainers.runner import Runner
 from trainer_plugins.simulator import counts, simulate
 
 from .models import with_own_mlps

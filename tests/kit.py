@@ -16,10 +16,10 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from trainer_plugins import DevicePlacementCallback, DevicePlacementConfig
-from trainer_plugins._findings.ledger import Ledger
-from trainer_plugins._findings.report import Report
-from trainer_plugins._repair.repairer import Repairer
-from trainer_plugins._repair.watching.watch import Watch
+from trainer_plugins._core.findings.ledger import Ledger
+from trainer_plugins._core.findings.report import Report
+from trainer_plugins._placement.repair.repairer import Repairer
+from trainer_plugins._placement.repair.watching.watch import Watch
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

@@ -1,4 +1,4 @@
-"""What releases stored still opens. The pickles of stored/ have two sets of module names."""
+"""What releases stored still opens. The pickles of stored/ come from three releases."""
 
 import json
 import pickle
@@ -38,6 +38,14 @@ def test_a_callback_keeps_its_findings_and_still_repairs(load, device, tmp_path)
     assert callback.report.repairs == 6
 
 
+def test_the_sanity_check_keeps_its_option_alone_and_inside_the_other_callback():
+    alone, beside = (
+        pickle.loads((STORED / f"{name}-3.pickle").read_bytes()) for name in ("sanity", "callback")
+    )
+    callbacks = kit.trainer(kit.CPU, callbacks=[beside]).callback_handler.callbacks
+    assert [each.strict for each in (alone, *callbacks) if type(each) is type(alone)] == [False] * 2
+
+
 def test_a_report_keeps_every_field(tmp_path):
     Report._load(STORED / "report-1.json").save(tmp_path / "new.json")
     old, new = (
@@ -54,6 +62,7 @@ def test_a_new_pickle_names_no_private_module(name, load):
 
 
 @pytest.mark.slow
-def test_a_pickle_loads_before_the_package_is_imported():
-    code = f"import pickle; print(pickle.load(open({str(STORED / 'config-1.pickle')!r}, 'rb')))"
+@pytest.mark.parametrize("name", ["config-1.pickle", "config-2.pickle"])
+def test_a_pickle_loads_before_the_package_is_imported(name):
+    code = f"import pickle; print(pickle.load(open({str(STORED / name)!r}, 'rb')))"
     assert "max_copy_mib=64" in kit.python("-c", code).stdout

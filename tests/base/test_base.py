@@ -8,11 +8,11 @@ import textwrap
 import pytest
 import torch
 
-from trainer_plugins._base import stand_ins
-from trainer_plugins._base.frames import is_stock_class, package_of
-from trainer_plugins._base.notes import note, say_each_note_once
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._base.stand_ins import StandIn
+from trainer_plugins._core import stand_ins
+from trainer_plugins._core.frames import is_stock_class, package_of
+from trainer_plugins._core.notes import note, say_each_note_once
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
 
 

@@ -14,11 +14,11 @@ from torch import nn
 
 import kit
 from trainer_plugins import Finding, Report
-from trainer_plugins import _torch_compat as compat
-from trainer_plugins._base import upstream
-from trainer_plugins._base.keywords import taking_the_keywords_of
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._cut.trainers import Progress, ShortRun
+from trainer_plugins._core import torch_compat as compat
+from trainer_plugins._core import upstream
+from trainer_plugins._core.keywords import taking_the_keywords_of
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._rehearsal.cut.trainers import Progress, ShortRun
 from trainer_plugins.simulator._stand_ins import FOR_CHECK, UNDER_DISGUISE
 
 # The names that only some stacks have: the first version with each, and the first without.
@@ -127,7 +127,7 @@ def test_private_names_are_used_nowhere_else():
     strays = [
         f"{path.relative_to(package)}:{node.lineno} {node.attr}"
         for path, tree in trees.items()
-        if path.name not in ("_torch_compat.py", "_private.py")
+        if path.name not in ("torch_compat.py", "_private.py")
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)
         if ast.unparse(node.value) not in ("self", "cls", "aten")

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding, BatchFeature
 
 from trainer_plugins import place
-from trainer_plugins._batch.placement import kept_patterns
+from trainer_plugins._placement.batch.placement import kept_patterns
 from trainer_plugins.simulator import counts
 
 Pair = collections.namedtuple("Pair", "item other")

@@ -12,13 +12,13 @@ import pytest
 import transformers
 
 import kit
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._base.stand_ins import install
-from trainer_plugins._check.job import shrink
-from trainer_plugins._check.job.coverage import CoverageLog
-from trainer_plugins._check.job.departures import Departures
-from trainer_plugins._check.messages import Rerun, Settings
-from trainer_plugins._launch.folder import RunFolder
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import install
+from trainer_plugins._rehearsal.check.job import shrink
+from trainer_plugins._rehearsal.check.job.coverage import CoverageLog
+from trainer_plugins._rehearsal.check.job.departures import Departures
+from trainer_plugins._rehearsal.check.messages import Rerun, Settings
+from trainer_plugins._rehearsal.folder import RunFolder
 
 
 def test_five_bugs_get_five_findings_in_one_run(tmp_path):

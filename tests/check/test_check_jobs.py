@@ -8,7 +8,7 @@ import transformers
 
 import kit
 from trainer_plugins._cli import main
-from trainer_plugins._launch.notebook import Notebook
+from trainer_plugins._rehearsal.launch.notebook import Notebook
 
 slow = pytest.mark.slow
 BUG = "import torch\ntorch.ones(2).cuda() + torch.ones(2)\n"

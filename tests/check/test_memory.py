@@ -9,10 +9,10 @@ import transformers
 
 import kit
 from tools.memory import __main__ as recorded
-from trainer_plugins._base.cards import CARDS, GIB, find_card
-from trainer_plugins._check.messages import Settings
 from trainer_plugins._cli import main
-from trainer_plugins._launch.command_line import CommandLine
+from trainer_plugins._core.cards import CARDS, GIB, find_card
+from trainer_plugins._rehearsal.check.messages import Settings
+from trainer_plugins._rehearsal.launch.command_line import CommandLine
 
 slow = pytest.mark.slow
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4}

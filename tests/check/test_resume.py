@@ -6,8 +6,8 @@ import pytest
 
 import kit
 from launch_kit import check_on, tree
-from trainer_plugins._base.cards import GIB, Card
-from trainer_plugins._check.measurement import GpuPeak, Measurement
+from trainer_plugins._core.cards import GIB, Card
+from trainer_plugins._rehearsal.check.measurement import GpuPeak, Measurement
 
 slow = pytest.mark.slow
 LOOP = """

@@ -8,14 +8,14 @@ import pytest
 
 import kit
 from trainer_plugins import Finding
-from trainer_plugins._base.patching import Patches, is_a_wrappers_error
-from trainer_plugins._check.command import wording
-from trainer_plugins._check.command.gathering import Reported
-from trainer_plugins._check.command.settling import settle
-from trainer_plugins._check.command.verdict import Status, decide, of_both_runs
-from trainer_plugins._check.messages import Coverage, Departed, Departure, Error, Place
-from trainer_plugins._launch.containment.effects import Effects, Withheld
-from trainer_plugins._launch.failures import Cause, Failure
+from trainer_plugins._core.patching import Patches, is_a_wrappers_error
+from trainer_plugins._rehearsal.check.command import wording
+from trainer_plugins._rehearsal.check.command.gathering import Reported
+from trainer_plugins._rehearsal.check.command.settling import settle
+from trainer_plugins._rehearsal.check.command.verdict import Status, decide, of_both_runs
+from trainer_plugins._rehearsal.check.messages import Coverage, Departed, Departure, Error, Place
+from trainer_plugins._rehearsal.failures import Cause, Failure
+from trainer_plugins._rehearsal.sandbox.effects import Effects, Withheld
 
 slow = pytest.mark.slow
 CLEAN, FOUND, UNCHECKED = Status

@@ -1,4 +1,4 @@
-"""A user's loop runs its first laps, each later one that does something new, and its last."""
+"""A user's loop runs its first iterations, each later one that does something new, and its last."""
 
 import ast
 import random
@@ -7,12 +7,12 @@ import textwrap
 
 import pytest
 
-from trainer_plugins._check.job.coverage import CoverageLog
-from trainer_plugins._check.job.departures import Departures
-from trainer_plugins._check.job.later.rewriting import HOOKS, rewrite
-from trainer_plugins._check.job.later.steering import Steering
-from trainer_plugins._check.messages import Rerun
-from trainer_plugins._launch.folder import RunFolder
+from trainer_plugins._rehearsal.check.job.coverage import CoverageLog
+from trainer_plugins._rehearsal.check.job.departures import Departures
+from trainer_plugins._rehearsal.check.job.later.rewriting import HOOKS, rewrite
+from trainer_plugins._rehearsal.check.job.later.steering import Steering
+from trainer_plugins._rehearsal.check.messages import Rerun
+from trainer_plugins._rehearsal.folder import RunFolder
 
 SCRIPT = """
 import contextlib, itertools, types
@@ -252,7 +252,7 @@ def test_only_what_rises_alike_in_each_step_is_raised(statement, is_raised, run)
     assert (abs(run(loop).result) >= 999) == is_raised
 
 
-def test_a_history_of_numbers_has_an_entry_for_each_lap(run):
+def test_a_history_of_numbers_has_an_entry_for_each_iteration(run):
     loop = "for n in range(999):\n step()\n log.append(0.5)\n log[n]"
     assert run(loop).log == [0.5] * 999
 

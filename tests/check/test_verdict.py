@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 from trainer_plugins import Finding
-from trainer_plugins._check.command import wording
-from trainer_plugins._check.command.gathering import Reported
-from trainer_plugins._check.command.verdict import Status, decide, of_both_runs
-from trainer_plugins._check.messages import Coverage
-from trainer_plugins._findings.finding import RANK_GONE
-from trainer_plugins._launch.containment.effects import Denied, Effects, Withheld
-from trainer_plugins._launch.failures import Cause, Failure
+from trainer_plugins._core.findings.finding import RANK_GONE
+from trainer_plugins._rehearsal.check.command import wording
+from trainer_plugins._rehearsal.check.command.gathering import Reported
+from trainer_plugins._rehearsal.check.command.verdict import Status, decide, of_both_runs
+from trainer_plugins._rehearsal.check.messages import Coverage
+from trainer_plugins._rehearsal.failures import Cause, Failure
+from trainer_plugins._rehearsal.sandbox.effects import Denied, Effects, Withheld
 
 CLEAN, FOUND, UNCHECKED = Status
 RAN = Coverage(steps=3, used_device=True)

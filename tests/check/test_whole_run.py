@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import kit
-from trainer_plugins._check.job.rows.arrow import Columns
-from trainer_plugins._check.job.rows.survey import Survey
-from trainer_plugins._check.job.rows.traits import Measure, Trait, merge, traits_of
+from trainer_plugins._rehearsal.check.job.rows.arrow import Columns
+from trainer_plugins._rehearsal.check.job.rows.survey import Survey
+from trainer_plugins._rehearsal.check.job.rows.traits import Measure, Trait, merge, traits_of
 
 slow = pytest.mark.slow
 LOOP = """

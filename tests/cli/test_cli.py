@@ -18,7 +18,7 @@ from trainer_plugins import _cli, _pytest_plugin
 try:
     _cli.main(["--help"])
 finally:
-    assert not {"torch", "trainer_plugins._launch.containment.start"} & sys.modules.keys()
+    assert not {"torch", "trainer_plugins._rehearsal"} & sys.modules.keys()
 """
 UNPATCHED = """
 import torch, accelerate, transformers.trainer

@@ -13,7 +13,7 @@ import transformers
 import kit
 from kit import CPU
 from trainer_plugins import DeviceCollator, DevicePlacementCallback, SanityCheckCallback
-from trainer_plugins._repair.aliases import is_aliased
+from trainer_plugins._placement.repair.aliases import is_aliased
 
 pytestmark = pytest.mark.skipif(torch.__version__ >= (2, 4), reason="run scripts/test-floor")
 LAZY = torch.device("lazy", 0)

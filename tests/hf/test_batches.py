@@ -16,7 +16,7 @@ from transformers import DataCollatorWithPadding
 
 import kit
 from trainer_plugins import DeviceCollator, DevicePlacementCallback, attach, place
-from trainer_plugins._batch.placement import keeps, kept_patterns
+from trainer_plugins._placement.batch.placement import keeps, kept_patterns
 from trainer_plugins.simulator import counts
 
 Span = collections.namedtuple("Span", "start stop")

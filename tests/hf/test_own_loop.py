@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from trainer_plugins._base.options import ConfigFile, DevicePlacementConfig
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._launch.protected import protect
-from trainer_plugins._repair.watching.mode import RepairMode
+from trainer_plugins._core.options import ConfigFile, DevicePlacementConfig
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._placement.repair.watching.mode import RepairMode
+from trainer_plugins._run.protected import protect
 
 WIDTH, LATE, STEPS = 4, 8, 10
 

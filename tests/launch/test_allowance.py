@@ -5,8 +5,8 @@ import json
 import pytest
 
 import kit
-from trainer_plugins._base.cards import GIB, parse_size
-from trainer_plugins._launch.allowance import room_in_cgroups
+from trainer_plugins._core.cards import GIB, parse_size
+from trainer_plugins._rehearsal.launch.allowance import room_in_cgroups
 
 slow = pytest.mark.slow
 GROWS = "import time\nkept = [(b'x' * 2**25, time.sleep(0.02)) for _ in range(64)]\nprint('all')"

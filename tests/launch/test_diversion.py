@@ -15,11 +15,11 @@ import tokenizers
 import torch
 
 import kit
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._launch.containment.effects import Effects
-from trainer_plugins._launch.containment.inside import Containment
-from trainer_plugins._launch.containment.permissions import Guard, Permissions
-from trainer_plugins._launch.folder import RunFolder
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._rehearsal.folder import RunFolder
+from trainer_plugins._rehearsal.sandbox.effects import Effects
+from trainer_plugins._rehearsal.sandbox.inside import Containment
+from trainer_plugins._rehearsal.sandbox.permissions import Guard, Permissions
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, VIEWS, check_on, server, tree
-from trainer_plugins._launch.containment.kernel import view
+from trainer_plugins._rehearsal.sandbox.kernel import view
 
 slow = pytest.mark.slow
 

@@ -12,8 +12,8 @@ import trustme
 
 import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, SUPERVISED, check_on, server
-from trainer_plugins._launch.containment.elsewhere import acts_elsewhere
-from trainer_plugins._launch.containment.permissions import Host, Permissions
+from trainer_plugins._rehearsal.sandbox.elsewhere import acts_elsewhere
+from trainer_plugins._rehearsal.sandbox.permissions import Host, Permissions
 
 slow = pytest.mark.slow
 CLIENTS = """

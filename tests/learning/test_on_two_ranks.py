@@ -13,9 +13,10 @@ from accelerate.state import AcceleratorState
 from test_sanity_callback import a_root_of_zero, relabelled
 
 import kit
-from trainer_plugins import SanityCheckCallback, _peers
-from trainer_plugins._learning import real_run
-from trainer_plugins._learning.weights import Weights
+from trainer_plugins import SanityCheckCallback
+from trainer_plugins._core import peers
+from trainer_plugins._sanity.rules import real_run
+from trainer_plugins._sanity.rules.weights import Weights
 
 LAYOUTS = {
     "DDP": {},
@@ -115,7 +116,7 @@ def scenario_a_callback_on_one_rank_alone_stands_down(device):
         callbacks = [] if dist.get_rank() else [SanityCheckCallback()]
         assert losses(device, callbacks, max_steps=3) == losses(device, [], max_steps=3)
     if not callbacks:  # so that later scenarios find the ranks' counts of runs equal
-        _peers.new_key("sanity")
+        peers.new_key("sanity")
 
 
 @pytest.mark.slow

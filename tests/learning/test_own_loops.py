@@ -8,16 +8,16 @@ import torch
 import transformers
 from torch import nn
 
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._findings.site import Site
-from trainer_plugins._learning.files import Files
-from trainer_plugins._learning.monitor import Monitor
-from trainer_plugins._learning.schedule import Schedule, know
-from trainer_plugins._learning.subject import Setting
-from trainer_plugins._learning.values import fingerprints
+from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._sanity.rules.files import Files
+from trainer_plugins._sanity.rules.monitor import Monitor
+from trainer_plugins._sanity.rules.schedule import Schedule, know
+from trainer_plugins._sanity.rules.subject import Context
+from trainer_plugins._sanity.rules.values import fingerprints
 
 
-class Job(Setting):
+class Job(Context):
     may_call_the_job = True
 
     def __init__(self):

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import kit
 from trainer_plugins import DevicePlacementArguments, DevicePlacementCallback, SanityCheckCallback
-from trainer_plugins._learning.subject import Subject
-from trainer_plugins._learning.weights import Weights
-from trainer_plugins._torch_compat import GLOBAL_STEP_HOOKS
+from trainer_plugins._core.torch_compat import GLOBAL_STEP_HOOKS
+from trainer_plugins._sanity.rules.subject import Subject
+from trainer_plugins._sanity.rules.weights import Weights
 
 
 def run(device=kit.CPU, *, callback=None, more=(), optimizer=None, schedule=None, **options):

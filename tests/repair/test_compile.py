@@ -6,8 +6,8 @@ from torch._dynamo.utils import counters
 import kit
 from kit import EachStep, Scaled
 from trainer_plugins import DevicePlacementCallback
-from trainer_plugins._batch.kept import kept
-from trainer_plugins._repair.repairer import Repairer
+from trainer_plugins._placement.batch.kept import kept
+from trainer_plugins._placement.repair.repairer import Repairer
 
 
 class LegalMixes(Scaled):

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kit
 from trainer_plugins import DevicePlacementCallback
-from trainer_plugins._repair.watching.mode import RepairMode
+from trainer_plugins._placement.repair.watching.mode import RepairMode
 
 WIDTH, LATE, STEPS = 16, 3, 5
 HOST = torch.linspace(1, 2, WIDTH)

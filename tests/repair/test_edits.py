@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kit
-from trainer_plugins._check.command.source_files import edited
+from trainer_plugins._rehearsal.check.command.source_files import edited
 
 PROLOGUE = """\
 import numpy as np, torch, torch.nn.functional as F

@@ -347,7 +347,7 @@ def test_the_cost_of_a_list_of_host_tensors_is_linear(simulated_device):
 def test_a_device_with_no_record_gets_its_scalars_moved_and_no_finding(
     simulated_device, monkeypatch
 ):
-    monkeypatch.setattr("trainer_plugins._repair.recorded.knows", lambda kind: False)
+    monkeypatch.setattr("trainer_plugins._placement.repair.recorded.knows", lambda kind: False)
     x, scale = torch.ones(3).to(simulated_device), torch.tensor(2.0, requires_grad=True)
     with repairing(simulated_device, strict=True) as report:
         counts.reset()

@@ -9,7 +9,7 @@ from torch import nn
 
 import kit
 from trainer_plugins import place
-from trainer_plugins._check.job.shrink import shrink_config
+from trainer_plugins._rehearsal.check.job.shrink import shrink_config
 from trainer_plugins.simulator import simulate
 
 RTOL, ATOL = 1e-4, 1e-5

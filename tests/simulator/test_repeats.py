@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from trainer_plugins._base.cards import find_card
-from trainer_plugins._base.patching import Patches
+from trainer_plugins._core.cards import find_card
+from trainer_plugins._core.patching import Patches
 from trainer_plugins.simulator import counts, simulate
 from trainer_plugins.simulator._interface import track_memory
 from trainer_plugins.simulator._state import machine

@@ -8,14 +8,14 @@ import sys
 import time
 from pathlib import Path
 
-from trainer_plugins._base.cards import find_card
-from trainer_plugins._check.command.runs import Check
-from trainer_plugins._check.command.screen import Screen
-from trainer_plugins._check.messages import Settings
-from trainer_plugins._launch.command_line import CommandLine
-from trainer_plugins._launch.containment.permissions import Permissions
-from trainer_plugins._launch.keeper import workspace
-from trainer_plugins._launch.processes import Output
+from trainer_plugins._core.cards import find_card
+from trainer_plugins._rehearsal.check.command.runs import Check
+from trainer_plugins._rehearsal.check.command.screen import Screen
+from trainer_plugins._rehearsal.check.messages import Settings
+from trainer_plugins._rehearsal.launch.command_line import CommandLine
+from trainer_plugins._rehearsal.launch.keeper import workspace
+from trainer_plugins._rehearsal.launch.processes import Output
+from trainer_plugins._rehearsal.sandbox.permissions import Permissions
 
 HERE = Path(__file__).parent
 JOBS = json.loads((HERE / "jobs.json").read_bytes())["jobs"]

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from trainer_plugins._launch.failures import Cause, Failure
-from trainer_plugins._launch.folder import MARK, RunFolder
+from trainer_plugins._core.ranks import MARK
+from trainer_plugins._rehearsal.failures import Cause, Failure
+from trainer_plugins._rehearsal.folder import RunFolder
 
 _PATIENCE = 60  # seconds, after which a job is taken to hang
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainer_plugins._base.patching import Patches
-from trainer_plugins._repair.call import Call
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._placement.repair.call import Call
 from trainer_plugins.simulator import _private as private
 from trainer_plugins.simulator import _rules, simulate
 from trainer_plugins.simulator._backend import kernels

@@ -7,8 +7,8 @@ from collections import defaultdict
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trainer_plugins._repair import recorded, rules
-from trainer_plugins._repair.call import Call
+from trainer_plugins._placement.repair import recorded, rules
+from trainer_plugins._placement.repair.call import Call
 
 from .questions import KIND, operators, samples
 from .verdicts import ABOUT_DEVICES

@@ -1,18 +1,23 @@
-"""The `trainer-plugins` command. Nothing here imports torch before a script runs."""
+"""The `trainer-plugins` command. It imports a subcommand once that is chosen, and never torch."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from .._base.yaml_files import ConfigError
-from .._launch.trl_scripts import installed_scripts
-from . import align, check, run, train
+from trainer_plugins import __version__
+from trainer_plugins._core.yaml_files import ConfigError
+from trainer_plugins._run.trl_scripts import installed_scripts
 
+_OWN_COMMANDS = {
+    "check": "find what would crash a job on a GPU, with no GPU",
+    "run": "run an unedited script with the plugin on",
+    "align": "compare a script's loss and gradients on several processes with those on one",
+}
 _TRL_COMMANDS = ("sft", "dpo", "grpo")  # listed even without TRL, to say how to get them
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trainer-plugins",
         description="Find and repair device mismatches in Hugging Face Trainer and TRL runs.",
@@ -21,15 +26,22 @@ def _parser() -> argparse.ArgumentParser:
     # DeepSpeed's launcher adds this. It also sets LOCAL_RANK, which is what we read.
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (check, run, align):
-        module.add_command(commands)
-    for name in dict.fromkeys((*_TRL_COMMANDS, *installed_scripts())):
-        train.add_command(commands, name)
+    scripts = dict.fromkeys((*_TRL_COMMANDS, *installed_scripts()))
+    summaries = _OWN_COMMANDS | {
+        name: f"run TRL's {name} script with the plugin" for name in scripts
+    }
+    chosen = next((word for word in arguments if word in summaries), None)
+    for name, summary in summaries.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = name if name in _OWN_COMMANDS else "train"
+            importlib.import_module(f".{module}", __name__).add_arguments(subparser)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = _parser(arguments)
     options, unknown = parser.parse_known_args(arguments)
     if hasattr(options, "trl_arguments"):
         options.trl_arguments = unknown

@@ -3,23 +3,19 @@
 import argparse
 import sys
 
-from .._align.comparison import compare
-from .._findings.finding import counted
-from .._launch.failures import JobError
-from .._launch.script import Script
-from .flags import Commands, add_script_arguments, add_short_run_arguments, permissions_of
+from trainer_plugins._core.findings.finding import counted
+from trainer_plugins._rehearsal.align.comparison import compare
+from trainer_plugins._rehearsal.failures import JobError
+from trainer_plugins._run.script import Script
+
+from .flags import add_script_arguments
+from .rehearsal_flags import add_short_run_arguments, permissions_of
 
 ALIGNED, DIFFERENT, UNCOMPARED = range(3)
 
 
-def add_command(commands: Commands) -> None:
-    summary = "compare a script's loss and gradients on several processes with those on one"
-    parser = commands.add_parser(
-        "align",
-        help=summary,
-        description=summary,
-        epilog="Exit status: 0 aligned, 1 not aligned, 2 could not compare.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 aligned, 1 not aligned, 2 could not compare."
     add_short_run_arguments(parser, ranks=2)
     parser.add_argument(
         "--rtol", type=float, default=1e-3, help="relative tolerance (default: 1e-3)"

@@ -9,36 +9,25 @@ import sys
 import time
 from pathlib import Path
 
-from .._base.cards import find_card
-from .._base.yaml_files import ConfigError
-from .._check.command import fixing, wording
-from .._check.command.runs import Check
-from .._check.command.screen import Screen
-from .._check.command.verdict import Status, Verdict
-from .._check.messages import STEPS_FOR_MEMORY, Settings
-from .._findings.report import Report
-from .._launch.command_line import CommandLine
-from .._launch.failures import Cause, Failure
-from .._launch.processes import Output
+from trainer_plugins._core.cards import find_card
+from trainer_plugins._core.findings.report import Report
+from trainer_plugins._core.yaml_files import ConfigError
+from trainer_plugins._rehearsal.check.command import fixing, wording
+from trainer_plugins._rehearsal.check.command.runs import Check
+from trainer_plugins._rehearsal.check.command.screen import Screen
+from trainer_plugins._rehearsal.check.command.verdict import Status, Verdict
+from trainer_plugins._rehearsal.check.messages import STEPS_FOR_MEMORY, Settings
+from trainer_plugins._rehearsal.failures import Cause, Failure
+from trainer_plugins._rehearsal.launch.command_line import CommandLine
+from trainer_plugins._rehearsal.launch.processes import Output
+
 from . import github
-from .flags import (
-    Commands,
-    add_script_arguments,
-    add_short_run_arguments,
-    argument_type,
-    permissions_of,
-    positive,
-)
+from .flags import add_script_arguments, positive
+from .rehearsal_flags import add_short_run_arguments, argument_type, permissions_of
 
 
-def add_command(commands: Commands) -> None:
-    summary = "find what would crash a job on a GPU, with no GPU"
-    parser = commands.add_parser(
-        "check",
-        help=summary,
-        description=summary,
-        epilog="Exit status: 0 clean, 1 faults found, 2 could not check.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 clean, 1 faults found, 2 could not check."
     add_short_run_arguments(parser, ranks=None)
     parser.set_defaults(steps=None)
     parser.add_argument(

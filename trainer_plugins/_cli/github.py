@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from .._check.command import wording
-from .._check.command.verdict import Status, Verdict
-from .._launch.notebook import notebook_of
+from trainer_plugins._rehearsal.check.command import wording
+from trainer_plugins._rehearsal.check.command.verdict import Status, Verdict
+from trainer_plugins._rehearsal.launch.notebook import notebook_of
 
 
 def present(verdict: Verdict, notes: list[str]) -> None:

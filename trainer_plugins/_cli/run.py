@@ -2,15 +2,14 @@
 
 import argparse
 
-from .._base.patching import Patches
-from .._launch.protected import protect, simulator_limit
-from .._launch.script import Script
-from .flags import Commands, add_script_arguments, add_simulate_argument
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._run.protected import protect, simulator_limit
+from trainer_plugins._run.script import Script
+
+from .flags import add_script_arguments, add_simulate_argument
 
 
-def add_command(commands: Commands) -> None:
-    summary = "run an unedited script with the plugin on"
-    parser = commands.add_parser("run", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_simulate_argument(parser)
     add_script_arguments(parser)
     parser.set_defaults(command=_run)

@@ -4,26 +4,22 @@ import argparse
 import dataclasses
 import os
 
-from .._base.patching import Patches
-from .._base.ranks import local_rank
-from .._base.yaml_files import ConfigError
-from .._launch.processes import torchrun_flags
-from .._launch.script import Script
-from .._launch.trl_command import run_trl, takes_flag
-from .._launch.trl_scripts import PROCESS_COUNT_KEYS, apply_environment
-from .flags import Commands, add_simulate_argument, positive
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import local_rank
+from trainer_plugins._core.yaml_files import ConfigError
+from trainer_plugins._run.commands import torchrun_flags
+from trainer_plugins._run.script import Script
+from trainer_plugins._run.trl_command import run_trl, takes_flag
+from trainer_plugins._run.trl_scripts import PROCESS_COUNT_KEYS, apply_environment
+
+from .flags import add_simulate_argument, positive
 from .run import run_with_plugin
 
 
-def add_command(commands: Commands, name: str) -> None:
-    summary = f"run TRL's {name} script with the plugin"
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        description=summary,
-        epilog=f"All other arguments go to TRL, the launcher's too; see `trl {name} --help`.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    name = parser.prog.split()[-1]
+    parser.epilog = f"All other arguments go to TRL, the launcher's too; see `trl {name} --help`."
+    parser.allow_abbrev = False
     parser.add_argument("--config", metavar="X.yaml", help="TRL's keys, and device_placement")
     add_simulate_argument(parser)
     parser.set_defaults(command=_train, name=name, trl_arguments=[])

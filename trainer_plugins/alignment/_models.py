@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch.placement import place
+from trainer_plugins._placement.batch.placement import place
+
 from ._ranks import Ranks
 from ._tensors import difference, whole
 from ._trace import Routing, Step, Trace

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._base.groups import world_size
+from trainer_plugins._core.groups import world_size
+
 from ._tensors import own_rank
 
 Result = TypeVar("Result")

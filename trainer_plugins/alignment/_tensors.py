@@ -3,8 +3,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._base.groups import is_distributed
-from .._base.ranks import rank
+from trainer_plugins._core.groups import is_distributed
+from trainer_plugins._core.ranks import rank
 
 
 def assert_aligned(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.foreign import Method
-from .._base.patching import Patches
-from .._torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN, children_of
+from trainer_plugins._core.foreign import Method
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN, children_of
 
 Step = Callable[[nn.Module, Any], Any]
 

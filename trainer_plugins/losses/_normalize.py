@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base.groups import backends, world_size
+from trainer_plugins._core.groups import backends, world_size
+
 from ._common import compute_device
 
 

@@ -11,10 +11,11 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from .._base.foreign import Function, Method
-from .._base.frames import frames, package_of
-from .._base.notes import detail
-from .._base.patching import Patches
+from trainer_plugins._core.foreign import Function, Method
+from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
+
 from . import _private as private
 from ._backend import runtime
 from ._backend.native_hooks import mark_pinned

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 import torch
 
-from .._base.foreign import Function
-from .._base.patching import Patches
-from .._findings.finding import MAX_OPERANDS, Kind, Operand, describe
+from trainer_plugins._core.findings.finding import MAX_OPERANDS, Kind, Operand, describe
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.patching import Patches
+
 from ._state import SimulatedCudaError
 
 ONE_DEVICE = "put the tensors of this line on one device, with .to(accelerator.device)"

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from .._base.cards import Card
-from .._base.patching import Patches
-from .._base.ranks import launched_ranks
-from .._base.stand_ins import StandIn, install
+from trainer_plugins._core.cards import Card
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import launched_ranks
+from trainer_plugins._core.stand_ins import StandIn, install
+
 from ._backend.autocast import cache_casts
 from ._faults import Fault as Fault
 from ._faults import Listener, listen

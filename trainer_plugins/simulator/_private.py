@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.utils._python_dispatch
 
-from .._base.foreign import Function, Method
-from .._base.patching import Patches
+from trainer_plugins._core.foreign import Function, Method
+from trainer_plugins._core.patching import Patches
+
 from ._state import NAME, SimulatorError, machine
 
 _C: Any = torch._C

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from .._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+
 from ._faults import refusal
 from ._state import device_of, machine
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._base import stand_ins
-from .._base.accelerators import hide_other_accelerators
-from .._base.notes import say_each_note_once
-from .._base.patching import Patches
-from .._base.ranks import local_rank, local_world_size
-from .._base.stand_ins import StandIn
+from trainer_plugins._core import stand_ins
+from trainer_plugins._core.accelerators import hide_other_accelerators
+from trainer_plugins._core.notes import say_each_note_once
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import local_rank, local_world_size
+from trainer_plugins._core.stand_ins import StandIn
+
 from . import _private as private
 from ._backend import runtime
 from ._backend.autocast import register_autocast

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._base.cards import ANY_CARD
-from .._base.patching import Patches
+from trainer_plugins._core.cards import ANY_CARD
+from trainer_plugins._core.patching import Patches
 
 if TYPE_CHECKING:
     from ._memory.tracking import Tracker

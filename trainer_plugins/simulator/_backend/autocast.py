@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..._base.patching import Patches
+from trainer_plugins._core.patching import Patches
+
 from .. import _private as private
 from .._state import NAME, device_of
 

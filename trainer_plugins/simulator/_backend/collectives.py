@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._base.foreign import Function
-from ..._base.patching import Patches
-from ..._base.ranks import launched_ranks, local_rank, plays_all_ranks, rank
-from ..._findings.finding import Kind
-from ..._torch_compat import tensors_in
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import launched_ranks, local_rank, plays_all_ranks, rank
+from trainer_plugins._core.torch_compat import tensors_in
+
 from .. import _private as private
 from .._faults import refusal, waiting
 from .._memory import shapes

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..._base.foreign import Method
+from trainer_plugins._core.foreign import Method
+
 from .. import _private as private
 from .. import _rules, _settings
 from .._private import aten

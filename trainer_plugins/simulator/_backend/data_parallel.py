@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
-from ..._base.patching import Patches
+from trainer_plugins._core.patching import Patches
+
 from .. import _private as private
 from .._state import NAME
 

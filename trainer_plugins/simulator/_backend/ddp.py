@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._base.foreign import Function, Method
-from ..._base.patching import Patches
-from ..._base.ranks import local_rank, plays_all_ranks
-from ..._torch_compat import nodes_behind
+from trainer_plugins._core.foreign import Function, Method
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import local_rank, plays_all_ranks
+from trainer_plugins._core.torch_compat import nodes_behind
+
 from .. import _private as private
 from .._faults import noticing
 from .._state import NAME, machine

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._base.foreign import Method
+from trainer_plugins._core.foreign import Method
+
 from .. import _private as private
 from .. import _rules, _settings
 from .._faults import refusal

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from ..._base.frames import frames
-from ..._base.ranks import has_lost_a_peer
-from ..._findings.finding import RANK_GONE, Kind
-from ..._findings.site import Site
-from ..._torch_compat import tensors_in
+from trainer_plugins._core.findings.finding import RANK_GONE, Kind
+from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.frames import frames
+from trainer_plugins._core.ranks import has_lost_a_peer
+from trainer_plugins._core.torch_compat import tensors_in
+
 from .._faults import refusal
 
 _SIZE = 2048

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from ..._base.foreign import Function
-from ..._base.patching import Patches
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.patching import Patches
+
 from .. import _private as private
 from .._memory.blanks import Layout, blank_storage, is_worth_a_blank
 from .._state import NAME, SimulatorError, device_of, machine

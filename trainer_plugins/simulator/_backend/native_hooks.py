@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..._base.foreign import Function
-from ..._base.notes import detail
-from ..._base.patching import Patches
-from ..._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
+
 from .. import _private as private
 from .._faults import noticing, refusal
 from .._state import NAME, machine

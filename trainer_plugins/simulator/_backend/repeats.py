@@ -1,4 +1,7 @@
-"""At full size, answers a call as its like was answered before: a model's layers are all alike."""
+"""At full size, caches each kernel's result by the shapes, strides and dtypes of its operands.
+
+The results have no values there, and a model's layers all make the same calls.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple

@@ -6,8 +6,9 @@ import types
 
 import torch
 
-from ..._base.notes import note
-from ..._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.notes import note
+
 from .. import _private as private
 from .._faults import refusal
 from .._state import NAME, counts, machine

@@ -4,7 +4,8 @@ import collections
 
 import torch
 
-from ..._base.cards import in_gib
+from trainer_plugins._core.cards import in_gib
+
 from .._memory.meter import Gpu
 from .._state import machine
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..._torch_compat import tensors_in
+from trainer_plugins._core.torch_compat import tensors_in
+
 from .. import _private as private
 
 _HALVES = (torch.float16, torch.bfloat16)

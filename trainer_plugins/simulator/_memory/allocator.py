@@ -2,7 +2,7 @@
 
 import bisect
 
-from ..._base.cards import MIB
+from trainer_plugins._core.cards import MIB
 
 _GRAIN = 512
 # A request up to the first size shares a segment of the second with others.

@@ -7,7 +7,8 @@ import threading
 from array import array
 from typing import Any
 
-from ..._findings.site import Site
+from trainer_plugins._core.findings.site import Site
+
 from .allocator import Allocator, Block
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.cards import MIB, Card
-from ..._torch_compat import running_backward_node
+from trainer_plugins._core.cards import MIB, Card
+from trainer_plugins._core.torch_compat import running_backward_node
+
 from .. import _private as private
 from .._state import doubt
 from .meter import Allocation, Meter, Use

@@ -4,7 +4,8 @@ import functools
 
 import torch
 
-from ..._base.patching import Patches
+from trainer_plugins._core.patching import Patches
+
 from . import attention, cudnn, devices, kernels, quantisation, sharding, unsupported
 from .packages import hide_gpu_packages
 from .safe_open import stand_in_for_safe_open

@@ -4,13 +4,14 @@ import inspect
 import re
 from typing import Any
 
-from ..._base.foreign import Function, PreTrainedModel
-from ..._base.frames import STOCK, frames, layers_of, package_of
-from ..._base.notes import detail
-from ..._base.patching import Patches
-from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from ..._base.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
-from ..._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.foreign import Function, PreTrainedModel
+from trainer_plugins._core.frames import STOCK, frames, layers_of, package_of
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._core.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
+
 from .._faults import refusal
 from .._state import SimulatorError, doubt, machine
 from .packages import announce, offer_flash_attention

@@ -10,9 +10,10 @@ from typing import Any
 import psutil
 import torch
 
-from ..._base.foreign import Function
-from ..._base.stand_ins import StandIn
-from ..._torch_compat import leaves_of, without_modes
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.stand_ins import StandIn
+from trainer_plugins._core.torch_compat import leaves_of, without_modes
+
 from .._memory.blanks import Layout
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from ..._base.foreign import Method
-from ..._base.stand_ins import StandIn
-from ..._findings.finding import Kind
-from ..._torch_compat import tensors_in
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.foreign import Method
+from trainer_plugins._core.stand_ins import StandIn
+from trainer_plugins._core.torch_compat import tensors_in
+
 from .._faults import refusal
 
 

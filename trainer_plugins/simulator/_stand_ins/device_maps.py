@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ..._base.notes import note
-from ..._base.ranks import own_ranks
+from trainer_plugins._core.notes import note
+from trainer_plugins._core.ranks import own_ranks
+
 from .._state import machine
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from ..._base.foreign import Function, TrainingArguments
-from ..._base.patching import Patches
-from ..._base.ranks import local_rank
-from ..._base.stand_ins import FROM_PRETRAINED, StandIn
-from ..._base.upstream import PREPARE_BACKEND, SHARED_STATE
+from trainer_plugins._core.foreign import Function, TrainingArguments
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import local_rank
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._core.upstream import PREPARE_BACKEND, SHARED_STATE
+
 from .._backend.collectives import BACKEND
 from .._backend.runtime import is_bf16_supported
 from .._disguise import disguised, translate

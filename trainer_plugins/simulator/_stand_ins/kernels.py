@@ -4,10 +4,11 @@ import math
 import sys
 from collections.abc import Callable
 
-from ..._base.foreign import Trainer, TrainingArguments
-from ..._base.notes import detail
-from ..._base.ranks import launched_ranks, real_ranks
-from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from trainer_plugins._core.foreign import Trainer, TrainingArguments
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.ranks import launched_ranks, real_ranks
+from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn
+
 from .packages import announce
 
 

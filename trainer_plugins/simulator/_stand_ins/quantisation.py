@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..._base.foreign import Method
-from ..._base.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._core.foreign import Method
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+
 from .._state import SimulatorError, doubt, machine
 
 _METHOD = "bitsandbytes"

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..._base.patching import Patches
+from trainer_plugins._core.patching import Patches
+
 from .._disguise import translate
 
 

@@ -4,10 +4,11 @@ import argparse
 import os
 from collections.abc import Callable
 
-from ..._base.foreign import TrainingArguments
-from ..._base.notes import detail
-from ..._base.ranks import own_ranks
-from ..._base.stand_ins import CHECK_ARGUMENTS, StandIn
+from trainer_plugins._core.foreign import TrainingArguments
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.ranks import own_ranks
+from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn
+
 from .._state import machine
 
 

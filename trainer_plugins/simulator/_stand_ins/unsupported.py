@@ -6,10 +6,11 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from ..._base.accelerators import VENDOR_PACKAGES
-from ..._base.foreign import Function, TrainingArguments
-from ..._base.frames import package_of, raised_at
-from ..._base.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
+from trainer_plugins._core.accelerators import VENDOR_PACKAGES
+from trainer_plugins._core.foreign import Function, TrainingArguments
+from trainer_plugins._core.frames import package_of, raised_at
+from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
+
 from .._state import NAME, SimulatorError, machine
 from .packages import NotStoodIn
 

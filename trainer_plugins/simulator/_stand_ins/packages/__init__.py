@@ -17,11 +17,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from ...._base.foreign import Function
-from ...._base.frames import STOCK, frames, package_of
-from ...._base.notes import detail
-from ...._base.patching import Patches
-from ...._base.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.frames import STOCK, frames, package_of
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
+
 from ..._state import machine
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+
 from ..._faults import refusal
 from ..._state import machine
 from ..attention import require_flash_attention

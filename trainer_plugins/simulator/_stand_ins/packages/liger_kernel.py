@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...._base.foreign import Method, PreTrainedModel
+from trainer_plugins._core.foreign import Method, PreTrainedModel
+
 from ..._memory.meter import Use
 from ..._state import doubt, machine
 from . import announce

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...._base.ranks import rank
-from ...._findings.finding import Kind
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins._core.ranks import rank
+
 from ..._faults import refusal
 from ..._memory.meter import Allocation, Use
 from ..._state import doubt, machine

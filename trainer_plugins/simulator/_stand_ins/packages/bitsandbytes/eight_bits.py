@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._state import machine
+from trainer_plugins.simulator._state import machine
+
 from .weights import Product, Quantised, as_weights, blank
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....._findings.finding import Kind
-from ...._faults import refusal
-from ...._state import machine
+from trainer_plugins._core.findings.finding import Kind
+from trainer_plugins.simulator._faults import refusal
+from trainer_plugins.simulator._state import machine
+
 from .weights import Product, Quantised, as_weights, blank
 
 _KEPT_UP_TO = 2**18  # elements: so small a layer keeps its float values, to save time

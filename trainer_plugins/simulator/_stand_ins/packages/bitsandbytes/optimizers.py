@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._state import doubt, machine
+from trainer_plugins.simulator._state import doubt, machine
+
 from .weights import say
 
 

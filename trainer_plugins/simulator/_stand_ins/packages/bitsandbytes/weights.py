@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._memory.blanks import blank_storage
-from ...._memory.meter import Use
-from ...._state import machine
+from trainer_plugins.simulator._memory.blanks import blank_storage
+from trainer_plugins.simulator._memory.meter import Use
+from trainer_plugins.simulator._state import machine
+
 from .. import announce
 
 

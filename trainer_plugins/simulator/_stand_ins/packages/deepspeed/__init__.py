@@ -16,7 +16,8 @@ from torch.distributed import get_rank as get_rank
 from torch.distributed import get_world_size as get_world_size
 from torch.distributed import is_initialized as is_initialized
 
-from ....._base.ranks import local_rank, rank
+from trainer_plugins._core.ranks import local_rank, rank
+
 from .engine import DeepSpeedEngine as DeepSpeedEngine
 from .engine import initialize as initialize
 from .optimizers import DeepSpeedCPUAdagrad as DeepSpeedCPUAdagrad

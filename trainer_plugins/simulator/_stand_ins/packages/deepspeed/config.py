@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from ....._base.groups import world_size
-from ....._base.notes import note
-from ....._base.ranks import real_ranks
-from ....._findings.finding import Kind, counted
-from ...._faults import refusal
+from trainer_plugins._core.findings.finding import Kind, counted
+from trainer_plugins._core.groups import world_size
+from trainer_plugins._core.notes import note
+from trainer_plugins._core.ranks import real_ranks
+from trainer_plugins.simulator._faults import refusal
+
 from .. import is_installed
 
 Config = dict[str, Any]

@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from ....._base.foreign import Function
-from ....._base.frames import frames, owner_of
-from ....._base.ranks import local_rank, plays_all_ranks
-from .... import _private as private
-from ...._backend.ddp import average_gradients
-from ...._state import machine
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.frames import frames, owner_of
+from trainer_plugins._core.ranks import local_rank, plays_all_ranks
+from trainer_plugins.simulator import _private as private
+from trainer_plugins.simulator._backend.ddp import average_gradients
+from trainer_plugins.simulator._state import machine
+
 from .. import NotStoodIn, announce
 from . import config as configs
 from . import optimizers, schedules, zero

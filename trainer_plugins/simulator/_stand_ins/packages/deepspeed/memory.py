@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ....._base.ranks import launched_ranks
-from .... import _private as private
-from ...._memory.meter import Allocation, Use
-from ...._memory.tracking import Tracker
-from ...._state import doubt, machine
+from trainer_plugins._core.ranks import launched_ranks
+from trainer_plugins.simulator import _private as private
+from trainer_plugins.simulator._memory.meter import Allocation, Use
+from trainer_plugins.simulator._memory.tracking import Tracker
+from trainer_plugins.simulator._state import doubt, machine
 
 # DeepSpeed's defaults, in elements.
 _DEFAULTS = {"reduce_bucket_size": 5e8, "sub_group_size": 1e9, "stage3_prefetch_bucket_size": 5e7}

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...._state import machine
+from trainer_plugins.simulator._state import machine
+
 from .config import Config, refuse, without_auto, zero_options
 
 

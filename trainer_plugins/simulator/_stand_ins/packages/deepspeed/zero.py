@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ....._base.groups import is_distributed
-from ....._base.ranks import local_rank
-from ...._state import machine
+from trainer_plugins._core.groups import is_distributed
+from trainer_plugins._core.ranks import local_rank
+from trainer_plugins.simulator._state import machine
+
 from .config import Config, read, weights_dtype
 
 _PERSISTENT = 1e5  # elements, up to which a weight stays whole on every rank by default

@@ -1,1 +1,0 @@
-"""Options, YAML, patching, frames and ranks: what every other layer may use."""

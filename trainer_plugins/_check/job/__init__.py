@@ -1,1 +1,0 @@
-"""The side of `check` that runs inside each Python process of the job."""

@@ -1,0 +1,79 @@
+"""Lets ranks compare notes through their store, so that the job's collectives stay as they are."""
+
+import contextlib
+import datetime
+import pickle
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from .groups import world_size
+from .ranks import plays_all_ranks
+from .torch_compat import default_store
+
+Shared = TypeVar("Shared")
+_PATIENCE = datetime.timedelta(days=1)  # a rank that dies takes the others with it
+
+
+def has_peers() -> bool:
+    return world_size() > 1 and not plays_all_ranks()
+
+
+def enter(key: str) -> None:
+    """Say that this rank will share something under `key`, if the others do."""
+    if has_peers():
+        default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}/entered", b"1")
+
+
+def share(key: str, own: Shared, *, with_all: bool = False) -> list[Shared]:
+    """What each rank gives: all of them, or those that have entered."""
+    if not has_peers():
+        return [own]
+    store, places = default_store(), [f"trainer-plugins/{key}/{r}" for r in range(world_size())]
+    store.set(places[dist.get_rank()], pickle.dumps(own))
+    places = [place for place in places if with_all or store.check([f"{place}/entered"])]
+    store.wait(places, _PATIENCE)
+    return [pickle.loads(store.get(place)) for place in places] or [own]
+
+
+def post(key: str, own: Shared) -> list[Shared] | None:
+    """Waits for nobody. The last rank to come gets what each has given, and the others None."""
+    if not has_peers():
+        return [own]
+    store, prefix = default_store(), f"trainer-plugins/{key}"
+    store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(own))
+    if store.add(f"{prefix}/count", 1) != world_size():
+        return None
+    return [pickle.loads(store.get(f"{prefix}/{rank}")) for rank in range(world_size())]
+
+
+def agree(
+    key: str, own: Shared, combine: Callable[[list[Shared]], Shared], seconds: float
+) -> Shared | None:
+    """Every rank gets the same answer: all parts combined, or None if one came too late.
+
+    The last rank to come combines the parts, so the traffic is linear in the number of ranks.
+    """
+    if not has_peers():
+        return combine([own])
+    store, place, answer = default_store(), f"trainer-plugins/{key}/answer", None
+    if (parts := post(key, own)) is not None:
+        answer = combine(parts)
+    else:
+        with contextlib.suppress(RuntimeError):  # At a timeout, this rank proposes None below.
+            store.wait([place], datetime.timedelta(seconds=seconds))
+    # The store keeps the first proposal, so a late rank cannot answer otherwise than the rest.
+    agreed: Shared | None = pickle.loads(store.compare_set(place, "", pickle.dumps(answer)))
+    return agreed
+
+
+def new_key(name: str) -> str:
+    """A key that no earlier call has given, and the same on each rank.
+
+    The count is kept in the store, because torchrun's store outlives a restart of the ranks.
+    """
+    if not has_peers():
+        return name
+    name = f"{name} on {world_size()} ranks"
+    return f"{name} {default_store().add(f'trainer-plugins/{name}/{dist.get_rank()}', 1)}"

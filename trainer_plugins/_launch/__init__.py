@@ -1,1 +1,0 @@
-"""Starts a user's job, cuts it short and watches its processes."""

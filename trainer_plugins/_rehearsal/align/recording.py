@@ -1,0 +1,176 @@
+"""Records the loss, gradients and samples of each training step, for `align`."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer_plugins._core.foreign import Function, Method, Trainer, TrainingArguments
+from trainer_plugins._core.notes import note
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.upstream import TRAIN_SAMPLER
+from trainer_plugins._placement.repair.modules import named_tensors_of
+from trainer_plugins.alignment._tensors import whole
+from trainer_plugins.alignment._trace import plain_name, unwrapped
+
+_RANDOMNESS = re.compile(
+    "dropout|pdrop|drop_prob|drop_path|layerdrop|jitter|mask_(time|feature)_prob"
+)
+
+
+@dataclasses.dataclass
+class StepRecord:
+    """One rank's part of one optimizer step."""
+
+    step: int = 0
+    loss: float = 0.0
+    samples: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+
+
+class Recorder:
+    """Calls `before_step(model)` ahead of each step, and `after_backward(model, record)` in it."""
+
+    def __init__(
+        self,
+        before_step: Callable[[nn.Module], None],
+        after_backward: Callable[[nn.Module, StepRecord], None],
+    ) -> None:
+        self._before_step, self._after_backward = before_step, after_backward
+        self._record: StepRecord | None = None
+
+    def install(self, patches: Patches, trainer: Trainer) -> None:
+        patches.wrap(trainer, "training_step", functools.partial(self._training_step, trainer))
+        patches.wrap(trainer.accelerator, "clip_grad_norm_", functools.partial(self._clip, trainer))
+        if getattr(type(trainer), TRAIN_SAMPLER).__module__ == "transformers.trainer":
+            patches.wrap(trainer, TRAIN_SAMPLER, functools.partial(_fixed_order, trainer))
+
+    def _training_step(
+        self,
+        trainer: Trainer,
+        original: Method,
+        model: nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if self._record is None:
+            self._record = StepRecord()
+            for value in vars(trainer).values():
+                if isinstance(value, nn.Module):
+                    _turn_dropout_off(value)
+            self._before_step(unwrapped(trainer.model))
+        add_samples(self._record.samples, _fingerprint(inputs))
+        loss = original(model, inputs, *args, **kwargs)
+        self._record.loss += loss.item()
+        return loss
+
+    def _clip(
+        self, trainer: Trainer, original: Function, *args: object, **kwargs: object
+    ) -> object:
+        """Gradients are read before clipping, which would hide a wrong scale."""
+        if self._record is not None:
+            self._after_backward(unwrapped(trainer.model), self._record)
+            self._record = None
+        return original(*args, **kwargs)
+
+
+def comparable_arguments(args: TrainingArguments) -> None:
+    """Take out of the arguments whatever makes two correct runs differ, or is not compared."""
+    if args.bf16 or args.bf16 is None or args.fp16 or args.tf32:
+        note("mixed precision is off, since its rounding is above the tolerance")
+    args.bf16 = args.fp16 = args.bf16_full_eval = args.fp16_full_eval = args.torch_compile = False
+    args.tf32 = args.neftune_noise_alpha = None
+    args.dataloader_drop_last = True  # accelerate would fill a short batch with repeats
+    args.max_grad_norm = args.max_grad_norm or float("inf")
+    args.eval_strategy = args.save_strategy = "no"
+    args.load_best_model_at_end = args.eval_on_start = args.auto_find_batch_size = False
+    if getattr(args, "evaluation_strategy", None):
+        args.evaluation_strategy = "no"
+
+
+def without_functional_dropout(patches: Patches) -> None:
+    def identity(
+        original: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
+        return input
+
+    def attention(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+        if len(args) > 4:
+            return original(*args[:4], 0.0, *args[5:], **kwargs)
+        return original(*args, **kwargs | {"dropout_p": 0.0})
+
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"):
+        patches.wrap(nn.functional, name, identity)
+    patches.wrap(nn.functional, "scaled_dot_product_attention", attention)
+    patches.set(torch.backends.cudnn, "allow_tf32", False)
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    for module in model.modules():
+        for holder in (module, vars(module).get("config")):
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if type(value) is float and _RANDOMNESS.search(name):
+                    setattr(holder, name, 0.0)
+
+
+def _fixed_order(
+    trainer: Trainer, original: Function, dataset: Any = None, **kwargs: object
+) -> object:
+    """One shuffle for both runs. Trainer's own may depend on the batch size."""
+    dataset = kwargs.get("train_dataset", dataset) or trainer.train_dataset
+    if not hasattr(dataset, "__len__"):
+        return None
+    return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _fingerprint(inputs: object) -> dict[str, tuple[int, int]]:
+    """The count and a sum of hashes of the real tokens: the same however they are batched."""
+    if not isinstance(inputs, Mapping):
+        return {}
+    found = {}
+    for name, ids in inputs.items():
+        if not isinstance(ids, Tensor) or ids.is_floating_point():
+            continue
+        mask = inputs.get(name.replace("input_ids", "attention_mask"))
+        if name.endswith("input_ids") and mask is not None and mask.shape == ids.shape:
+            values = ids[mask.bool()].tolist()
+        elif name.endswith("labels") or (name.endswith("input_ids") and "labels" not in inputs):
+            values = ids[ids != -100].tolist()
+        else:
+            continue
+        found[name] = len(values), sum(hash((value, 1)) for value in values)
+    return found
+
+
+def add_samples(total: dict[str, tuple[int, int]], more: dict[str, tuple[int, int]]) -> None:
+    for name, (count, digest) in more.items():
+        known_count, known_digest = total.get(name, (0, 0))
+        total[name] = known_count + count, known_digest + digest
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return whole(tensor).cpu()
+
+
+def weights_of(model: nn.Module, *, trainable_only: bool) -> dict[str, object]:
+    tensors = named_tensors_of(model)
+    return {plain_name(n): _on_host(t) for n, t in tensors if t.requires_grad or not trainable_only}
+
+
+def gradients_of(model: nn.Module) -> dict[str, Any]:
+    return {
+        plain_name(name): _on_host(torch.zeros_like(p) if p.grad is None else p.grad)
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, tensor in named_tensors_of(model):
+        if plain_name(name) in weights:
+            tensor.copy_(weights[plain_name(name)])

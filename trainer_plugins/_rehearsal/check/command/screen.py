@@ -1,0 +1,46 @@
+"""What the user sees while a job runs."""
+
+import shutil
+import sys
+import time
+
+from trainer_plugins._core.findings.finding import counted
+
+from ...folder import RunFolder
+from ...launch.processes import Output
+from ..messages import Coverage
+from .gathering import findings_in
+
+_REPORT_SECONDS = 5  # between two lines of progress, among the job's output
+
+
+class Screen:
+    """With `Output.HIDDEN`, one line of progress takes the place of the job's output."""
+
+    def __init__(self, output: Output) -> None:
+        self.output, self._doing, self._start = output, "checking", time.monotonic()
+        self._next_report = 0.0
+
+    def announce(self, doing: str) -> None:
+        self._doing = doing
+        if self.output is not Output.HIDDEN:
+            print(f"trainer-plugins: {doing}", file=sys.stderr, flush=True)
+
+    def show_progress(self, folder: RunFolder, coverage: Coverage) -> None:
+        if self.output is Output.HIDDEN:
+            found = counted(len({finding._key for finding in findings_in(folder)}), "finding")
+            so_far = f"{time.monotonic() - self._start:.0f} s, {counted(coverage.steps, 'step')}"
+            so_far += f", reading row {coverage.rows_being_read:,}" * bool(coverage.rows_being_read)
+            line = f"trainer-plugins: {so_far}, {found}: {self._doing}"
+            self._draw(line[: shutil.get_terminal_size().columns - 1])
+
+        elif coverage.rows_being_read and time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
+            print(f"trainer-plugins: reading row {coverage.rows_being_read:,}", file=sys.stderr)
+
+    def clear(self) -> None:
+        if self.output is Output.HIDDEN:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,150 @@
+"""Says why a script ended: at a fault, at a limit or an error of ours, or at some other error."""
+
+import dataclasses
+import importlib
+import os
+import sys
+import time
+import traceback
+from typing import TYPE_CHECKING
+
+from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
+from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
+from trainer_plugins._core.frames import package_of
+from trainer_plugins._core.notes import note
+from trainer_plugins._core.patching import is_a_wrappers_error
+
+from ...failures import Cause, Failure, failure_of
+from ...folder import RunFolder
+from ..messages import Departure, Error, Place
+from . import crashes, later
+from .coverage import has_capped
+from .fault_log import FaultLog
+from .faults.evidence import Evidence
+from .later.loop import Loop
+from .later.reading import is_training_call
+from .later.steering import Steering
+
+if TYPE_CHECKING:
+    from .rows.passes import Stack
+    from .rows.reader import Rows
+
+_A_CUT_EVALUATION = frozenset({Departure.EVALUATION})
+_CUTS = _A_CUT_EVALUATION | {Departure.JUMP, Departure.STEPS}
+
+
+class Endings:
+    """Sorts the error that ends a script: a known fault, a gap of ours, or one to be settled.
+
+    For the last kind it posts an `Error` with the departures that could have caused it. The command
+    then decides whose it is.
+    """
+
+    def __init__(self, folder: RunFolder, log: FaultLog, steering: Steering) -> None:
+        self._folder, self._log, self._steering = folder, log, steering
+        self.rows: Rows | None = None
+
+    def explain(self, error: BaseException) -> Failure:
+        failure = failure_of(error)
+        if "torch" not in sys.modules and not isinstance(error, ImportError):
+            return failure
+        importlib.import_module("torch")  # first, since that sets the simulator up
+        from trainer_plugins.simulator._interface import (
+            as_simulator_error,
+            has_made_up_text,
+            is_a_gap,
+        )
+
+        stack, departures = list(traceback.walk_tb(error.__traceback__)), self._steering.departures
+        details = "".join(
+            line if line.startswith(" ") else rename_devices(line, AS_CUDA)  # not source
+            for line in failure.details.splitlines(keepends=True)
+        )
+        message = rename_devices(failure.message, AS_CUDA)
+        failure = dataclasses.replace(failure, message=message, details=details)
+        if fatal := self._log.explain_fatal(error):
+            is_a_rows = self._blame_a_row(fatal, stack) is not None
+            # A cut evaluation leaves fewer results, so an index into them may be out of range.
+            if fatal.kind == Kind.INDEX and not is_a_rows and departures.made & _A_CUT_EVALUATION:
+                self._log.withdraw(fatal)
+                return self._post(failure, fatal, stack, _A_CUT_EVALUATION, is_likely=True)
+            self._log.store(fatal)
+            message = "the run stopped at one that cannot be repaired, so there may be more"
+            return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
+        if limit := as_simulator_error(error):
+            return Failure(Cause.SIMULATOR, str(limit))
+        if is_a_gap(error) or is_a_wrappers_error(error) or _is_the_steerings(stack):
+            message = (
+                f"our simulator failed with {type(error).__name__} at the last line above. "
+                "That says nothing about the script on a GPU: please report it"
+            )
+            return Failure(Cause.SIMULATOR, message, details)
+        is_local = crashes.is_about_this_machine(error, has_learnt=departures.has_learnt)
+        if failure.is_consequence or is_local or not isinstance(error, Exception):
+            return failure
+        finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
+        if crashes.came_from_a_client(error):  # The Hub's also tells of a missing local folder.
+            return self._post(failure, finding, stack, _CUTS, may_be_a_crash=False)
+        if has_capped():
+            departures.record(Departure.WEIGHTS, "capped the trainer's batches")
+        if has_made_up_text():
+            departures.record(Departure.TEXT, "made up the generated text")
+        if (suspects := self._blame_a_row(finding, stack)) is not None:
+            return self._post(failure, finding, stack, suspects, is_likely=True)
+        suspects = frozenset(Departure)
+        if any(is_training_call(frame) for frame, _ in stack):  # A trainer supports any length.
+            suspects -= {Departure.STEPS}
+        return self._post(failure, finding, stack, suspects)
+
+    def _blame_a_row(self, finding: Finding, stack: "Stack") -> frozenset[Departure] | None:
+        """If a picked batch is the cause, returns the departures that could still excuse it."""
+        from .rows.blame import blame, failing_batch
+
+        # No ordinary batch has passed a line that the loop's count has just led to.
+        if self.rows is None or self._steering.questions.has_turned or finding.subject:
+            return None
+        if (batch := failing_batch(self.rows, stack)) is None:
+            return None
+        try:
+            if not blame(self.rows, finding, *batch):
+                return None
+        except Exception as failure:  # the finding must not be lost with it
+            note(f"the search for the row behind a fault failed with {failure!r}")
+            return None
+        # An evaluation may store each batch at an offset, which a cut makes wrong for a short one.
+        is_short = batch[0].plan.is_own and finding.subject == "the last batch"
+        return _A_CUT_EVALUATION if is_short and not batch[0].plan.is_training else frozenset()
+
+    def _post(
+        self,
+        failure: Failure,
+        finding: Finding,
+        stack: "Stack",
+        suspects: frozenset[Departure],
+        *,
+        is_likely: bool = False,
+        may_be_a_crash: bool = True,
+    ) -> Failure:
+        steering, place = self._steering, Place()
+        nest = [(loop, iteration) for loop, iteration in steering.latest if loop.holds(stack)]
+        is_in_a_cut = steering.is_in_a_cut(stack) or any(is_training_call(f) for f, _ in stack)
+        for frame, line in stack:
+            code = frame.f_code
+            # The statement around a lambda has run long before the lambda does.
+            if package_of(code.co_filename) is None and code.co_name not in (
+                "<lambda>",
+                "<genexpr>",
+            ):
+                place = Place(code.co_filename, line, steering.moment(nest), is_in_a_cut)
+        place = place._replace(is_relaunched=steering.departures.is_relaunched)
+        failure = dataclasses.replace(failure, time=time.time())  # after all its departures
+        may_be_a_crash &= steering.departures.has_started
+        error = Error(failure.time, finding, place, suspects, may_be_a_crash, is_likely)
+        self._folder.post(error, os.getpid())
+        return failure
+
+
+def _is_the_steerings(stack: "Stack") -> bool:
+    """The only code of the job's that the steering runs is the iterator of a `for`."""
+    ours = (f for f, _ in stack if f.f_globals.get("__name__", "").startswith(later.__name__))
+    return any(frame.f_code is not Loop.items.__code__ for frame in ours)

@@ -1,0 +1,46 @@
+"""Notices that a loop which is no `Trainer`'s evaluates the model."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from trainer_plugins._core.patching import Patches
+
+
+class Evaluations:
+    """Counts the forward passes of trained modules, and notices those that evaluate.
+
+    A teacher runs without gradients too, so only a module that an optimizer trains counts.
+    """
+
+    def __init__(
+        self, patches: Patches, on_evaluate: Callable[[], None], on_forward: Callable[[], None]
+    ) -> None:
+        self._on_forward = on_forward
+        self.forwards, self.thread = 0, threading.get_ident()  # of trained modules
+        self._on_evaluate, self._trained = on_evaluate, set[int]()
+        self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        patches.wrap(torch.optim.Optimizer, "add_param_group", self._add_group)
+        patches.on_undo(register_module_forward_pre_hook(self._before_forward).remove)
+
+    def _add_group(
+        self, original: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: object
+    ) -> None:
+        original(optimizer, param_group)
+        self._trained |= {id(p) for p in optimizer.param_groups[-1]["params"] if p.requires_grad}
+        self._is_trained.clear()
+
+    def _before_forward(self, module: nn.Module, args: object) -> None:
+        self._on_forward()
+        if not self._trained or type(module).__hash__ is None:
+            return
+        if module not in self._is_trained:
+            self._is_trained[module] = not self._trained.isdisjoint(map(id, module.parameters()))
+        if self._is_trained[module]:
+            self.forwards, self.thread = self.forwards + 1, threading.get_ident()
+            if not (module.training or torch.is_grad_enabled()):
+                self._on_evaluate()

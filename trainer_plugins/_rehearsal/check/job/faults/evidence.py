@@ -1,0 +1,75 @@
+"""What is known of an error: its text, its frames, and the tensors of the call that raised it."""
+
+import dataclasses
+import re
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from trainer_plugins._core.findings.finding import MAX_OPERANDS, describe
+from trainer_plugins._core.findings.ledger import Explanation
+from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.frames import package_of, raised_at
+
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)', re.MULTILINE)
+
+
+@dataclasses.dataclass
+class Evidence:
+    """`tensors` is None if the error was seen only when it ended the script."""
+
+    error: BaseException
+    text: str  # with the devices named as the user knows them
+    tensors: list[Any] | None
+    callers: list[FrameType] = dataclasses.field(default_factory=list)  # above the traceback
+
+    @property
+    def summary(self) -> str:
+        """One line. A worker's or a replica's error quotes a traceback, and has it last."""
+        lines = self.text.strip().splitlines() or [""]
+        line = lines[-1] if "Traceback" in self.text else lines[0]
+        return re.sub(r"^([\w.]+(Error|Exception): )+|\x1b\[\d*m", "", line)[:300].strip()
+
+    @property
+    def message(self) -> str:
+        """All of it, but for a traceback that it quotes."""
+        text = re.sub(r"(?s).*Traceback.*?\n[\w.]+(Error|Exception): |\x1b\[\d*m", "", self.text)
+        return text.strip()
+
+    def frames(self) -> list[tuple[FrameType, int]]:
+        """Outermost first."""
+        above = [(frame, frame.f_lineno) for frame in reversed(self.callers)]
+        return [*above, *traceback.walk_tb(self.error.__traceback__)]
+
+    def is_on_the_device(self) -> bool:
+        return any(not tensor.is_cpu for tensor in self.tensors or ())
+
+    def is_raised_by_user(self) -> bool:
+        return raised_at(self.error) == (None, "RAISE_VARARGS")
+
+    def explained(self, fix: str, problem: str | None = None) -> Explanation:
+        tensors = enumerate((self.tensors or [])[:MAX_OPERANDS])
+        return Explanation(
+            problem or self.summary, [describe(f"args[{i}]", t) for i, t in tensors], fix
+        )
+
+    def first_match(self, causes: Iterable[tuple[str, str]]) -> Explanation | None:
+        """`causes` pairs a pattern of the error's text with the fix."""
+        fix = next((fix for pattern, fix in causes if re.search(pattern, self.text)), None)
+        return self.explained(fix) if fix else None
+
+    def site(self) -> Site:
+        """The line where the error arose."""
+        return Site.to_blame(self._sites())
+
+    def users_site(self) -> Site | None:
+        """The last line of the user's on the way to the error."""
+        return next((site for site in self._sites() if package_of(site.file) is None), None)
+
+    def _sites(self) -> list[Site]:
+        stack = [Site(frame.f_code, line) for frame, line in self.frames()]
+        # TorchScript's frames and a worker's are only text.
+        quoted = _QUOTED_FRAME.findall(str(self.error))
+        stack += [Site.of_text(file, int(line), function) for file, line, function in quoted]
+        return stack[::-1]

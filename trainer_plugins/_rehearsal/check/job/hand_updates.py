@@ -1,0 +1,35 @@
+"""Notices a step that no optimizer takes, as with `p.data.add_(p.grad, alpha=-rate)`."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from trainer_plugins._core.torch_compat import nodes_behind
+from trainer_plugins._sanity.rules.values import fingerprints, looking
+from trainer_plugins.simulator._interface import has_blanks
+
+_WATCHED = 4  # of the tensors that get a gradient
+
+
+class HandUpdates:
+    """A write through `.data` leaves no mark on a tensor, so this compares the values."""
+
+    def __init__(self) -> None:
+        self._watched: list[weakref.ref[Tensor]] = []
+        self._before: dict[int, int] = {}
+
+    def has_stepped(self, roots: Iterable[object]) -> bool:
+        """Since the backward pass before the one that starts from `roots`."""
+        if has_blanks():
+            return False
+        with looking():
+            tensors = [tensor for each in self._watched if (tensor := each()) is not None]
+            now = fingerprints(tensors)
+            has_changed = any(self._before.get(key, value) != value for key, value in now.items())
+            nodes = nodes_behind([root for root in roots if isinstance(root, Tensor)])
+            leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+            tensors = list(itertools.islice(leaves, _WATCHED))
+            self._watched, self._before = [*map(weakref.ref, tensors)], fingerprints(tensors)
+        return has_changed

@@ -1,0 +1,45 @@
+"""Lightning counts an epoch's batches beforehand, and so has to be told of a shorter one."""
+
+import math
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from trainer_plugins._core.frames import frames, owner_of, package_of
+
+_PACKAGES = ("lightning", "pytorch_lightning")
+
+
+def running_trainer(stack: Iterable[FrameType] = ()) -> Any:
+    theirs = (
+        frame for frame in stack or frames() if package_of(frame.f_code.co_filename) in _PACKAGES
+    )
+    return next((owner for owner in map(owner_of, theirs) if hasattr(owner, "fit_loop")), None)
+
+
+def is_between_batches(stack: list[FrameType]) -> bool:
+    """Whether it is at work on something else, such as an epoch's end or a checkpoint."""
+    codes = (frame.f_code for frame in stack)
+    parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount]}
+    return running_trainer(stack) is not None and parameters.isdisjoint({"batch", "batch_idx"})
+
+
+def reach_of(trainer: Any) -> float:
+    """The batches of its first epoch that it reads."""
+    if not trainer.training:
+        counts = {
+            "validate": trainer.num_val_batches,
+            "test": trainer.num_test_batches,
+            "predict": trainer.num_predict_batches,
+        }.get(trainer.state.stage, trainer.num_sanity_val_batches)
+        return min(counts, default=math.inf)
+    steps = trainer.max_steps if trainer.max_steps > 0 else math.inf
+    return min(trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
+
+
+def shorten(trainer: Any, batches: int) -> None:
+    """Validate after that many, as at an epoch's end, and stop after the next that is validated."""
+    trainer.val_check_batch = batches if trainer.val_check_batch != math.inf else math.inf
+    loop, period = trainer.fit_loop, trainer.check_val_every_n_epoch or 1
+    if loop.max_epochs in (None, -1) or loop.max_epochs > trainer.current_epoch + period + 1:
+        loop.max_epochs, loop.min_epochs = trainer.current_epoch + period + 1, None

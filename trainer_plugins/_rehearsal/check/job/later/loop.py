@@ -1,0 +1,147 @@
+"""One run of a loop in the user's code, which can skip iterations and can end early."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trainer_plugins._core.frames import locals_of
+
+from .counters import Counts, Pace
+from .reading import is_training_call, length_in
+
+if TYPE_CHECKING:
+    from ..rows.passes import Pass, Stack
+    from .steering import Steering
+
+_END = object()
+
+
+class LoopSite(NamedTuple):
+    """A loop in the source. `head` is what a `for` reads, and `name` the first that it sets."""
+
+    file: str
+    first_line: int
+    last_line: int
+    head: str = ""
+    name: str = ""
+    bound: tuple[str, ...] = ()  # all names that it sets
+    has_exit: bool = False
+
+
+class Loop:
+    """One run of one of the user's loops. A `for` takes its items through `items`.
+
+    Until an optimizer steps inside it, it only counts. From then on it asks the steering before
+    each iteration whether to run it, skip ahead or end. `iteration` counts as the real run would,
+    and `feed` is the pass over a loader that a `for` reads.
+    """
+
+    pace: Pace | None = None  # set once it is known to train
+    feed: "Pass | None" = None
+    counts: tuple[int, Counts] | None = (
+        None  # an iteration that followed a step, and the counts then
+    )
+    iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
+    ahead = 0  # iterations for which it has taken no item
+    collectives = 0  # that the job had made when it began to train
+    has_stepped = has_repeated = is_exhausted = False
+    end = math.inf
+
+    def __init__(self, steering: "Steering", site: LoopSite, frame: FrameType | None) -> None:
+        self._steering, self.site, self.frame = steering, site, frame
+        self._code = frame and frame.f_code
+
+    def __enter__(self) -> "Loop":
+        self._steering.thread.loops.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._steering.leave(self)
+        self.frame = None
+
+    @functools.cached_property
+    def length(self) -> float:
+        """Its iterations, as far as its first line tells."""
+        if self.frame is None or not self.site.head:
+            return math.inf
+        return length_in(self.site.head, self.frame.f_globals | locals_of(self.frame))
+
+    @property
+    def is_fed(self) -> bool:
+        """Whether it ends when we end its pass."""
+        return self.feed is not None and not (self.feed.has_ended or self.has_repeated)
+
+    def holds(self, stack: "Stack") -> bool:
+        """Whether an error with that traceback arose inside it."""
+        lines = range(self.site.first_line, self.site.last_line + 1)
+        if self._code is None:  # It is a trainer's.
+            return any(is_training_call(frame) for frame, _ in stack)
+        is_there = any(frame.f_code is self._code and line in lines for frame, line in stack)
+        return is_there and not self.is_exhausted
+
+    def items(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        with self:
+            iterator, spare = iter(iterable), _END
+            while True:
+                self.iteration += 1
+                # The cut of a pass shows before this fetch if its reader is ahead, and else after.
+                yield from self._repeats(spare) if self.feed else ()
+                if (item := next(iterator, _END)) is _END:
+                    (self.pace or Pace()).length, self.is_exhausted = self.iteration, True
+                    return
+                if self.feed:
+                    yield from self._repeats(spare)
+                    spare = _copied(item) if self.is_fed else _END
+                if self.pace is not None:
+                    if (
+                        index := _index_in(self._shifted(item))
+                    ) is not None and self.site.name != "_":
+                        self.pace.index.add(
+                            index, {self.site: self.iteration}, may_refute=not self.ahead
+                        )
+                    if not self._steering.begin_iteration(self):
+                        return
+                    item = self._shifted(item)
+                yield item
+                del item
+
+    def _shifted(self, item: Any) -> Any:
+        """The item, with the index that it would have after the iterations that took none."""
+        if type(item) is tuple and item:
+            return (self._shifted(item[0]), *item[1:])
+        pace = self.pace.index.paces.get(self.site, 1) if self.pace else math.nan
+        return (
+            item + round(pace * self.ahead) if type(item) is int and not math.isnan(pace) else item
+        )
+
+    def _repeats(self, item: object) -> Iterator[Any]:
+        """Runs the later iterations of a cut pass on its latest batch, before its final one."""
+        feed = self.feed
+        if not (feed and self.is_fed and self.pace and feed.tail and item is not _END):
+            return
+        if self.iteration != feed.head + len(feed.tail) - 1 or feed.lengths:
+            return
+        self.end = min(self.length, feed.length)
+        while (
+            self._steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1
+        ):
+            self.ahead += 1
+            yield self._shifted(_copied(item))
+            self.iteration += 1
+        self.has_repeated = True
+
+
+def _index_in(item: Any) -> int | None:
+    if type(item) is tuple and item:
+        return _index_in(item[0])
+    return item if type(item) is int else None
+
+
+def _copied(item: Any) -> Any:
+    """Its containers are new, since a loop may take a batch's labels out of it."""
+    if type(item) in (tuple, list):
+        return type(item)(map(_copied, item))
+    return copy.copy(item) if hasattr(item, "pop") else item

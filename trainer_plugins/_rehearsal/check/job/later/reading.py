@@ -1,0 +1,63 @@
+"""How far a user's loop reads, and whether its code is ready for the end of a loader."""
+
+import ast
+import math
+from types import FrameType
+from typing import Any
+
+import executing
+
+from trainer_plugins._core.frames import PLUMBING, frames, package_of
+
+TRAINERS = ("transformers", "trl")
+_PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
+_PURE = ("len", "int", "min", "max", "range")
+
+
+def called(node: ast.AST | None) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+
+
+def is_training_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "train" and package_of(frame.f_code.co_filename) in TRAINERS
+
+
+def length_in(source: str, names: dict[str, Any]) -> float:
+    """Of what a `for` reads. Infinite if it has none, or if to compute it could have an effect."""
+    node = ast.parse(source := f"({source})", mode="eval").body
+    if isinstance(node, ast.Call) and node.args and ast.Starred not in map(type, node.args):
+        name, arguments = called(node), [*map(ast.unparse, node.args)]
+        if name == "trange":
+            return length_in(f"range({', '.join(arguments)})", names)
+        if name in _PASSING_ON:
+            limit = [f"range({', '.join(arguments[1:])})"] if name == "islice" else []
+            parts = arguments if name == "zip" else [arguments[0], *limit]
+            return min(length_in(part, names) for part in parts)
+    if any(called(part) not in (None, *_PURE) for part in ast.walk(node)):
+        return math.inf
+    try:
+        return len(eval(source, names))
+    except Exception:  # A stream has no length, and a name may have been set anew since.
+        return math.inf
+
+
+def is_ready_for_the_end() -> bool | None:
+    """Whether the reader of a batch is ready for StopIteration. None if it is a trainer."""
+    for frame in frames():
+        package = package_of(frame.f_code.co_filename)
+        if package is None:
+            return not _calls_a_bare_next(frame)
+        if package not in (*PLUMBING, "tqdm", "rich"):
+            return None if package in TRAINERS else True
+    return None
+
+
+def _calls_a_bare_next(frame: FrameType) -> bool:
+    """Whether its line has a `next()` with no default, and no handler for StopIteration."""
+    tree, line = executing.Source.for_frame(frame).tree, frame.f_lineno
+    nodes: Any = ast.walk(tree) if tree else ()
+    around = [n for n in nodes if getattr(n, "lineno", math.inf) <= line <= n.end_lineno]
+    caught = [h.type for node in around if isinstance(node, ast.Try) for h in node.handlers]
+    if any(kind is None or "StopIteration" in ast.unparse(kind) for kind in caught):
+        return False
+    return any(called(node) in ("next", "__next__") and len(node.args) < 2 for node in around)

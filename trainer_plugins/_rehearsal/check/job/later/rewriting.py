@@ -1,0 +1,249 @@
+"""Rewrites the user's syntax trees as they load, so that `Steering` hears what the code does.
+
+Each change adds a call of one of its methods, and alters no value by itself. Every node keeps its
+position, so tracebacks and `inspect.getsource` show the code as it was written.
+"""
+
+import ast
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trainer_plugins._core.findings.finding import short_path
+
+from .reading import called
+
+HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
+_LONGEST_QUOTE = 80  # letters of a test
+
+
+def rewrite(tree: ast.Module, file: str, watched: Mapping[int, int]) -> ast.Module:
+    """`watched` has the lines at which earlier runs failed, each with the number of its error."""
+    nodes = list(ast.walk(tree))
+    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+    errors: dict[ast.AST, list[int]] = {}
+    for error, line in watched.items():
+        holders = (n for n in nodes[::-1] if isinstance(n, ast.stmt) and line in _lines_of(n))
+        if (statement := next(holders, None)) is not None:
+            # A run gets past a `raise` by not coming to it.
+            is_guarded = isinstance(statement, ast.Raise) and isinstance(parents[statement], ast.If)
+            errors.setdefault(parents[statement] if is_guarded else statement, []).append(error)
+    return ast.fix_missing_locations(_Rewriter(file, errors).visit(tree))
+
+
+class _Rewriter(ast.NodeTransformer):
+    """A method reads its node's source before it visits the children, which changes them."""
+
+    def __init__(self, file: str, errors: dict[ast.AST, list[int]]) -> None:
+        self._file, self._errors, self._function = file, errors, "<module>"
+        self._exits: dict[ast.AST, bool] = {}  # the answer at which a test ends its loop
+
+    def visit(self, node: ast.AST) -> Any:
+        new = super().visit(node)
+        if node not in self._errors:
+            return new
+        return _within(_hook("watching", node, tuple(self._errors[node])), new)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        outer, self._function = self._function, f"{node.name}:{node.lineno}"
+        self.generic_visit(node)
+        self._function = outer
+        return node
+
+    def _loop_site(self, loop: Any, head: ast.expr | None, target: ast.expr | None) -> object:
+        """The fields of a `LoopSite`, or None for a loop that cannot train or is a generator's."""
+        inside = list(ast.walk(loop))
+        kinds = set(map(type, inside))
+        if ast.Call not in kinds or kinds & {ast.Yield, ast.YieldFrom, ast.Await}:
+            return None
+        while isinstance(target, ast.Tuple) and target.elts:
+            target = target.elts[0]
+        bound = {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        sources = (ast.unparse(part) if part else "" for part in (head, target))
+        lines = _lines_of(loop)
+        return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), _has_exit(inside)
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        site = self._loop_site(node, node.iter, node.target)
+        self.generic_visit(node)
+        node.iter = _hook("each", node.iter, site, node.iter) if site else node.iter
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+        first = node.generators[0]
+        site = None if first.is_async else self._loop_site(node, first.iter, first.target)
+        self.generic_visit(node)
+        first.iter = _hook("each", first.iter, site, first.iter) if site else first.iter
+        return node
+
+    visit_SetComp = visit_DictComp = visit_ListComp
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        if not (site := self._loop_site(node, None, None)):
+            return self.generic_visit(node)
+        self._find_exits(node.test, False)
+        self.generic_visit(node)
+        node.test = _joined(ast.And(), _hook("goes_on", node.test, site), node.test)
+        return _within(_hook("loop", node.test, site), node)
+
+    def _find_exits(self, test: ast.expr, answer: bool) -> None:
+        """Marks the comparisons that are enough, once they are reached, to give that answer."""
+        self._exits[test] = answer
+        if isinstance(test, ast.BoolOp):
+            is_each_enough = isinstance(test.op, ast.Or) == answer
+            for value in test.values if is_each_enough else test.values[-1:]:
+                self._find_exits(value, answer)
+
+    def _name_of(self, words: str, test: ast.expr) -> str:
+        quote = ast.unparse(test)
+        quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
+        return f"{words.format(quote)} at {short_path(self._file)}:{test.lineno}"
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        names = {"body": self._name_of("`if {}`", node.test)}
+        if isinstance(node, ast.If) and _has_exit(node.body):
+            self._find_exits(node.test, True)
+        is_an_elif = isinstance(node, ast.If) and [*map(type, node.orelse)] == [ast.If]
+        if node.orelse and not is_an_elif:
+            names["orelse"] = f"the other side of {names['body']}"
+        node.test = self._as_a_test(node.test)
+        self.generic_visit(node)
+        node.test = _joined(ast.Or(), _hook("reach", node.test, (*names.values(),)), node.test)
+        for side, name in names.items():
+            if isinstance(code := getattr(node, side), list):
+                code.insert(0, ast.copy_location(ast.Expr(_hook("take", code[0], name)), code[0]))
+            else:
+                setattr(node, side, _joined(ast.Or(), _hook("take", code, name), code))
+        return node
+
+    visit_IfExp = visit_If
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        """Outside a test, the last operand of `a and b()` is a branch."""
+        *tests, last = node.values
+        name = self._name_of("`{}`", node)
+        node.values[:-1] = map(self._as_a_test, tests)
+        self.generic_visit(node)
+        if isinstance(last, ast.Call) and not hasattr(node, "is_a_test"):
+            node.values[0] = _joined(ast.Or(), _hook("reach", node, (name,)), node.values[0])
+            node.values[-1] = _joined(ast.Or(), _hook("take", last, name), node.values[-1])
+        return node
+
+    def _as_a_test(self, node: Any) -> Any:
+        """A remainder whose truth is used, as in `if not step % 100`, is a comparison with 0."""
+        node.is_a_test = True
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            node.operand = self._as_a_test(node.operand)
+        elif isinstance(node, ast.BoolOp):
+            node.values[-1] = self._as_a_test(node.values[-1])
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+            return self._observed(node, [node, ast.Constant(0)], ast.NotEq())[0]
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        operands = [node.left, *node.comparators]
+        for number, operator in enumerate(node.ops):
+            if not isinstance(operator, ast.Is | ast.IsNot):
+                pair = slice(number, number + 2)
+                operands[pair] = self._observed(node, operands[pair], operator)
+        node.left, *node.comparators = operands
+        return node
+
+    def _observed(self, node: Any, pair: list[ast.expr], operator: ast.cmpop) -> list[ast.expr]:
+        """Hands each variable of a comparison to `see`, with a formula that calls them v[n]."""
+        variables: list[ast.expr] = []
+
+        def formula(part: ast.expr) -> str:
+            if isinstance(part, ast.BinOp) and isinstance(part.op, _ARITHMETIC):
+                left, right = (ast.Name(formula(side)) for side in (part.left, part.right))
+                return f"({ast.unparse(ast.BinOp(left, part.op, right))})"
+            if isinstance(part, ast.Constant):
+                return ast.unparse(part)
+            variables.append(part)
+            return f"v[{len(variables) - 1}]"
+
+        def observe(part: ast.expr) -> ast.expr:
+            if part in variables:
+                call = _hook("see", part, site, number := variables.index(part), part)
+                vars(call)["source"] = names[number]
+                return call
+            if isinstance(part, ast.BinOp):
+                part.left, part.right = observe(part.left), observe(part.right)
+            return part
+
+        left, right = map(formula, pair)
+        if any(isinstance(getattr(part, "value", 0), str | bytes) for part in pair):
+            return pair
+        text = ast.unparse(ast.Compare(ast.Name(left), [operator], [ast.Name(right)]))
+        if isinstance(operator, ast.In | ast.NotIn):
+            text = f"isin({left}, {right}) == {isinstance(operator, ast.In)}"
+        names = tuple(getattr(part, "source", None) or ast.unparse(part) for part in variables)
+        site = self._file, node.lineno, node.col_offset, text, names, self._exits.get(node)
+        return [*map(observe, pair)]
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> object:
+        is_a_sum = isinstance(node.op, ast.Add | ast.Sub)
+        return self._counting(node, node.target) if is_a_sum else self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> object:
+        match node:
+            case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
+                if ast.unparse(left) == ast.unparse(target):
+                    return self._counting(node, target)
+        return self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> object:
+        match node.value:
+            case ast.Call(ast.Attribute(target, "append"), [_]):
+                return self._counting(node, target, "{hooks}.fill({key}, {name})")
+        return self.generic_visit(node)
+
+    def _counting(
+        self,
+        node: ast.stmt,
+        target: ast.expr,
+        then: str = "if {hooks}.is_behind({key}, {name}): {name} += {hooks}.catch_up({key})",
+    ) -> object:
+        """Follows the statement with one that makes up for skipped iterations."""
+        self.generic_visit(node)
+        part: Any = target
+        while isinstance(part, ast.Attribute) or _has_a_text_key(part):
+            part = part.value
+        if not isinstance(part, ast.Name):  # To read any other target again could have an effect.
+            return node
+        name = ast.unparse(target)
+        key = repr(f"{self._file} {self._function} {name}")
+        key = f"({key}, {HOOKS}.identity({part.id}))" if part is not target else key
+        (statement,) = ast.parse(then.format(hooks=HOOKS, key=key, name=name)).body
+        return [node, *[ast.copy_location(new, node) for new in ast.walk(statement)][:1]]
+
+
+def _has_a_text_key(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and type(getattr(node.slice, "value", 0)) is str
+
+
+def _has_exit(nodes: Iterable[ast.AST]) -> bool:
+    return any(
+        isinstance(node, ast.Break | ast.Return) or called(getattr(node, "value", node)) == "exit"
+        for node in nodes
+    )
+
+
+def _lines_of(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
+
+
+def _hook(name: str, at: ast.AST, *values: Any) -> ast.expr:
+    method = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+    arguments = [v if isinstance(v, ast.expr) else ast.Constant(v) for v in values]
+    return ast.copy_location(ast.Call(method, arguments, []), at)
+
+
+def _joined(operator: ast.boolop, hook: ast.expr, value: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.BoolOp(operator, [hook, value]), value)
+
+
+def _within(context: ast.expr, body: Any) -> ast.stmt:
+    statements = body if isinstance(body, list) else [body]
+    return ast.copy_location(ast.With([ast.withitem(context)], statements), statements[0])

@@ -1,0 +1,267 @@
+"""Skips the user's training loops ahead, to the iterations in which their code does something new.
+
+We never answer a test for the job. A jump only raises the loop's index and the job's counters to
+what they would be in that iteration. The code then takes its own branches, in the real run's order.
+"""
+
+import collections
+import contextlib
+import math
+import numbers
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from trainer_plugins._core.findings.finding import short_path
+from trainer_plugins._core.notes import detail
+
+from ...messages import Branches, Departure, Moment
+from ..departures import Departures
+from .counters import Counter, Pace
+from .loop import Loop, LoopSite
+from .prediction import Position, Question
+from .questions import Questions, Site
+
+if TYPE_CHECKING:
+    from ..rows.passes import Stack
+
+_MOST_JUMPS = 16  # for questions, in one outermost loop
+_MOST_TRIES = 2  # for one question. With accumulation, the first may fall a step short.
+_MOST_FILLED = 10**6  # items that we add to a list
+_SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
+_PATIENCE_SECONDS = (
+    5  # for the other ranks. Without their answer, a loop takes an iteration as it is.
+)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.loops: list[Loop] = []  # those that are running, outermost first
+        self.nest: list[Loop] = []  # those of them that train
+        self.listens = False
+
+
+class Steering:
+    """Hears what the rewritten code does, and decides where each loop goes next.
+
+    `rewriting.py` makes the user's code call the methods under "Hooks". Through them we learn how
+    fast each counter rises and which comparisons the loop makes. Once `is_due()` says that the job
+    has taken enough steps, a loop jumps to just before the next comparison turns, or else it ends.
+    Whoever cuts the job's loops sets `is_due` and `count_collectives`, and calls `on_step`.
+    """
+
+    def __init__(self, departures: Departures) -> None:
+        self.departures, self.thread = departures, _Thread()
+        self.is_due: Callable[[], bool] = bool
+        self.count_collectives: Callable[[], int] = int
+        self.branches = Branches(set(), set())
+        self.take, self.identity = self.branches.taken.add, id
+        self.latest: list[
+            tuple[Loop, int]
+        ] = []  # the nest and its iterations, when the last iteration began
+        self._paces: dict[LoopSite, Pace] = {}
+        self._counters: dict[object, Counter] = {}
+        self.questions = Questions()
+        self._tries = collections.Counter[tuple[Question, Loop]]()
+        self._nests = self._jumps = 0
+
+    # Hooks
+
+    def loop(self, site: tuple[Any, ...]) -> Loop:
+        return Loop(self, LoopSite(*site), sys._getframe(1))
+
+    def each(self, site: tuple[Any, ...], iterable: Iterable[Any]) -> Iterator[Any]:
+        return Loop(self, LoopSite(*site), sys._getframe(1)).items(iterable)
+
+    def goes_on(self, site: tuple[Any, ...]) -> bool:
+        loop = next(loop for loop in reversed(self.thread.loops) if loop.site == site)
+        loop.iteration += 1
+        return loop.pace is None or self.begin_iteration(loop)
+
+    def reach(self, branches: tuple[str, ...]) -> None:
+        if self.thread.listens:
+            self.branches.reached.update(branches)
+
+    def see(self, site: Site, number: int, value: Any) -> Any:
+        is_heard = self.thread.listens and self.thread.nest
+        if is_heard and (values := self.questions.collect(site, number, value)):
+            self.ask(site, values)
+        return value
+
+    def is_behind(self, key: object, value: object) -> bool:
+        if type(value) is not int or not (self.thread.listens and self.thread.nest):
+            return False
+        if key not in self._counters:
+            self._counters[key] = Counter(value)
+        elif self._counters[key].count(value):
+            for loop in self.thread.nest:
+                if loop.pace and loop.counts:  # It was not reset just before this loop began.
+                    loop.pace.rises[key] = 0
+        return self._counters[key].owed != 0
+
+    def catch_up(self, key: object) -> int:
+        return self._counters[key].catch_up()
+
+    def fill(self, key: object, values: object) -> None:
+        """A list of losses gets an entry for each skipped step, since the job may index it."""
+        is_a_history = type(values) is list and isinstance(values[-1], numbers.Real)
+        if is_a_history and self.is_behind(key, len(values)):  # type: ignore[arg-type]
+            values += values[-1:] * min(self.catch_up(key), _MOST_FILLED)  # type: ignore[index]
+
+    @contextlib.contextmanager
+    def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
+        yield
+        for error in errors:
+            self.departures.on_passing(error, self.moment(self.latest))
+
+    # What the loops and their cutters call
+
+    def moment(self, nest: list[tuple[Loop, int]]) -> Moment:
+        return (self._nests, *(iteration for _, iteration in nest)) if nest else ()
+
+    def leave(self, loop: Loop) -> None:
+        if loop in self.thread.loops:
+            self.thread.loops.remove(loop)
+        if loop.pace is not None and loop in self.thread.nest:
+            self.thread.nest.remove(loop)
+            self.thread.listens = bool(self.thread.nest)
+            self.questions.begin_iteration()
+
+    def train(self, loop: Loop) -> None:
+        if not self.thread.nest:
+            self._nests, self._jumps = self._nests + 1, 0
+            self.questions, self._counters, self._paces = Questions(), {}, {}
+            self._tries.clear()
+        loop.pace = self._paces.setdefault(loop.site, Pace())
+        loop.collectives, self.thread.listens = self.count_collectives(), True
+        self.thread.nest.append(loop)
+        self.latest = [(each, each.iteration) for each in self.thread.nest]
+
+    def on_step(self) -> None:
+        """An optimizer has stepped, so each running loop is a training loop."""
+        self.thread.listens = True
+        for loop in self.thread.loops:
+            loop.has_stepped = True
+            if loop.pace is None:
+                self.train(loop)
+
+    def _position(self) -> Position:
+        return {loop.site: loop.iteration for loop in self.thread.nest}
+
+    def ask(self, site: Site, values: list[object]) -> None:
+        indices = {loop.site.name: loop.pace.index for loop in self.thread.nest if loop.pace}
+        may_refute = Departure.JUMP not in self.departures.made
+        self.questions.ask(site, values, self._position(), indices, may_refute=may_refute)
+
+    def begin_iteration(self, loop: Loop, *, must_steer: bool = False) -> bool:
+        """Returns whether the iteration is to run. It may have become a later one."""
+        assert loop.pace is not None
+        loop.pace.is_fed |= loop.feed is not None
+        has_stepped, loop.has_stepped = loop.has_stepped, False
+        # A question at the top of the loop is first heard in the iteration after the first step.
+        is_known = has_stepped and loop.pace.stride and (loop.counts or not self.questions)
+        if has_stepped:
+            counts = {key: each.value + each.owed for key, each in self._counters.items()}
+            if loop.counts:
+                loop.pace.measure(loop.iteration - loop.counts[0], loop.counts[1], counts)
+            loop.counts = loop.iteration, counts
+        may_leave = not loop.is_fed and loop.length > _SHORT
+        goes_on = not (loop.ahead and loop.iteration >= loop.length)
+        is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
+        if goes_on and is_due and is_known and loop.iteration > loop.target:
+            loop.end = loop.end if must_steer else loop.length
+            if not (goes_on := self.advance(loop)) and not must_steer:
+                self._depart(loop, "ended {} early")
+        self.questions.begin_iteration()
+        self.latest = [(each, each.iteration) for each in self.thread.nest]
+        return goes_on
+
+    def advance(self, loop: Loop) -> bool:
+        """Jumps to one step before the next one worth running. Returns False if none is left."""
+        assert loop.pace is not None
+        loop.pace.length = loop.end
+        target, loop.end = self._agree(loop, self._next_target(loop), loop.end)
+        if target >= loop.end:
+            return False
+        loop.target, stride = int(target), loop.pace.stride
+        # The step before the target lets each counter catch up, at whichever line raises it.
+        if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
+            for key, rise in loop.pace.rises.items():
+                self._counters[key].owed += rise * strides
+            loop.iteration, loop.ahead = (
+                loop.iteration + strides * stride,
+                loop.ahead + strides * stride,
+            )
+            loop.counts = loop.counts and (loop.iteration, {})
+            self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
+        return True
+
+    def _depart(self, loop: Loop, words: str) -> None:
+        file, line, *_ = loop.site
+        place = f"the loop at {short_path(file)}:{line}" if line else file
+        self.departures.record(Departure.JUMP, words.format(place))
+        detail(f"{place} runs only its first iterations and some later ones")
+
+    def _next_target(self, loop: Loop) -> float:
+        """The first iteration in which a comparison turns, or the last if the job counts them."""
+        assert loop.pace is not None
+        if not self.departures.allows(Departure.JUMP) or self._jumps >= _MOST_JUMPS:
+            return math.inf
+        now, iterations = self._position(), dict[Question, int]()
+        for question, inside in self.questions.asked_inside(now):
+            if len(question.answers) == 1 and self._tries[question, loop] < _MOST_TRIES:
+                lengths = {loop.site: loop.end - loop.iteration}
+                lengths |= {site: self._paces[site].length for site in inside}
+                iteration = question.first_iteration(False in question.answers, now, lengths)
+                iterations |= {} if iteration is None else {question: iteration}
+        if not iterations:
+            is_counted = loop.pace.index.at or any(loop.pace.rises.values())
+            return loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
+        self._jumps, first = self._jumps + 1, min(iterations.values())
+        self._tries.update(
+            (question, loop) for question, iteration in iterations.items() if iteration == first
+        )
+        return first
+
+    def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
+        """Ranks that train together must make the same jumps, even for a branch of one alone."""
+        from trainer_plugins._core import peers
+
+        if self.count_collectives() == loop.collectives:
+            return target, end
+        key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
+        least = peers.agree(key, (target, end), _least_of_each, _PATIENCE_SECONDS)
+        return least or (loop.iteration, math.inf)
+
+    def iterations_until_exit(self, loop: Loop) -> float:
+        """From its current iteration to one in which a test on a counter ends it."""
+        now = self._position()
+        iterations = (
+            question.first_iteration(question.exit, now, {loop.site: math.inf})
+            for question, _ in self.questions.asked_inside({})
+            if question.exit is not None and loop.site in now
+        )
+        return min(
+            (iteration - loop.iteration for iteration in iterations if iteration is not None),
+            default=math.inf,
+        )
+
+    def is_in_a_cut(self, stack: "Stack") -> bool:
+        """Whether an error arose in a loop over a loader, which a run with no jumps still cuts."""
+        sites = [site for site, pace in self._paces.items() if pace.is_fed]
+        return any(
+            frame.f_code.co_filename == site.file and site.first_line <= line <= site.last_line
+            for frame, line in stack
+            for site in sites
+        )
+
+    @property
+    def may_hide_code(self) -> bool:
+        """Whether a longer run might take a branch that this one has not."""
+        is_cut = bool(self.departures.made)
+        return is_cut and self.questions.depend_on_data and bool(self.branches.not_taken)
+
+
+def _least_of_each(parts: list[tuple[float, float]]) -> tuple[float, float]:
+    return min(target for target, _ in parts), min(end for _, end in parts)

@@ -1,0 +1,290 @@
+"""Puts the tests of whether a run learns on every training run of this process."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from trainer_plugins._core import peers
+from trainer_plugins._core.findings.finding import NOT_FINITE, UNTRACED, Finding, Kind
+from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.foreign import Method, Trainer
+from trainer_plugins._core.notes import note
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import plays_all_ranks
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._sanity.rules.files import Files
+from trainer_plugins._sanity.rules.labels import LARGE_SHARE
+from trainer_plugins._sanity.rules.monitor import Monitor
+from trainer_plugins._sanity.rules.not_finite import NotFinite
+from trainer_plugins._sanity.rules.reading import Reading
+from trainer_plugins._sanity.rules.replicas import Replicas
+from trainer_plugins._sanity.rules.schedule import Known, Schedule, know
+from trainer_plugins._sanity.rules.subject import Context
+from trainer_plugins._sanity.rules.tracer import Tracer
+from trainer_plugins._sanity.rules.values import looking, own_part
+from trainer_plugins._sanity.rules.weights import LOADED_AT
+from trainer_plugins.simulator._interface import (
+    has_blanks,
+    has_made_up_text,
+    has_replaced_attention,
+    refusal,
+)
+
+from ...folder import RunFolder
+from ..messages import Departure, Part, Settings
+from .coverage import CoverageLog, as_written, has_capped
+from .fault_log import FaultLog
+from .later.steering import Steering
+from .rows.blame import blame_a_value
+from .rows.origins import dropped_from
+from .rows.passes import Pass
+from .rows.reader import Rows
+
+
+class Learning(Context):
+    """Runs the rules of learning under `check`, and tells them what a rehearsal has changed.
+
+    Each call of a trainer's `train()` has a monitor of its own. All other loops share one monitor,
+    which also hears of the files that the job saves and loads.
+    """
+
+    may_call_the_job = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        rows: Rows,
+        coverage: CoverageLog,
+        log: FaultLog,
+        steering: Steering,
+    ) -> None:
+        self._steering = steering
+        self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
+        self._folder, self._numbers = folder, itertools.count()
+        self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
+        self._own = self._monitor = self._new_monitor(None)
+        self._own.stays = (NotFinite, Files)
+        self._watching, self._process = Patches(), os.getpid()
+        self._schedulers: dict[int, Known] = {}
+        self._planned, self.has_failed = 0, False
+        self.own_loops_steps: Callable[[], int] = int
+
+    def _new_monitor(self, trainer: Trainer) -> Monitor:
+        monitor = Monitor(self, f"run {next(self._numbers)}", trainer)
+        monitor[NotFinite].tracer = self._tracer
+        return monitor
+
+    def has_values(self) -> bool:
+        return not has_blanks()
+
+    def has_real_values(self) -> bool:
+        is_changed = self._coverage.now.shrunk or has_capped() or has_made_up_text()
+        return self.has_values() and not (is_changed or self._settings.card)
+
+    def has_real_attention(self) -> bool:
+        return not has_replaced_attention()
+
+    def planned_steps(self) -> int:
+        return self.own_loops_steps() if self._monitor is self._own else self._planned
+
+    def accumulation_steps(self, trainer: Trainer) -> int:
+        name = "gradient_accumulation_steps"
+        return as_written(trainer.args).get(name, getattr(trainer.args, name))
+
+    def random_numbers(self) -> int:
+        return self._draws.count
+
+    def read_again(self, loader: object) -> Reading:
+        return Reading(loader)
+
+    def post(self, key: str, own: peers.Shared) -> list[peers.Shared] | None:
+        """Goes through the folder, since the job may have destroyed its process group by now."""
+        if (place := self._coverage.place_in_the_group) is None or plays_all_ranks():
+            return [own]
+        self._folder.post(Part(key, own), (key, place.rank))
+        parts = [self._folder.get(Part, (key, rank)) for rank in range(place.ranks)]
+        return [part.value for part in parts if part] if all(parts) else None
+
+    def report(self, finding: Finding) -> None:
+        if finding.operation in (NOT_FINITE, UNTRACED):
+            blame_a_value(self._rows, finding)
+        self._log.store(finding)
+
+    def note(self, message: str) -> None:
+        note(message)
+
+    def stand_ins(self) -> list[StandIn]:
+        table: dict[str, Method] = {
+            "torch.nn.modules.module:Module.load_state_dict": self._load_state_dict,
+            "torch.nn.modules.module:Module.to_empty": _to_zeros,
+            FROM_PRETRAINED: self._from_pretrained,
+            "transformers.trainer:Trainer.get_train_dataloader": _refuse_an_emptied_set,
+            "torch:save": functools.partial(self._save, "f"),
+            "safetensors.torch:save_file": functools.partial(self._save, "filename"),
+            "peft.peft_model:PeftModel.save_pretrained": self._save_an_adapter,
+            "peft.peft_model:PeftModel.from_pretrained": _load_an_adapter,
+            "torch.optim.lr_scheduler:LRScheduler.__init__": self._construct_a_scheduler,
+            "torch.optim.lr_scheduler:LRScheduler.step": self._step_a_scheduler,
+            "torch.nn.parallel.distributed:DistributedDataParallel.__init__": self._construct_ddp,
+        }
+        return [StandIn(*row) for row in table.items()]
+
+    def install(self, patches: Patches) -> None:
+        patches.enter(register_module_forward_hook(self._after_call, with_kwargs=True))
+        patches.on_undo(self._watching.undo)
+        self._rows.on_batch.insert(0, self._on_batch)  # before a shrunk run cuts it
+        self._watch(self._own)
+        patches.enter(self._draws)
+        if self._tracer is not None:
+            patches.enter(self._tracer)
+
+    def _watch(self, monitor: Monitor) -> None:
+        self._watching.undo()
+        self._monitor = monitor
+        if monitor is self._own:
+            monitor.watch_passes(self._watching)
+            monitor.watch_updates(self._watching)
+        else:
+            monitor.follow_trainer(self._watching)
+
+    def _on_batch(self, current: Pass, batch: object) -> None:
+        if self._monitor is self._own:
+            self._own.on_batch(batch, current.loader)
+
+    def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        if Departure.JUMP in self._steering.departures.made:
+            self._monitor.close_window()  # The tests compare each step with the one before.
+        self._monitor.after_call(module, args, kwargs)
+
+    def begin_training(self, trainer: Trainer, planned: int) -> None:
+        if not hasattr(trainer, "training_step"):  # PPO's loop is taken as any other
+            return
+        self._planned, monitor = planned, self._new_monitor(trainer)
+        monitor.stays = (NotFinite,)
+        monitor[Files].trained = self._own[Files].trained
+        self._watch(monitor)
+        dataset = trainer.train_dataset
+        if (dropped := dropped_from(dataset)) and dropped >= LARGE_SHARE * (dropped + len(dataset)):
+            note(f"the trainer has dropped {dropped:,} rows, and trains on {len(dataset):,}")
+
+    def end_step(self) -> None:
+        if self._monitor is not self._own:
+            self._monitor.end_step()
+
+    def end_training(self) -> None:
+        if self._monitor is not self._own:
+            self._monitor.finish()
+            self._watch(self._own)
+
+    def finish(self) -> None:
+        if os.getpid() == self._process:
+            self.end_training()
+            self._own.finish()
+            self._own[Files].judge_loads()
+            if not self.has_failed:  # else the script's last lines have not run
+                self._own[Files].judge_saves()
+                if not self._steering.may_hide_code:
+                    self._own[Schedule].judge_at_the_end()
+
+    def _load_state_dict(
+        self, original: Method, model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        result = original(model, *args, **kwargs)
+        if hasattr(result, "missing_keys") and type(model).__hash__ is not None:
+            self._own[Files].on_load(model, result.unexpected_keys, result.missing_keys)
+        return result
+
+    def _from_pretrained(self, original: Method, *args: object, **kwargs: object) -> object:
+        model, info = original(*args, **kwargs | {"output_loading_info": True})
+        if isinstance(info, Mapping):
+            keys = info.get("unexpected_keys", ()), info.get("missing_keys", ())
+            self._own[Files].on_load(model, *keys)
+        return (model, info) if kwargs.get("output_loading_info") else model
+
+    def _save(self, name: str, original: Method, *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        target = args[1] if len(args) > 1 else kwargs.get(name)
+        if isinstance(target, str | os.PathLike):
+            self._own[Files].on_file(Path(target).absolute())
+        else:
+            self._own[Files].may_have_saved_all = True
+        return result
+
+    def _save_an_adapter(
+        self, original: Method, model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        result = original(model, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            self._own[Files].on_adapter_saved(model, Site.of_caller())
+        return result
+
+    def _construct_a_scheduler(
+        self, original: Method, scheduler: object, *args: object, **kwargs: object
+    ) -> None:
+        original(scheduler, *args, **kwargs)
+        self._schedulers[id(scheduler)] = known = know(scheduler, Site.of_caller())
+        self._own[Schedule].known.append(known)
+
+    def _step_a_scheduler(
+        self, original: Method, scheduler: object, *args: object, **kwargs: object
+    ) -> None:
+        original(scheduler, *args, **kwargs)
+        if (known := self._schedulers.get(id(scheduler))) and known.scheduler() is scheduler:
+            known.latest = vars(scheduler)["last_epoch"]
+
+    def _construct_ddp(
+        self, original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object
+    ) -> None:
+        original(ddp, *args, **kwargs)
+        self._own[Replicas].meet(ddp)
+
+
+class _Draws(TorchFunctionMode):
+    """Counts the numbers that `torch.rand` and its kin give."""
+
+    count = 0
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "").startswith("rand") and isinstance(result, Tensor):
+            self.count += result.numel()
+        return result
+
+
+def _refuse_an_emptied_set(original: Method, trainer: Trainer) -> object:
+    """The sampler would raise too, without naming the cause."""
+    if (dropped := dropped_from(trainer.train_dataset)) and not len(trainer.train_dataset):
+        limit = f"max_length={getattr(trainer.args, 'max_length', None)}"
+        problem = (
+            f"the trainer has dropped all {dropped:,} rows: none has its answer within {limit}"
+        )
+        fix = "raise max_length, or shorten the prompts"
+        raise refusal(problem, "labels", kind=Kind.LEARNING, fix=fix, error_type=ValueError)
+    return original(trainer)
+
+
+def _load_an_adapter(original: Method, *args: object, **kwargs: object) -> object:
+    model = original(*args, **kwargs)
+    LOADED_AT[model] = Site.of_caller()
+    return model
+
+
+def _to_zeros(original: Method, *args: object, **kwargs: object) -> nn.Module:
+    """What a script leaves unfilled would hold this machine's garbage, which proves nothing."""
+    module = original(*args, **kwargs)
+    with looking():
+        is_deep = bool(kwargs.get("recurse", True))
+        for tensor in (*module.parameters(is_deep), *module.buffers(is_deep)):
+            own_part(tensor).zero_()
+    return module

@@ -1,0 +1,321 @@
+"""Cuts the loops that are not a `Trainer`'s, by counts alone and never by the clock."""
+
+import dataclasses
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from trainer_plugins._core import peers
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.frames import frames, locals_of, owner_of
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import StandIn, install
+from trainer_plugins._core.torch_compat import RUN_BACKWARD
+from trainer_plugins._core.upstream import LOADER_NEXT
+from trainer_plugins.simulator._interface import collectives_so_far, counts, work_so_far
+
+from ...cut.evaluation import WHOLE_UP_TO
+from ..messages import Departure, Settings
+from .coverage import CoverageLog
+from .evaluations import Evaluations
+from .hand_updates import HandUpdates
+from .later import lightning
+from .later.loop import Loop
+from .later.reading import is_ready_for_the_end, is_training_call
+from .later.steering import Steering
+from .rows.passes import Pass, PassPlan, Stack, is_making_a_batch
+from .rows.queues import Queues
+from .rows.reader import Rows
+
+if TYPE_CHECKING:
+    from .sizing.growth import Growth
+
+_LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
+# Work past --steps, in about the seconds that a laptop takes for it.
+_CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
+_MOST_CHEAP_STEPS, _MOST_STEPS_ON_RANKS = 1000, 10
+
+
+@dataclasses.dataclass
+class _Start:
+    """The counts at which a pass over a loader began."""
+
+    steps: int
+    backwards: int
+    kernels: int
+    forwards: int
+    collectives: int
+    growth: "Growth | None"
+    begun_in: list[Loop]  # the user's loops that were running
+    ahead: int | None = None  # batches that its reader holds beyond the one that runs
+    loops: list[Loop] | None = None  # the user's that read it, innermost first
+
+
+class Loops:
+    """Cuts the training and evaluation loops that are not a `Trainer`'s.
+
+    It counts optimizer steps, backward passes and the simulator's work. From those it tells whether
+    a pass over a DataLoader trains or evaluates, and cuts the pass once it has done enough. It also
+    tells the steering when a loop with no loader may end. A loop in a library cannot be steered, so
+    `stop` ends the job there. `is_taken` says whether a pass belongs to a trainer.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        rows: Rows,
+        coverage: CoverageLog,
+        steering: Steering,
+        watch_growth: "Callable[[], Growth] | None",
+        *,
+        is_taken: Callable[[Pass], bool],
+        stop: Callable[[], None],
+    ) -> None:
+        self._watch_growth, self._is_taken, self._stop = watch_growth, is_taken, stop
+        self._settings, self._rows, self._coverage = settings, rows, coverage
+        self._steering, self._departures, self._queues = steering, steering.departures, Queues()
+        steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
+        self._starts: weakref.WeakKeyDictionary[Pass, _Start] = weakref.WeakKeyDictionary()
+        self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self.restart()
+
+    def install(self, patches: Patches) -> None:
+        self._evaluations = Evaluations(patches, self._on_evaluate, self._on_forward)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        patches.wrap(*RUN_BACKWARD, self._backward)
+        self._queues.install(patches)
+        tick = StandIn("torch.optim.lr_scheduler:LRScheduler.step", self._tick)
+        install(patches, [tick, StandIn(LOADER_NEXT, self._next_batch)])
+
+    def restart(self) -> None:
+        self._steps = self._backwards = self.planned_steps = 0  # at least so many, if known
+        self._done_at: tuple[float, int] | None = None  # the work and steps at which --steps ended
+        self._iteration_at = (
+            self._progress()
+        )  # the same when a training loop last began an iteration
+        self._by_optimizer.clear()
+        self._hand_updates = HandUpdates()
+
+    def _tick(self, step: Function, scheduler: Any, *args: object, **kwargs: object) -> object:
+        if self._steering.is_behind(id(scheduler), vars(scheduler).get("last_epoch")):
+            scheduler.last_epoch += self._steering.catch_up(id(scheduler))
+        return step(scheduler, *args, **kwargs)
+
+    def _next_batch(self, original: Function, iterator: object) -> object:
+        """A data set's own counts and branches follow its rows, and not the loop's iterations."""
+        with Patches() as patches:
+            patches.set(self._steering.thread, "listens", False)
+            return original(iterator)
+
+    def _on_evaluate(self) -> None:
+        if not (self._coverage.now.evaluated or _is_in_a_trainer()):  # which says so itself
+            self._coverage.update(evaluated=True)
+
+    def _on_forward(self) -> None:
+        for current in list(self._rows.recent)[-1:]:
+            start = self._starts.get(current)
+            # A data set may call modules too, as torchvision's transforms are.
+            if start and start.ahead is None and not is_making_a_batch(frames()):
+                start.ahead = current.count - 1
+                # A loop that does not run the model is in a helper that only reads.
+                start.loops = [x for x in start.loops or () if x in self._steering.thread.loops]
+
+    def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
+        self._departures.has_started = True
+        self._coverage.update(trained=True)
+        if not _is_in_a_trainer():
+            if not self._by_optimizer and self._hand_updates.has_stepped(roots):
+                self._steering.on_step()
+                self._count_a_step()
+            self._backwards += 1
+            if not self._steps and self._backwards > _LONGEST_ACCUMULATION * self._settings.steps:
+                self._steering.on_step()
+                self._stop_if_endless()
+        return original(roots, *args, **kwargs)
+
+    def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
+        if _is_in_a_trainer():
+            return
+        self._steering.on_step()
+        self._hand_updates = HandUpdates()  # This update is accounted for.
+        self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
+        # Of two optimizers that take turns, as in a GAN, one counts.
+        if optimizer is next(iter(self._by_optimizer)) or self._by_optimizer[optimizer] > max(
+            count for other, count in self._by_optimizer.items() if other is not optimizer
+        ):
+            self._count_a_step()
+
+    def _count_a_step(self) -> None:
+        self._steps += 1
+        self._coverage.on_step(is_later=self._steps > self._settings.steps)
+        if self._steps == 3:  # The pace of its counters is known by now.
+            self.planned_steps = self._count_real_steps()
+        if self._steps >= self._settings.steps:
+            self._stop_if_endless()
+
+    def _count_real_steps(self) -> int:
+        nest = [x for x in self._steering.thread.nest if not x.site.head.startswith(("[", "("))]
+        if not (nest and (inner := nest[-1]).pace):
+            return 0
+        iterations = min(inner.length, inner.feed.length if inner.feed else math.inf)
+        exit = inner.iteration + self._steering.iterations_until_exit(inner)
+        for outer in nest[-2:-1]:
+            if outer.length < math.inf and (exit < math.inf or not outer.site.has_exit):
+                iterations *= outer.length
+        return (
+            int(min(iterations, exit) / (inner.pace.stride or 1))
+            if min(iterations, exit) < math.inf
+            else 0
+        )
+
+    def _progress(self) -> tuple[float, int]:
+        return work_so_far(), self._steps or self._backwards
+
+    def _has_spent(self, work: float, steps: int, since: tuple[float, int] | None) -> bool:
+        """Ranks do different work, and so must go by their steps."""
+        if since is None:
+            return False
+        if peers.has_peers():
+            return self._progress()[1] - since[1] >= steps
+        return work_so_far() - since[0] >= work
+
+    def _has_more(self) -> bool:
+        return any(p.has_more and not p.has_ended for p in self._rows.recent if p in self._starts)
+
+    def _is_due(self) -> bool:
+        self._iteration_at = self._progress()
+        work = 0 if self._settings.is_full_size else _TO_END_BY_ITSELF
+        return self._has_spent(work, 2, self._done_at) and not self._has_more()
+
+    def _stop_if_endless(self) -> None:
+        """Called at each step from the last of --steps on."""
+        work, steps = self._progress()
+        self._done_at = self._done_at or (work, steps)
+        if self._has_more():
+            self._done_at = work - _CHEAP_STEPS, steps
+        since = max(self._done_at, self._iteration_at)
+        is_endless = self._has_spent(_TO_BE_STOPPED, _MOST_STEPS_ON_RANKS, since)
+        is_endless &= (
+            steps > self._iteration_at[1] + 2
+        )  # Else one iteration of the user's is that long.
+        if is_endless and self._departures.may_leave_loops and not lightning.running_trainer():
+            self._stop()
+
+    def begin(self, current: Pass) -> None:
+        self._departures.has_started = True
+        if not self._is_taken(current):
+            marks = counts.kernels, self._evaluations.forwards, collectives_so_far()
+            growth = self._watch_growth() if self._watch_growth else None
+            start = _Start(self._steps, self._backwards, *marks, growth, self._running_loops())
+            self._starts[current] = start
+            running = functools.partial(self._running, weakref.proxy(current), start)
+            current.follow(PassPlan(is_training=True, is_own=True), running)
+
+    def _running_loops(self) -> list[Loop]:
+        return self._steering.thread.loops[::-1]
+
+    def _running(self, current: Pass, start: _Start, stack: Stack) -> int | None:
+        is_inside = start.loops[0].holds(stack) if start.loops else not current.has_ended
+        if not is_inside or lightning.is_between_batches([frame for frame, _ in stack]):
+            return None
+        return current.count - 1 - (0 if current.has_ended else start.ahead or 0)
+
+    def before_a_batch(self, current: Pass) -> None:
+        if (start := self._starts.get(current)) is None or current.tail is not None:
+            return
+        if start.loops is None:
+            start.loops = self._running_loops()
+            for loop in (owner_of(f) for f in frames() if f.f_code is Loop.items.__code__):
+                loop.feed = loop.feed or (current if loop.iteration == 0 else None)
+        if start.growth:
+            start.growth.tick()
+        if current.beside:  # another may cut it, and cannot see how it is read
+            current.replan(ends=bool(is_ready_for_the_end()))
+        # We can make up for a cut in another thread only where that fills a queue.
+        is_apart = threading.get_ident() != self._evaluations.thread
+        if current.count == current.length or (is_apart and not self._queues.is_fed_from(current)):
+            return
+        steps, passes = self._steps - start.steps, self._backwards - start.backwards
+        per_step = max(round((current.count - (start.ahead or 0)) / max(steps, 1)), 1)
+        current.replan(is_training=passes > 0 or not current.count, per_step=per_step)
+        if steps:  # a later pass, as in a second epoch, takes one step
+            is_done = self._steps >= self._settings.steps and not self._are_steps_cheap(start)
+        elif passes:
+            is_done = current.count >= _LONGEST_ACCUMULATION
+        else:  # an evaluation, unless it never uses the device
+            if self._evaluations.forwards > start.forwards:
+                self._on_evaluate()
+            is_long = current.count >= max(WHOLE_UP_TO, self._settings.steps)
+            is_done = is_long and counts.kernels > start.kernels
+        kind = Departure.STEPS if current.plan.is_training else Departure.EVALUATION
+        if not (is_done and self._departures.allows(kind)):
+            return
+        if start.growth and start.growth.needs_more(_skipped(current)):
+            return
+        if (ends := is_ready_for_the_end()) is not None and (ends or passes):
+            self._cut(current, start, ends, kind)
+
+    def _are_steps_cheap(self, start: _Start) -> bool:
+        is_first = start.steps < self._settings.steps
+        if not (self._settings.takes_cheap_steps and is_first) or self._steps >= _MOST_CHEAP_STEPS:
+            return False
+        return not self._has_spent(_CHEAP_STEPS, 0, self._done_at)
+
+    def _reach(self, current: Pass, start: _Start) -> float:
+        """The batches that the user's loops read from one pass."""
+        loops = [loop for loop in start.loops or () if loop.frame]
+        reach = 1.0 if loops else math.inf
+        for loop in loops:
+            is_older = loop not in start.begun_in or _reads_an_older_generator(loop)
+            if loop is not loops[0] and not is_older and current.count <= reach:
+                break  # each iteration of this loop may begin another pass
+            per_iteration = max(reach, (current.count - (start.ahead or 0)) // (loop.iteration + 1))
+            left = min(loop.length - loop.iteration, self._steering.iterations_until_exit(loop) + 1)
+            reach = (loop.iteration + left) * per_iteration
+        return reach
+
+    def _cut(self, current: Pass, start: _Start, ends: bool, kind: Departure) -> None:
+        trainer = lightning.running_trainer()
+        current.replan(
+            ends=ends,
+            step_size=int(current.plan.per_step),
+            is_in_lockstep=collectives_so_far() > start.collectives,
+            reach=lightning.reach_of(trainer) if trainer else self._reach(current, start),
+        )
+        if current.plan.reach <= current.count:
+            return
+        current.replan(has_a_last_step=current.plan.is_training)
+        others = [p for p in current.beside if current in p.beside and p in self._starts]
+        for other in others:
+            other.replan(**vars(current.plan) | {"ends": other.plan.ends})
+        self._rows.cut(current, *others)
+        if trainer and trainer.training:
+            lightning.shorten(trainer, current.count + len(current.tail or ()))
+        if start.growth:
+            start.growth.extend(_skipped(current))
+        role = "training" if current.plan.is_training else "evaluation"
+        self._departures.record(kind, f"cut the {role} loop at {current.place} short")
+        detail("a loop over a DataLoader ends early")
+        self._coverage.update(cut=True)
+
+
+def _reads_an_older_generator(loop: Loop) -> bool:
+    """Whether one is running now that lasts from each iteration of the loop to the next."""
+    names = loop.frame.f_globals | locals_of(loop.frame) if loop.frame else {}
+    running = (n for n, value in names.items() if type(value) is GeneratorType and value.gi_running)
+    return not set(running) <= set(loop.site.bound)
+
+
+def _skipped(current: Pass) -> float:
+    return max(min(current.length, current.plan.reach) - current.count - len(current.tail or ()), 0)
+
+
+def _is_in_a_trainer() -> bool:
+    return any(map(is_training_call, frames()))

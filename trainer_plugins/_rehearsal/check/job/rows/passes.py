@@ -1,0 +1,352 @@
+"""One pass over a DataLoader, as the job sees it under `check`.
+
+A pass first gives the job the loader's own batches. Once the job has done enough steps, the pass is
+cut: it surveys the rest of the epoch without the model, picks the batches that stand out, and gives
+the job those alone. That list of positions is its tail.
+"""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from trainer_plugins._core import peers
+
+from .sources import MOST_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
+from .survey import Survey
+from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
+
+_MOST_FOLLOWED = 4096  # batches at the start of a pass, whose traits are noted
+
+
+@dataclasses.dataclass(frozen=True)
+class PassPlan:
+    """What the reader of a pass needs from its tail. All counts are of this rank's batches.
+
+    Attributes:
+        is_training: The batches lead to optimizer steps.
+        reach: The real run reads this many batches of the epoch.
+        per_step: One step of the real run takes this many batches.
+        real_size: The real run's batch size, if we have capped it.
+        step_size: One step of our run takes this many batches.
+        copies: Each picked batch is repeated so often, because GRPO uses only every Nth batch.
+        has_a_last_step: A whole step of ordinary batches follows the picks, before the last batch.
+        ends: The pass may end after its tail. If not, ordinary batches follow without end.
+        ends_steps: Each picked batch is the last of its step, so it runs beside the gradients.
+        is_in_lockstep: The ranks meet in collectives, so all must run the same positions.
+        is_dealt_out: This rank reads for all, as with accelerate's `dispatch_batches`.
+        is_own: A loop of the user's reads the pass, and no trainer does.
+    """
+
+    is_training: bool
+    reach: float = math.inf
+    per_step: float = 1
+    real_size: int | None = None
+    step_size: int = 1
+    copies: int = 1
+    has_a_last_step: bool = False
+    ends: bool = True
+    ends_steps: bool = False
+    is_in_lockstep: bool = False
+    is_dealt_out: bool = False
+    is_own: bool = False
+
+
+Stack = list[tuple[FrameType, int]]  # of an error, outermost first, with each frame's line
+
+
+class Delivery(NamedTuple):
+    """A batch that the job has been given. An ordinary one after the cut has no `position`."""
+
+    position: int | None
+    traits: Traits
+    rows: list[Any]
+    is_picked: bool = False
+
+
+class Pass:
+    """Gives the job its batches, and remembers what each of them was like.
+
+    Whoever cuts the pass says how through `follow` and `replan`. Only the pass changes its state.
+
+    Attributes:
+        count: The job has read this many batches.
+        delivered: The first batches that it has read, and all of the tail.
+        head: The count at which the pass was cut, and infinite until then.
+        tail: The positions that follow the cut. None in it stands for an ordinary batch.
+        survey: What stands out in the epoch, once we have looked.
+        beside: The passes that the job reads in step with this one, as in a `zip()`.
+        lengths: The lengths of the ranks' loaders, if they differ.
+        running: Tells from a traceback in which batch an error arose. A reader may be ahead.
+    """
+
+    def __init__(self, loader: DataLoader[Any], key: str, measure: Measuring) -> None:
+        self.loader, self.key, self._measure = loader, key, measure
+        self.plan = PassPlan(is_training=True)
+        self.count, self.head, self.has_ended = 0, math.inf, False
+        self.delivered: list[Delivery] = []
+        self.tail: list[int | None] | None = None
+        self.survey: Survey | None = None
+        self.beside: list[Pass] = []
+        self.lengths: set[int] = set()
+        self.running: Callable[[Stack], int | None] = lambda stack: None
+        self._picks: dict[int, Traits] = {}
+        self._live: Callable[[], object] = tuple  # reads the next batch of the job's own iterator
+        self._live_indices: Iterator[Any] = iter(())  # that iterator's sampler
+        self._issued = IndexLists()  # what the sampler has given so far
+        self._batches: Iterator[object] | None = None  # those of the tail
+        self._ordinary: list[object] = []  # a stream's first batch
+        self.source: Stream | Indexed = self._indexed(self._issued, iter(()), None)
+        if isinstance(loader.dataset, IterableDataset):
+            self.source = Stream(loader, measure, lambda: self._live())
+
+    def follow(self, plan: PassPlan, running: Callable[[Stack], int | None]) -> None:
+        """A trainer or a loop has been found to read this pass."""
+        self.plan, self.running = plan, running
+
+    def replan(self, **changes: Any) -> None:
+        self.plan = dataclasses.replace(self.plan, **changes)
+
+    def connect(self, live: Callable[[], object], beside: "list[Pass]") -> None:
+        """Before each batch: `live` reads the next of the job's own iterator."""
+        self._live = live
+        if self.tail is None:
+            self.beside = beside
+
+    def _indexed(self, known: IndexLists, rest: Iterator[Any], length: int | None) -> Indexed:
+        return Indexed(self.loader, self._measure, known, rest, length)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether unusual batches are still to come."""
+        left = self.tail[self.count - int(self.head) :] if self.tail else ()
+        return any(position is not None for position in left)
+
+    @property
+    def length(self) -> float:
+        return length_of(self.loader) or self.source.length or math.inf
+
+    @property
+    def place(self) -> str:
+        return self.key.rpartition("#")[0]
+
+    @property
+    def first_size(self) -> int:
+        return len(self.delivered[0].rows) if self.delivered else 1
+
+    def release_the_sampler(self) -> None:
+        """A shuffling sampler holds 40 bytes a row, which the job frees when its epoch ends."""
+        self._live_indices = iter(())
+        if isinstance(self.source, Indexed):
+            self.source.release_the_sampler()
+
+    def remeasure(self, batch: object) -> None:
+        """The newest batch, which has been changed."""
+        if self.count == len(self.delivered):
+            given = self.delivered[-1]
+            traits = self._measure(batch) | {FEWEST_ROWS: given.traits[FEWEST_ROWS]}
+            self.delivered[-1] = given._replace(traits=traits)
+
+    def on_indices(self, indices: Any, sampler: Iterator[Any]) -> Any:
+        """The sampler's next. Under a cap, the last batch has one row only if the real one has."""
+        self._live_indices = sampler
+        if isinstance(self.source, Stream):
+            return indices
+        size, is_last = self.plan.real_size, len(self._issued) + 1 == length_of(self.loader)
+        if size and is_last and isinstance(self.loader.batch_sampler, BatchSampler):
+            is_single = len(self.loader.dataset) % size == 1 and not self.loader.drop_last  # type: ignore[arg-type]
+            if not peers.has_peers():
+                indices = indices[:1] if is_single else (indices * 2)[: max(len(indices), 2)]
+        self._issued.append(as_rows(self.loader, indices))
+        return indices
+
+    def read(self) -> object:
+        """The job's next batch."""
+        try:
+            batch = self._next_live() if self._batches is None else next(self._batches)
+        except StopIteration:
+            self.has_ended = True
+            raise
+        self.count += 1
+        return batch
+
+    def _next_live(self) -> object:
+        if isinstance(source := self.source, Stream):
+            kept, traits = source.take()
+            source.kept[self.count] = kept
+            self._follow(Delivery(self.count, traits, source.rows_at(self.count)))
+            source.kept.pop(self.count - MOST_KEPT, None)
+            self._ordinary = self._ordinary or [copy.copy(kept.batch)]
+            return _given(kept.batch)
+        try:
+            batch = self._live()
+        except StopIteration:
+            raise
+        except Exception:
+            self._follow(Delivery(self.count, {ERROR: 1}, self._issued_rows()))
+            raise
+        if len(self.delivered) < _MOST_FOLLOWED:
+            rows = self._issued_rows()
+            self._follow(
+                Delivery(self.count, self._measure(batch) | {FEWEST_ROWS: -len(rows)}, rows)
+            )
+        return batch
+
+    def _issued_rows(self) -> list[Any]:
+        return self._issued[self.count] if self.count < len(self._issued) else []
+
+    def _follow(self, delivery: Delivery) -> None:
+        if len(self.delivered) == self.count and (self.count < _MOST_FOLLOWED or self.tail):
+            self.delivered.append(delivery)
+
+    def traits_before(self, end: int) -> Traits:
+        ran = merge({}, (pair for given in self.delivered[:end] for pair in given.traits.items()))
+        if self.plan.real_size and FEWEST_ROWS in ran:  # a capped batch stands for a whole one
+            ran[FEWEST_ROWS] = ran[FEWEST_ROWS] if ran[FEWEST_ROWS] == -1 else -2
+        return ran
+
+    def look(self, budget: Budget, ran: Traits) -> Survey:
+        """Go through the epoch, once."""
+        self.survey = Survey(ran)
+        if isinstance(self.source, Stream):
+            for given in self.delivered:
+                self.survey.add(given.position or 0, given.traits)
+        elif (sampler := _at_size(self.loader.batch_sampler, self.plan.real_size)) is not None:
+            live = self._live_indices
+            if self.length > _MOST_FOLLOWED and isinstance(live, Generator):
+                live.close()  # It holds its own order of all rows, and no more of that is read.
+            self.source = self._indexed(IndexLists(), iter(sampler), length_of(sampler))
+        else:
+            self.replan(real_size=None)
+            self.source = self._indexed(self._issued, self._live_indices, length_of(self.loader))
+        self.source.survey(self.survey, budget)
+        return self.survey
+
+    def pick(self, budget: Budget, measures: Collection[Measure]) -> set[int]:
+        """The positions of the batches that should run."""
+        self._picks = self.look(budget, self.traits_before(self.count)).picks(measures)
+        return self._agree(wants_the_last=Measure.FEWEST_ROWS in measures)
+
+    def cut(self, positions: list[int], start: int) -> None:
+        """Go on as far as the position `start`, and then with those batches alone."""
+        self.head = self.count
+        if isinstance(self.source, Indexed):
+            self.source.walk_to({*range(self.count, start), *positions})
+        room = (length_of(self.loader) or math.inf) - self.count
+        tail = self._in_steps(start, positions, self.plan.has_a_last_step)
+        self.tail = tail if len(tail) <= room else self._in_steps(start, positions, False)
+        if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
+            self.tail = list(range(int(room)))
+        else:
+            self._batches = self._deliver(self.tail, room)
+
+    def _agree(self, wants_the_last: bool) -> set[int]:
+        plan, source, last = self.plan, self.source, self.source.last_position()
+        # With a capped batch size or `dispatch_batches`, a stream's last batch is not the real one.
+        is_end_true = isinstance(source, Indexed) or not (
+            plan.is_dealt_out or (plan.real_size and source.rows_seen % plan.real_size != 1)
+        )
+        own = list(self._picks), source.length, source.length or source.seen
+        shared = peers.share(self.key, own) if plan.is_in_lockstep else [own]
+        positions = {position for theirs, _, _ in shared for position in theirs}
+        lengths = {length for _, length, _ in shared}
+        shortest = min(filter(None, lengths), default=math.inf)
+        if shortest <= plan.reach and any(count > shortest for _, _, count in shared):
+            extra = range(int(shortest), min(own[2], int(shortest) + plan.step_size))
+            positions = {p for p in positions if p < shortest} | {*extra}  # for which others wait
+            self.lengths = {count for _, _, count in shared}
+        elif not is_end_true or None in lengths:
+            positions -= {shortest - 1}
+        elif last is not None and last < plan.reach and wants_the_last:
+            positions |= {last} if plan.real_size or last >= self.count else set()
+        return positions
+
+    def _in_steps(
+        self, start: int, positions: list[int], has_a_last_step: bool
+    ) -> list[int | None]:
+        plan, tail = self.plan, list[int | None](range(self.count, start))
+        for position in positions:
+            tail += [None] * (-plan.copies % plan.step_size) * plan.ends_steps
+            tail += [position] * plan.copies
+        if has_a_last_step:
+            at = len(tail) - (tail[-1:] == [self.length - 1])
+            tail[at:at] = [None] * (-(self.count + at) % plan.step_size + plan.step_size)
+        return tail
+
+    def _deliver(self, tail: list[int | None], room: float) -> Iterator[object]:
+        for position in tail:
+            yield self._fetch(position, {} if position is None else self._picks.get(position, {}))
+        for count in () if self.plan.ends else itertools.count(len(tail)):
+            if count >= room:
+                return
+            yield self._fetch(None, {})
+
+    def _fetch(self, position: int | None, wanted: Traits) -> object:
+        source = self.source
+        rows = [] if position is None else source.rows_at(position)
+        position = position if rows else None
+        delivery = Delivery(position, {ERROR: 1}, rows, is_picked=position is not None)
+        try:
+            if isinstance(source, Stream):
+                kept = None if position is None else source.at(position)
+                batch = _given(copy.copy(self._ordinary[0] if kept is None else kept.batch))
+            else:
+                some = self._within_the_cap(position, wanted) if position is not None else None
+                batch = next(source.read([some or self._issued[0]]))
+            delivery = delivery._replace(
+                traits=self._measure(batch) | {FEWEST_ROWS: -len(rows) or -math.inf}
+            )
+        finally:
+            self._follow(delivery)
+        return batch
+
+    def _within_the_cap(self, position: int, wanted: Traits) -> list[Any]:
+        """The rows that make a real batch unusual, and others up to the capped size."""
+        rows, size = self.source.rows_at(position), len(self._issued[0])
+        if not self.plan.real_size or len(rows) <= size or ERROR in wanted:
+            return rows
+        alone = [traits for _, traits in self.source.traits_by_row(position)] if wanted else []
+        places: list[int] = []
+        for trait in wanted:
+            values = [traits.get(trait, -math.inf) for traits in alone]
+            if trait.measure is Measure.FORM and max(values) < 0:
+                return rows  # only the mix of rows has that form
+            if not any(values[place] == max(values) for place in places):
+                places.append(values.index(max(values)))
+        places = list(dict.fromkeys([*places, *range(size)]))[: max(size, len(places))]
+        return [rows[place] for place in sorted(places)]
+
+
+def is_making_a_batch(stack: Iterable[FrameType]) -> bool:
+    return any(frame.f_code is Pass.read.__code__ for frame in stack)
+
+
+def _given(batch: object) -> object:
+    if isinstance(batch, Exception):
+        raise batch
+    return batch
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):  # a stream, or a sampler with no end
+        return None
+
+
+def _at_size(sampler: Any, size: int | None) -> Any:
+    """A copy of a batch sampler for batches of that size, or None if it has rules of its own."""
+    if not (size and type(sampler).__module__.startswith(("torch.", "accelerate."))):
+        return None
+    sampler = copy.copy(sampler)
+    if hasattr(sampler, "batch_sampler"):  # one of accelerate's, around torch's
+        sampler.batch_sampler = _at_size(sampler.batch_sampler, size)
+        if sampler.batch_sampler is None:
+            return None
+    sampler.batch_size = size
+    return sampler

@@ -1,0 +1,68 @@
+"""Keeps a job from waiting for batches that we cut, where a thread feeds a queue from a loader."""
+
+import collections
+import copy
+import math
+import queue
+import threading
+import time
+import weakref
+from typing import Any
+
+from trainer_plugins._core.foreign import Method
+from trainer_plugins._core.patching import Patches
+
+from .passes import Pass
+
+_PATIENCE_SECONDS = 1  # for a feeder to mark the end, which its reader may be waiting for
+
+
+class Queues:
+    """Knows which queue is fed from which pass, and fills in for the batches that we have cut.
+
+    A reader that counts its batches would wait for ever. It gets the last batch again instead.
+    """
+
+    def __init__(self) -> None:
+        self._feeder = threading.local()
+        self._passes = weakref.WeakKeyDictionary[queue.Queue[Any], list[Pass]]()
+        self._last = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[object, float]]()
+        self._given = collections.Counter[Pass]()
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(queue.Queue, "put", self._put)
+        patches.wrap(queue.Queue, "get", self._get)
+
+    def is_fed_from(self, current: Pass) -> bool:
+        """Called in the feeder's thread, before each batch."""
+        self._feeder.current = current
+        return any(current in passes for passes in list(self._passes.values()))
+
+    def _put(self, put: Method, target: queue.Queue[Any], item: object, *a: Any, **kw: Any) -> None:
+        if (current := getattr(self._feeder, "current", None)) and not current.has_ended:
+            self._passes[target] = [*dict.fromkeys([*self._passes.get(target, ()), current])]
+            self._last[target] = item, time.monotonic()
+            if current.tail is not None:  # A reader whose loop we end must not block its feeder.
+                target.maxsize = 0
+        put(target, item, *a, **kw)
+
+    def _get(
+        self,
+        get: Method,
+        source: queue.Queue[Any],
+        block: bool = True,
+        timeout: float | None = None,
+    ) -> object:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while block and source.empty() and (passes := self._passes.get(source)):
+            if time.monotonic() > deadline:
+                raise queue.Empty
+            cut = [p for p in passes if p.count + self._given[p] < p.length and p.tail is not None]
+            item, since = self._last[source]
+            if passes[-1].has_ended and not cut:
+                break
+            if passes[-1].has_ended and time.monotonic() > since + _PATIENCE_SECONDS:
+                self._given[cut[0]] += 1
+                return copy.copy(item)
+            time.sleep(0.001)
+        return get(source, block, timeout)

@@ -1,0 +1,82 @@
+"""For --fix: seeds the job and keeps its numbers, so that an edited run can be held to them."""
+
+import itertools
+import os
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.ranks import rank
+from trainer_plugins._core.torch_compat import (
+    RUN_BACKWARD,
+    is_transformed,
+    tensors_in,
+    without_modes,
+)
+
+from ...folder import RunFolder
+from ..messages import LOSSES, Numbers, Sample
+
+_MOST_CALLS, _MOST_ELEMENTS = 256, 4096  # for each operation of a line; of each result
+_MOVES = ("to", "cpu", "cuda", "__get__", "__set__")  # which an edit adds or takes away
+
+
+class Witness(TorchFunctionMode):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._process = folder, os.getpid()
+        self._numbers, self._moments = Numbers({}), itertools.count()
+
+    def install(self, patches: Patches) -> None:
+        random.seed(rank())
+        numpy.random.seed(rank())
+        torch.manual_seed(rank())
+        patches.wrap(*RUN_BACKWARD, self._backward)
+        patches.enter(self)
+
+    def finish(self) -> None:
+        if os.getpid() == self._process and self._numbers.samples:
+            self._folder.post(self._numbers, self._process)
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        if name not in _MOVES and "empty" not in name:
+            frame = next((f for f in frames() if package_of(f.f_code.co_filename) is None), None)
+            if frame is not None:
+                written = args[:1] if result is None and name.endswith("_") else result
+                self._keep((frame.f_code.co_filename, frame.f_lineno), name, tensors_in(written))
+        return result
+
+    def _backward(
+        self, original: Function, roots: Iterable[Tensor], *args: object, **kwargs: object
+    ) -> object:
+        self._keep(LOSSES, "", tensors_in(roots))
+        return original(roots, *args, **kwargs)
+
+    def _keep(self, line: tuple[str, int], operation: str, tensors: list[Tensor]) -> None:
+        for tensor in filter(_has_plain_values, tensors[:1]):
+            samples = self._numbers.samples.setdefault((line, rank(), operation), [])
+            if len(samples) < _MOST_CALLS:
+                with without_modes():
+                    flat = tensor.detach().flatten()
+                    part = flat[:: len(flat) // _MOST_ELEMENTS + 1].cpu().double()
+                    part = part.nan_to_num(0, 0, 0) * torch.linspace(1, 2, len(part), device="cpu")
+                    total, size = float(part.sum()), float(part.abs().sum())
+                samples.append(Sample(next(self._moments), total, size))
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    with without_modes():
+        is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+        is_dense = tensor.layout == torch.strided and not (is_special or tensor.is_complex())
+        is_own = type(tensor) in (Tensor, torch.nn.Parameter)
+        return is_dense and is_own and not is_transformed(tensor)

@@ -1,0 +1,217 @@
+"""All that passes between the command and the job. Each message is a file in the run's folder.
+
+The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`, `Error`
+and `Passed`, under --gpu a `Measurement`, under --fix `Numbers`, and under --resume `Saved` and
+`Paused`. As any launched job does, it also posts `Process`, `Note`, `Refusal` and `Failure`, and
+its containment posts `Withheld`, `Denied` and `Download`.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer_plugins._core.cards import Card
+from trainer_plugins._core.findings.finding import Finding
+from trainer_plugins._core.options import DevicePlacementConfig
+
+DEFAULT_DEVICES = 2
+STEPS_FOR_MEMORY = 2  # the first makes the optimizer's state
+Moment = tuple[
+    int, ...
+]  # the number of an outermost training loop, then the iteration of each loop in it
+
+
+class Departure(enum.Enum):
+    """A way in which a run differs from the real one. Each value is how the user gets rid of it."""
+
+    EVALUATION = "a higher --settle SECONDS, for whole evaluations"
+    JUMP = "a higher --settle SECONDS, for a run with no jumps"
+    STEPS = "a higher --settle SECONDS, for every step"
+    WIDTH = "--keep-width, or no --shrink"
+    WEIGHTS = "no --shrink"
+    VALUES = "no --gpu"
+    TEXT = "a run that generates without vLLM"
+    CONTAINMENT = "--allow-host or --allow-writes"
+
+
+class Place(NamedTuple):
+    """The user's line at which an error arose, and how far the loops around it had come."""
+
+    file: str = ""
+    line: int = 0
+    moment: Moment = ()
+    is_in_a_cut: bool = False  # One of those loops reads a loader, or is a trainer's.
+    is_relaunched: bool = False  # It arose in the second launch of --resume.
+
+
+class Rerun(NamedTuple):
+    """A run that makes fewer departures, to see whether it gets past these places."""
+
+    without: frozenset[Departure] = frozenset()
+    places: tuple[Place, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How to check. None for `ranks` and `devices` means that the user has not said."""
+
+    steps: int = 3
+    ranks: int | None = None
+    devices: int | None = None
+    shrink: bool = False
+    keep_width: bool = False
+    config: DevicePlacementConfig | None = None
+    card: Card | None = None
+    is_full_size: bool = False
+    rows: float | None = None  # of each data set to go through. None goes by the time.
+    takes_cheap_steps: bool = True  # past `steps`, in a user's loop
+    is_shallow: bool = False  # shrunk models have a few layers
+    shrinks_own_configs: bool = True  # and not only what `from_pretrained` loads
+    keeps_numbers: bool = False
+    drafts: Mapping[Path, Path] = dataclasses.field(default_factory=dict)  # of edited sources
+    traces_nans: bool = False  # in a loop that is no trainer's, which is slow
+    rerun: Rerun = dataclasses.field(default_factory=Rerun)
+    settle_seconds: float = 60  # of CPU time, for all reruns
+    resumes: bool = False
+    earlier_files: Path | None = None  # in a second launch: what the first had written
+
+
+@dataclasses.dataclass(frozen=True)
+class Coverage:
+    """How much has run: of one process, or of the whole job."""
+
+    steps: int = 0
+    planned_steps: int = 0  # of the real run, or 0 if that is not known
+    ranks: int = 1
+    used_device: bool = False
+    trained: bool = False  # a backward pass has run
+    shrunk: bool = False
+    evaluated: bool = False
+    saved: bool = False
+    resumed: bool = False
+    relaunched: bool = False  # by --resume
+    cut: bool = False  # a loop ended early, and the script went on
+    stopped: bool = False  # an endless loop was ended, and the script with it
+    is_shallow: bool = False  # a model has lost layers
+    later_steps: int = 0  # on unusual batches, or to reach later code
+    rows: int = 0  # that were gone through
+    total_rows: int = 0  # that the real run reads, or 0 if that is not known
+    rows_being_read: int = 0
+    checkpoint_bytes: int = 0
+    checkpoints_kept: int = 0  # at most, or 0 if that is not known
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps + self.later_steps
+
+    @property
+    def has_unseen_rows(self) -> bool:
+        return self.rows != self.total_rows
+
+    @property
+    def is_short(self) -> bool:
+        return self.cut or 0 < self.steps < self.planned_steps
+
+    @classmethod
+    def of_all(cls, parts: list["Coverage"]) -> "Coverage":
+        return cls(*map(max, zip(*map(dataclasses.astuple, [cls(), *parts]), strict=True)))
+
+
+class Found(NamedTuple):
+    """`order` is the rank, the process, and the finding's number in it."""
+
+    order: tuple[int, int, int]
+    finding: Finding
+
+
+class Waiting(NamedTuple):
+    """A rank waits for others. It withdraws this when it goes on."""
+
+    since: float
+    ranks: int  # how many the job has
+    finding: Finding  # which says where, should they all wait for good
+
+
+class Part(NamedTuple):
+    """What one rank has seen, for a test of learning that needs all ranks' word."""
+
+    key: str
+    value: Any
+
+
+class Branches(NamedTuple):
+    """The branches whose tests the job has come to while it trained, and all that it has taken."""
+
+    reached: set[str]
+    taken: set[str]
+
+    @property
+    def not_taken(self) -> set[str]:
+        return self.reached - self.taken
+
+    @classmethod
+    def of_all(cls, parts: list["Branches"]) -> "Branches":
+        reached = {branch for part in parts for branch in part.reached}
+        return cls(reached, {branch for part in parts for branch in part.taken})
+
+
+class Departed(NamedTuple):
+    """The first departure of a kind, after so many steps. `words` complete "we had ..."."""
+
+    time: float
+    steps: int
+    kind: Departure
+    words: str
+
+
+class Error(NamedTuple):
+    """The one behind the `Failure` of that `time`, with the finding to make of it."""
+
+    time: float
+    finding: Finding
+    place: Place
+    suspects: frozenset[Departure]  # the departures that could cause it
+    may_be_a_crash: bool  # not before the job trains or reads a batch, nor from the network
+    is_likely: bool = False  # It is the job's unless a rerun clears it.
+
+
+class Passed(NamedTuple):
+    """A rerun has got past the place with this number."""
+
+    place: int
+
+
+class Saved(NamedTuple):
+    """The job's first checkpoint with or without an optimizer's state, after so many steps."""
+
+    steps: int
+    has_an_optimizer: bool
+
+
+class Paused(NamedTuple):
+    """A process waits until the command has copied the files, and has withdrawn this."""
+
+    process: int
+    ranks: int  # that will pause
+    since: float
+    is_final: bool  # No later checkpoint will be wanted.
+
+
+Line = tuple[str, int]
+LOSSES: Line = "", 0  # in the place of a line, for what each backward pass starts from
+
+
+class Sample(NamedTuple):
+    """Of one result: a weighted sum of its values, and the same of their magnitudes."""
+
+    moment: int
+    total: float
+    size: float
+
+
+class Numbers(NamedTuple):
+    """What the calls under each line of the user's gave, by line, rank and operation."""
+
+    samples: dict[tuple[Line, int, str], list[Sample]]

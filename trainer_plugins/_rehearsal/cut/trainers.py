@@ -1,0 +1,251 @@
+"""Stops each `Trainer` after a few steps, once it has evaluated and saved."""
+
+import copy
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer_plugins._core.foreign import (
+    CallbackHandler,
+    Function,
+    Method,
+    Trainer,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from trainer_plugins._core.notes import detail, note
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn
+
+from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
+
+_EVENTS = (
+    *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end"),
+    *("on_prediction_step", "on_save"),
+)
+
+
+class Progress:
+    """Hears what a short run does, and may take it further."""
+
+    def before_train(self) -> None: ...
+
+    def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
+        """Of the `steps` that a trainer plans over its data set, those up to `last` will run."""
+
+    def on_event(self, event: str, state: TrainerState) -> None:
+        """Before the callbacks hear of it."""
+
+    def goes_on(self, state: TrainerState, control: TrainerControl) -> bool:
+        """After each step: whether there should be another, even past the last."""
+        return False
+
+    def after_train(self) -> None: ...
+
+    def on_resume(self) -> None: ...
+
+    def has_written(self, checkpoint: str) -> bool:
+        """Whether an earlier launch of this short run has."""
+        return False
+
+    def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
+        """An evaluation's loader. With `for_all`, the job looks at each row's result."""
+        return FirstBatches(loader, max(batches, WHOLE_UP_TO * for_all))
+
+    def on_metric_error(self, error: Exception) -> None:
+        """`compute_metrics` has failed on fewer rows than the set has."""
+        note(f"compute_metrics is left out: on the first batches alone it raised {error!r}")
+
+
+class ShortRun:
+    """Stand-ins that stop each `train()` after `steps`. Without `resumes`, each starts afresh."""
+
+    def __init__(
+        self,
+        steps: int,
+        directory: Path,
+        adjust_arguments: Callable[[TrainingArguments], None] | None,
+        progress: Progress,
+        *,
+        resumes: bool = False,
+    ) -> None:
+        self._steps, self._directory, self._adjust_arguments = steps, directory, adjust_arguments
+        self._progress, self._resumes = progress, resumes
+        self._steps_to_take, self._last_step = steps, steps
+        self._must_save = False
+        self._trainer: Trainer = None  # the one that is training
+        self._saved: set[str] = set()  # the checkpoints that this run has written
+
+    def stand_ins(self) -> list[StandIn]:
+        trainer, callbacks = "transformers.trainer:Trainer", "transformers.trainer_callback:"
+        table: dict[str, Function] = {
+            CHECK_ARGUMENTS: self._arguments,
+            f"{trainer}.__init__": _construct,
+            f"{trainer}.train": self._train,
+            f"{trainer}.evaluation_loop": self._evaluation_loop,
+            f"{callbacks}CallbackHandler.add_callback": _add_callback,
+            f"{callbacks}ProgressCallback.on_train_begin": self._show_progress,
+            "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
+        }
+        for event in _EVENTS:  # SetFit replaces the `call_event` that each of these calls.
+            table[f"{callbacks}CallbackHandler.{event}"] = functools.partial(
+                self._at_an_event, event
+            )
+        return [StandIn(*row) for row in table.items()]
+
+    def _arguments(self, original: Method, args: TrainingArguments) -> None:
+        _contain(args)
+        if self._adjust_arguments is not None:
+            self._adjust_arguments(args)
+        original(args)
+
+    def _train(
+        self,
+        original: Method,
+        trainer: Trainer,
+        resume_from_checkpoint: str | bool | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        self._progress.before_train()
+        self._steps_to_take = self._steps
+        checkpoint = resume_from_checkpoint
+        if checkpoint and not self._is_ours(checkpoint, trainer):
+            if self._resumes:
+                train = functools.partial(original, trainer, None, *args, **kwargs)
+                checkpoint = self._make_checkpoint(train, trainer)
+            else:
+                note("training starts from step 0, not from the checkpoint")
+                checkpoint = None
+        if checkpoint:
+            self._progress.on_resume()
+        with Patches() as patches:
+            patches.set(self, "_trainer", trainer)
+            output = original(trainer, checkpoint, *args, **kwargs)
+        self._progress.after_train()
+        return output
+
+    def _is_ours(self, checkpoint: str | bool, trainer: Trainer) -> bool:
+        """Whether this short run has written it. True stands for the trainer's newest."""
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = trainer.args.output_dir
+        path = (
+            os.path.isdir(folder) and get_last_checkpoint(folder)
+            if checkpoint is True
+            else checkpoint
+        )
+        return bool(path) and (
+            os.path.realpath(str(path)) in self._saved or self._progress.has_written(str(path))
+        )
+
+    def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
+        """The script's own may be on another machine, or of a model that we have shrunk."""
+        detail(
+            "training saves after one step and resumes from that, not from the script's checkpoint"
+        )
+        args, folder = trainer.args, self._directory / f"resume.{len(self._saved)}"
+        settings = args.output_dir, args.load_best_model_at_end
+        args.output_dir, args.load_best_model_at_end = str(folder), False
+        self._steps_to_take, self._must_save = 1, True
+        try:
+            train()
+        finally:
+            args.output_dir, args.load_best_model_at_end = settings
+            self._steps_to_take, self._must_save = max(self._steps - 1, 1), False
+        trainer.accelerator.wait_for_everyone()
+        return str(folder / "checkpoint-1")
+
+    def _at_an_event(
+        self,
+        event: str,
+        original: Method,
+        handler: CallbackHandler,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> TrainerControl:
+        if event == "on_train_begin":
+            self._begin(handler, args, state)
+        elif event == "on_save":
+            self._saved.add(os.path.realpath(f"{args.output_dir}/checkpoint-{state.global_step}"))
+        self._progress.on_event(event, state)
+        control = original(handler, args, state, control, **kwargs)
+        if event == "on_step_end":
+            self._end_step(args, state, control)
+        return control
+
+    def _begin(
+        self, handler: CallbackHandler, args: TrainingArguments, state: TrainerState
+    ) -> None:
+        _contain(args)
+        if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
+            args.num_total_batches = min(args.num_total_batches, self._steps)
+        self._last_step = min(state.global_step + self._steps_to_take, state.max_steps)
+        if self._trainer is not None:  # else this run only makes a checkpoint for the next
+            rows = getattr(handler.train_dataloader, "dataset", None)
+            self._progress.on_train(self._trainer, rows, state.max_steps, self._last_step)
+
+    def _show_progress(self, original: Function, *call: Any, **kwargs: object) -> object:
+        callback, args, state, *rest = call
+        (shown := copy.copy(state)).max_steps = self._last_step
+        return original(callback, args, shown, *rest, **kwargs)
+
+    def _end_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> None:
+        is_stopped = control.should_training_stop and state.global_step < state.max_steps
+        if self._progress.goes_on(state, control) and not is_stopped:
+            control.should_training_stop = False
+        elif state.global_step >= self._last_step:
+            control.should_training_stop = control.should_log = True
+            # The "epoch" strategies fire by themselves, since stopping ends the epoch.
+            control.should_evaluate |= evaluation_strategy(args) == "steps"
+            control.should_save |= args.save_strategy == "steps" or self._must_save
+
+    def _evaluation_loop(
+        self, original: Function, trainer: Trainer, loader: object, *args: object, **kwargs: object
+    ) -> object:
+        def evaluate(batches: object) -> object:
+            return original(trainer, batches, *args, **kwargs)
+
+        settings, progress = trainer.args, self._progress
+        has_a_metric = trainer.compute_metrics and not getattr(
+            settings, "batch_eval_metrics", False
+        )
+        predicts = kwargs.get("description", args[:1] and args[0]) == "Prediction"
+        for_all = (has_a_metric or predicts) and not getattr(
+            settings, "predict_with_generate", False
+        )
+        short = progress.shorten(trainer, loader, self._steps, for_all=bool(for_all))
+        return evaluate_briefly(trainer, short, evaluate, progress.on_metric_error)
+
+
+def _contain(args: TrainingArguments) -> None:
+    args.report_to, args.eval_delay = [], 0
+
+
+def _construct(original: Method, *args: object, **kwargs: object) -> None:
+    arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
+    if arguments is not None:  # the script may have changed them since it made them
+        _contain(arguments)
+    original(*args, **kwargs)
+
+
+def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
+    cls = callback if isinstance(callback, type) else type(callback)
+    if cls.__module__.startswith("transformers.integrations"):
+        detail(f"{cls.__name__} is left out")
+    else:
+        original(handler, callback)
+
+
+def _construct_accelerator(original: Method, *args: object, **kwargs: object) -> None:
+    if kwargs.pop("log_with", None):
+        detail("accelerate's trackers are off")
+    original(*args, **kwargs)

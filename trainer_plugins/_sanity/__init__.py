@@ -1,0 +1,1 @@
+"""`SanityCheckCallback`, and the rules of learning that it shares with `check`."""

@@ -1,0 +1,84 @@
+"""Weights that a step has made NaN or infinite."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer_plugins._core.findings.finding import NOT_FINITE, UNTRACED
+from trainer_plugins._core.findings.site import Site
+
+from .subject import Run, Subject, parameters_of
+from .values import is_readable, not_finite
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_FIND_IT = "find the operation with torch.autograd.set_detect_anomaly(True)"
+
+
+class NotFinite(Subject):
+    """An update raises a suspicion, which must still hold when the step is over.
+
+    So a job that puts a bad step right by itself is left alone. `check` may set a `tracer`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._was_finite: dict[int, bool] = {}  # by id, at first sight: a mask of -inf never was
+        self._suspects: list[Tensor] = []
+        self._had_finite_gradients = False
+        self._site: Site | None = None
+        self.tracer: Tracer | None = None
+
+    @property
+    def _is_on(self) -> bool:
+        has_reported = any(map(self.run.has_found, (NOT_FINITE, UNTRACED)))
+        return self.run.context.has_real_values() and not has_reported
+
+    def _meet(self, weights: list[Tensor]) -> None:
+        if self._is_on:
+            new = [w for w in weights if id(w) not in self._was_finite and is_readable(w)]
+            self._was_finite |= dict.fromkeys(map(id, new), True)
+            self._was_finite |= dict.fromkeys(map(id, not_finite(new)), False)
+
+    def _spoilt(self, weights: list[Tensor]) -> list[Tensor]:
+        return not_finite(w for w in weights if self._was_finite.get(id(w))) if self._is_on else []
+
+    def begin(self) -> None:
+        self._meet(self.run.trained_weights())
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._meet(parameters_of(optimizer))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if spoilt := self._spoilt(parameters_of(optimizer)):
+            self._suspects += spoilt
+            gradients = [weight.grad for weight in spoilt if weight.grad is not None]
+            self._had_finite_gradients = bool(gradients) and not not_finite(gradients)
+            self._site = Site.of_caller()
+
+    def after_step(self) -> None:
+        # The model's weights come first, since an optimizer's copies of them have no names.
+        suspects, self._suspects = self._suspects, []
+        if spoilt := self._spoilt(self.run.trained_weights()) or self._spoilt(suspects):
+            self._report(spoilt)
+        elif self.tracer is not None:
+            self.tracer.origin = None
+
+    def _report(self, spoilt: list[Tensor]) -> None:
+        site, test = self._site or Site.of_caller(), NOT_FINITE
+        if self.tracer is not None and (origin := self.tracer.origin):
+            site, cause, fix = origin.site, f": {origin.words}", origin.fix
+        elif not self._had_finite_gradients:
+            test, cause, fix = UNTRACED, "", _FIND_IT
+        elif spoilt[0].dtype == torch.float16:
+            cause = ": the gradients were finite, and the optimizer's arithmetic in float16 was not"
+            fix = "keep the trained weights in float32, or use bfloat16"
+        else:
+            cause, fix = ": the gradients were finite, and the update was not", "lower the rate"
+        problem = f"after a step, NaN or infinity is in {self.run.name_some(spoilt)}{cause}"
+        subject = f"parameter {self.run.names_of(spoilt[:1])[0]}"
+        self.run.find(site, test, problem, fix, subject)
+        self.run.confirm(test, "a weight is no longer finite")

@@ -1,0 +1,148 @@
+"""A schedule that never moves, or that is over long before the run is."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.frames import PLUMBING, frames, is_stock, package_of
+
+from .subject import Run, Subject
+
+_SAMPLES = 64  # of the rate, over the run
+_MUCH = 0.25  # of the run. Rounding alone may leave a correct schedule a few steps short.
+
+
+@dataclasses.dataclass
+class Known:
+    """A scheduler, with its count of ticks and its optimizer's rates at each step."""
+
+    scheduler: Callable[[], Any]
+    site: Site
+    optimizer: int
+    factors: list[Callable[[int], float]]  # a LambdaLR's, one for each group
+    first_rates: list[float]
+    latest: int
+    ticks: list[int] = dataclasses.field(default_factory=list)
+    rates: list[list[float]] = dataclasses.field(default_factory=list)
+    is_by_hand: bool = True  # the user's code steps its optimizer, and no library's loop does
+    has_updated: bool = False  # in this step
+
+    @property
+    def length(self) -> int | None:
+        """The ticks that one of transformers' schedules was made for."""
+        lengths = {getattr(f, "keywords", {}).get("num_training_steps") for f in self.factors}
+        return lengths.pop() if len(lengths) == 1 else None
+
+
+def know(scheduler: Any, site: Site) -> Known:
+    optimizer, state = id(_base_of(scheduler.optimizer)), vars(scheduler)
+    factors, rates = state.get("lr_lambdas", []), state.get("base_lrs", [])
+    return Known(weakref.ref(scheduler), site, optimizer, factors, rates, scheduler.last_epoch)
+
+
+def _base_of(optimizer: Any) -> Any:
+    """Inside accelerate's and DeepSpeed's wrappers."""
+    while (inner := vars(optimizer).get("optimizer")) not in (None, optimizer):
+        optimizer = inner
+    return optimizer
+
+
+class Schedule(Subject):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.known: list[Known] = []
+
+    def begin(self) -> None:
+        scheduler = getattr(self.run.trainer, "lr_scheduler", None)
+        scheduler = getattr(scheduler, "scheduler", scheduler)
+        if hasattr(scheduler, "last_epoch") and hasattr(scheduler, "optimizer"):
+            self.known.append(know(scheduler, Site.of_caller()))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        for known in self.known:
+            is_due = known.optimizer == id(optimizer) and not known.has_updated
+            if is_due and (scheduler := known.scheduler()) is not None:
+                known.has_updated = True
+                known.ticks.append(scheduler.last_epoch)
+                known.rates.append([float(g.get("lr") or 0) for g in optimizer.param_groups])
+                callers = (package_of(frame.f_code.co_filename) for frame in frames())
+                known.is_by_hand &= next((c for c in callers if c not in PLUMBING), "") is None
+
+    def after_step(self) -> None:
+        for known in self.known:
+            known.has_updated = False
+
+    def finish(self) -> None:
+        for known in self.known:
+            is_alone = sum(other.optimizer == known.optimizer for other in self.known) == 1
+            if is_alone and len(known.ticks) > 1:
+                self._judge_the_pace(known)
+
+    def _judge_the_pace(self, known: Known) -> None:
+        paces = {
+            after - before for before, after in zip(known.ticks, known.ticks[1:], strict=False)
+        }
+        steps, pace = self.run.context.planned_steps(), max(paces)
+        if not (steps and pace > 0 and paces <= {0, pace} and known.ticks[-1] > known.ticks[-2]):
+            return
+        if 0 in paces and len(set(known.ticks)) < 3:  # a scaler's skips, or a tick for each epoch
+            return
+        if (0 in paces and pace == 1) or (end := self._end_of(known, steps * pace, pace)) is None:
+            return
+        cause, fix = "it is made for fewer steps than the run has", "give it the run's steps"
+        if pace > 1:
+            cause = f"it ticks {pace} times a step, once for each rank, and is made for one tick"
+            fix = (
+                "multiply its steps and its warm-up by accelerator.num_processes, or pass "
+                "step_scheduler_with_optimizer=False to Accelerator"
+            )
+        problem = f"the schedule reaches rate 0 at step {end // pace:,} of {steps:,}: {cause}"
+        self.run.find(known.site, "schedule", problem, fix)
+
+    def judge_at_the_end(self) -> None:
+        """Only a job that has run to its last line shows that it never does something."""
+        for known in self.known:
+            others = [other for other in self.known if other.optimizer == known.optimizer]
+            is_still = all(not other.latest > 0 and set(other.ticks) <= {0} for other in others)
+            is_still &= all(rates == known.rates[0] for rates in known.rates)
+            if len(known.ticks) > 1 and known.is_by_hand and is_still and self._should_move(known):
+                self.run.find(
+                    known.site,
+                    "schedule",
+                    "the schedule is never stepped, so the rate stays at its first value",
+                    "call scheduler.step() after optimizer.step(), or after each epoch",
+                )
+
+    def _should_move(self, known: Known) -> bool:
+        return not known.factors or len(set(self._highest_rates(known, [0, 1, 10**3, 10**6]))) > 1
+
+    def _highest_rates(self, known: Known, ticks: list[int]) -> list[float]:
+        """Of any group, at each of those ticks. Empty if the schedule cannot be asked."""
+        factors = known.factors
+        if not factors or not (self.run.context.may_call_the_job or all(map(is_stock, factors))):
+            return []
+
+        def rates_at(tick: int) -> list[float]:
+            pairs = zip(known.first_rates, factors, strict=True)
+            return [float(rate * factor(tick)) for rate, factor in pairs]
+
+        try:
+            highest = [max(rates_at(tick)) for tick in ticks]
+            # A function that keeps state no longer gives the rates that the run has had.
+            again = list(map(rates_at, known.ticks))
+        except (LookupError, ArithmeticError, ValueError):  # It has no rate for that tick.
+            return []
+        return highest if again == known.rates else []
+
+    def _end_of(self, known: Known, ticks: int, pace: int) -> int | None:
+        """The tick at which every group's rate is 0 for good, if much of the run comes after it."""
+        if known.length and known.length <= ticks * (1 - _MUCH) and pace > 1:
+            return known.length if self._highest_rates(known, [known.length]) == [0] else None
+        points = [ticks * sample // _SAMPLES for sample in range(_SAMPLES)]
+        rates = self._highest_rates(known, points)
+        moving = max((number for number, rate in enumerate(rates) if rate), default=_SAMPLES)
+        return known.length or points[moving + 1] if moving + 1 <= _SAMPLES * (1 - _MUCH) else None
