@@ -42,7 +42,8 @@ def test_the_sanity_check_keeps_its_option_alone_and_inside_the_other_callback()
     alone, beside = (
         pickle.loads((STORED / f"{name}-3.pickle").read_bytes()) for name in ("sanity", "callback")
     )
-    callbacks = kit.trainer(kit.CPU, callbacks=[beside]).callback_handler.callbacks
+    (trainer := kit.trainer(kit.CPU, callbacks=[beside])).train()
+    callbacks = trainer.callback_handler.callbacks
     assert [each.strict for each in (alone, *callbacks) if type(each) is type(alone)] == [False] * 2
 
 

@@ -17,7 +17,7 @@ from trainer_plugins._core.stand_ins import install
 from trainer_plugins._rehearsal.check.job import shrink
 from trainer_plugins._rehearsal.check.job.coverage import CoverageLog
 from trainer_plugins._rehearsal.check.job.departures import Departures
-from trainer_plugins._rehearsal.check.messages import Rerun, Settings
+from trainer_plugins._rehearsal.check.messages import Settings
 from trainer_plugins._rehearsal.folder import RunFolder
 
 
@@ -273,8 +273,8 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
     auto = {"bert": "MaskedLM", "t5": "Seq2SeqLM"}.get(name, "CausalLM")
     with Patches() as patches:
         coverage = CoverageLog(folder := RunFolder.create(tmp_path))
-        departures = Departures(folder, Rerun(), coverage)
-        install(patches, shrink.stand_ins(Settings(keep_width=keep_width), departures, coverage))
+        departures = Departures(folder, settings := Settings(keep_width=keep_width), coverage)
+        install(patches, shrink.stand_ins(settings, departures, coverage, may_drop=bool))
         model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(tmp_path)
     batch = kit.collate(kit.examples(2))
     assert model(**batch).logits.shape == (2, 6, 500)

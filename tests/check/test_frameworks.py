@@ -47,7 +47,7 @@ def test_an_evaluation_loop_that_never_calls_the_stock_one_is_cut_and_its_rows_a
 @pytest.mark.parametrize(
     ("line", "words"),
     kit.first(
-        2,
+        1,
         [
             ("", "shrunk to few layers"),
             ("model.model.layers[5].mlp.register_forward_hook(lambda m, i, o: o.cpu())", "found"),

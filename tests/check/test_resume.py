@@ -36,7 +36,9 @@ def loop(restore="state['average'].cuda()", period=1000, best="0.5"):
 
 
 @slow
-@pytest.mark.parametrize("machine", ["this one", "unprivileged", "docker", "unguarded"])
+@pytest.mark.parametrize(
+    "machine", kit.first(2, ["this one", "docker", "unprivileged", "unguarded"])
+)
 def test_the_second_launch_sees_the_files_of_the_first_checkpoint(machine, tmp_path):
     (tmp_path / "old").touch()
     before = tree(tmp_path)

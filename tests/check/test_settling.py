@@ -32,7 +32,7 @@ def ran(*departures, line=None, passed=(), failure=None, is_likely=False, spared
         error = Error(
             0, crash, Place("train.py", line), frozenset(Departure) - {*spared}, True, is_likely
         )
-        failure = Failure(Cause.ERROR, "the script raised KeyError")
+        failure = Failure(Cause.ERROR, f"the script raised KeyError at train.py:{line}")
     made = tuple(Departed(0, 3, kind, kind.name.lower()) for kind in departures)
     reported |= {"error": error, "departures": made, "passed": frozenset(passed)}
     return decide(Reported(failure, coverage=Coverage(steps=3, used_device=True), **reported))

@@ -11,7 +11,7 @@ from trainer_plugins._rehearsal.check.job.coverage import CoverageLog
 from trainer_plugins._rehearsal.check.job.departures import Departures
 from trainer_plugins._rehearsal.check.job.later.rewriting import HOOKS, rewrite
 from trainer_plugins._rehearsal.check.job.later.steering import Steering
-from trainer_plugins._rehearsal.check.messages import Rerun
+from trainer_plugins._rehearsal.check.messages import Settings
 from trainer_plugins._rehearsal.folder import RunFolder
 
 SCRIPT = """
@@ -32,7 +32,7 @@ class Run:
 
     def __init__(self, body, folder, *, is_steered=True):
         folder = RunFolder.create(folder)
-        self.steering = Steering(Departures(folder, Rerun(), CoverageLog(folder)))
+        self.steering = Steering(Departures(folder, Settings(), CoverageLog(folder)))
         self.steering.is_due = lambda: self.steps >= 3
         self.steps, self.log, self._is_steered = 0, [], is_steered
         tree = ast.parse(SCRIPT.format(textwrap.indent(body, "    ")))

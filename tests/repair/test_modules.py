@@ -104,7 +104,7 @@ def test_class_weights_stay_the_users_and_later_writes_count(device):
         weights.numpy()[0] = 3
         assert criterion(logits, labels).item() == pytest.approx(3 * before)
     assert weights.is_cpu
-    assert report.findings[0].edits[0].replacement.endswith('reduction="sum").to(device)')
+    assert report.findings[0].fix.endswith('reduction="sum").to(device)')
 
 
 def test_a_module_of_buffers_too_large_to_copy_each_time_moves(device):
