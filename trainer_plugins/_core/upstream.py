@@ -1,7 +1,7 @@
 """Names in other libraries that we hold as text: private attributes, and functions on the stack.
 
 A rename upstream would raise nothing here, so tests/base/test_upstream.py looks up each of `PATHS`
-on every supported stack. torch's private objects are in `_torch_compat.py`.
+on every supported stack. torch's private objects are in `torch_compat.py`.
 """
 
 from typing import Any
