@@ -40,7 +40,11 @@ _FILES = """
 INTEGRATION_TESTS = [f"tests/{name}.py" for name in _FILES.split()]
 # transformers 4.26 predates Llama, on which most tests train.
 WITHOUT_LLAMA = [
-    *("tests/hf/test_ppo.py", "tests/hf/test_trainer.py", "tests/base/test_upstream.py"),
+    *(
+        "tests/trainers/test_ppo.py",
+        "tests/trainers/test_trainer.py",
+        "tests/core/test_upstream.py",
+    ),
     *("-k", "ppo or step_1000 or seq2seq or upstream"),
 ]
 DEEPSPEED_NEEDS = ["hjson", "ninja", "py-cpuinfo", "pydantic", "msgpack", "einops"]

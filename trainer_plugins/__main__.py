@@ -1,3 +1,5 @@
+"""Lets `python -m trainer_plugins` do what the `trainer-plugins` command does."""
+
 import sys
 
 from ._cli import main

@@ -46,7 +46,7 @@ def test_importing_the_package_patches_nothing():
 CONFIGS = sorted(path.stem for path in (kit.ROOT / "configs").iterdir())
 
 
-# tests/hf/test_ppo.py runs ppo.yaml, which is for examples/ppo.py.
+# tests/trainers/test_ppo.py runs ppo.yaml, which is for examples/ppo.py.
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] * (n != "sft")) for n in CONFIGS if n != "ppo"],

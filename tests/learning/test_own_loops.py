@@ -12,8 +12,8 @@ from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._sanity.rules.files import Files
 from trainer_plugins._sanity.rules.monitor import Monitor
-from trainer_plugins._sanity.rules.schedule import Schedule, know
-from trainer_plugins._sanity.rules.subject import Context
+from trainer_plugins._sanity.rules.rule import Context
+from trainer_plugins._sanity.rules.schedule import Schedule, watch_scheduler
 from trainer_plugins._sanity.rules.values import fingerprints
 
 
@@ -118,7 +118,7 @@ def test_master_weights_are_sound():
 def test_a_schedule_that_ticks_for_each_rank(length, ticks, words):
     job = Job()
     schedule = transformers.get_linear_schedule_with_warmup(job.optimizer, 10, length)
-    job.monitor[Schedule].known.append(know(schedule, Site.of_caller()))
+    job.monitor[Schedule].known.append(watch_scheduler(schedule, Site.of_caller()))
     job.optimizer.register_step_post_hook(lambda *_: [schedule.step() for _ in range(ticks)])
     problems = job.play("bsz")
     assert words in problems if words else problems == ""
@@ -142,7 +142,7 @@ def test_a_schedule_is_over_only_if_every_groups_is(factors, is_found):
     job = Job()
     job.optimizer = torch.optim.SGD([{"params": p} for p in job.model.parameters()], 0.1)
     schedule = torch.optim.lr_scheduler.LambdaLR(job.optimizer, factors)
-    job.monitor[Schedule].known.append(know(schedule, Site.of_caller()))
+    job.monitor[Schedule].known.append(watch_scheduler(schedule, Site.of_caller()))
     with job.watched():
         for _ in range(4):
             job.model(torch.ones(3)).backward()

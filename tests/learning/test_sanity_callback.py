@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import kit
 from trainer_plugins import DevicePlacementArguments, DevicePlacementCallback, SanityCheckCallback
 from trainer_plugins._core.torch_compat import GLOBAL_STEP_HOOKS
-from trainer_plugins._sanity.rules.subject import Subject
+from trainer_plugins._sanity.rules.rule import Rule
 from trainer_plugins._sanity.rules.weights import Weights
 
 
@@ -353,7 +353,7 @@ def test_it_calls_none_of_the_users_code():
     assert calls(SanityCheckCallback()) == calls(transformers.TrainerCallback())
 
 
-EVENTS = [name for name in vars(Subject) if not name.startswith("_") and name != "after_call"]
+EVENTS = [name for name in vars(Rule) if not name.startswith("_") and name != "after_call"]
 
 
 @pytest.mark.filterwarnings("error:.*SanityCheckCallback")

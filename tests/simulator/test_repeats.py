@@ -36,8 +36,8 @@ CALLS = [
 def traces(program, *, repeats):
     with Patches() as patches:
         tracker = track_memory(patches, find_card("t4"), full_size=True)
-        answers = machine.answers
-        patches.set(machine, "answers", answers if repeats else None)
+        answers = machine.kernel_cache
+        patches.set(machine, "kernel_cache", answers if repeats else None)
         patches.set(machine, "elements", 0)
         with simulate(devices=2, as_cuda=True):
             counts.reset()

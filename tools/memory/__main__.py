@@ -12,8 +12,8 @@ from trainer_plugins._core.cards import find_card
 from trainer_plugins._rehearsal.check.command.runs import Check
 from trainer_plugins._rehearsal.check.command.screen import Screen
 from trainer_plugins._rehearsal.check.messages import Settings
+from trainer_plugins._rehearsal.launch.cleanup import workspace
 from trainer_plugins._rehearsal.launch.command_line import CommandLine
-from trainer_plugins._rehearsal.launch.keeper import workspace
 from trainer_plugins._rehearsal.launch.processes import Output
 from trainer_plugins._rehearsal.sandbox.permissions import Permissions
 

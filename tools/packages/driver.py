@@ -17,7 +17,7 @@ from trainer_plugins._core.ranks import MARK
 from trainer_plugins._rehearsal.failures import Cause, Failure
 from trainer_plugins._rehearsal.folder import RunFolder
 
-_PATIENCE = 60  # seconds, after which a job is taken to hang
+_TIMEOUT = 60  # seconds, after which a job is taken to hang
 
 
 def say(name, outcome):
@@ -46,7 +46,7 @@ def main(table, *names):
         if os.fork() == 0:
             os.chdir(folder)
             dist.distributed_c10d._world.group_count = 100 * (jobs.index(job) + 1)
-            signal.alarm(_PATIENCE)
+            signal.alarm(_TIMEOUT)
             say(job.__name__, run(job))
             os._exit(0)
         if os.wait()[1]:

@@ -27,9 +27,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     scripts = dict.fromkeys((*_TRL_COMMANDS, *installed_scripts()))
-    summaries = _OWN_COMMANDS | {
-        name: f"run TRL's {name} script with the plugin" for name in scripts
-    }
+    summaries = _OWN_COMMANDS | {n: f"run TRL's {n} script with the plugin" for n in scripts}
     chosen = next((word for word in arguments if word in summaries), None)
     for name, summary in summaries.items():
         subparser = commands.add_parser(name, help=summary, description=summary)

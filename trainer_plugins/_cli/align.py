@@ -1,9 +1,10 @@
-"""`trainer-plugins align`: does the script compute on N processes what it computes on one?"""
+"""Reads the flags of `align`, and prints how N processes compare with one."""
 
 import argparse
 import sys
 
 from trainer_plugins._core.findings.finding import counted
+from trainer_plugins._core.notes import tell
 from trainer_plugins._rehearsal.align.comparison import compare
 from trainer_plugins._rehearsal.failures import JobError
 from trainer_plugins._run.script import Script
@@ -17,12 +18,9 @@ ALIGNED, DIFFERENT, UNCOMPARED = range(3)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 aligned, 1 not aligned, 2 could not compare."
     add_short_run_arguments(parser, ranks=2)
-    parser.add_argument(
-        "--rtol", type=float, default=1e-3, help="relative tolerance (default: 1e-3)"
-    )
-    parser.add_argument(
-        "--atol", type=float, default=1e-4, help="absolute tolerance (default: 1e-4)"
-    )
+    for flag, kind, default in (("--rtol", "relative", "1e-3"), ("--atol", "absolute", "1e-4")):
+        meaning = f"{kind} tolerance (default: {default})"
+        parser.add_argument(flag, type=float, default=default, help=meaning)
     add_script_arguments(parser)
     parser.set_defaults(command=_align)
 
@@ -38,12 +36,11 @@ def _align(options: argparse.Namespace) -> int:
             atol=options.atol,
             timeout=options.timeout,
             permissions=permissions_of(options),
-            announce=lambda text: print(f"trainer-plugins: {text}", file=sys.stderr, flush=True),
         )
     except JobError as error:
         if error.failure.details:
             print(f"\n{error.failure.details.rstrip()}", file=sys.stderr)
-        print(f"trainer-plugins: could not compare: {error.failure.message}", file=sys.stderr)
+        tell(f"could not compare: {error.failure.message}")
         return UNCOMPARED
 
     print()

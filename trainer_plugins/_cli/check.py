@@ -1,4 +1,4 @@
-"""`trainer-plugins check`: what would crash a job on a GPU, with no GPU."""
+"""Reads the flags of `check`, starts it, and prints its verdict."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trainer_plugins._core.cards import find_card
 from trainer_plugins._core.findings.report import Report
+from trainer_plugins._core.notes import tell
 from trainer_plugins._core.yaml_files import ConfigError
 from trainer_plugins._rehearsal.check.command import fixing, wording
 from trainer_plugins._rehearsal.check.command.runs import Check
@@ -120,7 +121,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         logging.basicConfig(format="trainer-plugins: %(message)s")
     screen = Screen(_output(options))
     for hint in _misplaced_flags(parser, options.module or options.arguments):
-        _warn(f"note: {hint}")
+        tell(f"note: {hint}")
 
     check = Check(command, settings, permissions_of(options), options.timeout, screen)
     with contextlib.redirect_stdout(sys.stderr if options.diff else sys.stdout):
@@ -129,7 +130,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         present = github.present if options.format == "github" else _present
         present(verdict, wording.notes(verdict, with_details=options.verbose))
     if options.diff:
-        sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, _warn).patch())
+        sys.stdout.buffer.write(fixing.plan_change(verdict.report.findings, since, tell).patch())
     _save(verdict, options.json)
     return verdict.status
 
@@ -154,10 +155,6 @@ def _say(text: str) -> None:
     print(f"trainer-plugins: {text}", flush=True)
 
 
-def _warn(text: str) -> None:
-    print(f"trainer-plugins: {text}", file=sys.stderr, flush=True)
-
-
 def _command_line(options: argparse.Namespace) -> CommandLine:
     if options.module:
         return CommandLine.of_module([*options.module, *options.arguments], options.config)
@@ -177,13 +174,13 @@ def _save(verdict: Verdict, path: Path | None) -> None:
 def _present(verdict: Verdict, notes: list[str]) -> None:
     """The job's last words, the findings, the notes and the verdict, in that order."""
     if verdict.failure and verdict.last_lines and not verdict.is_interrupted:
-        _warn(f"the job's last lines (-v shows all):\n{verdict.last_lines}")
+        tell(f"the job's last lines (-v shows all):\n{verdict.last_lines}")
     if verdict.failure and verdict.failure.details:
         print(f"\n{verdict.failure.details.rstrip()}", file=sys.stderr, flush=True)
     parts = [verdict.memory, verdict.report if verdict.report.findings else None]
     if text := "\n\n".join(str(part) for part in parts if part):
         print(f"\n{text}\n", flush=True)
     for note in notes:
-        _warn(f"note: {note}")
+        tell(f"note: {note}")
     _say(f"covered {wording.coverage(verdict)}")
-    (_warn if verdict.status is Status.UNCHECKED else _say)(wording.conclusion(verdict))
+    (tell if verdict.status is Status.UNCHECKED else _say)(wording.conclusion(verdict))

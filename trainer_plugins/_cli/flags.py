@@ -1,4 +1,4 @@
-"""The flags that any command may have."""
+"""Defines the flags that any command may have."""
 
 import argparse
 from typing import Any

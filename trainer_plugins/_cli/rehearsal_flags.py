@@ -1,4 +1,4 @@
-"""The flags that `check` and `align` share."""
+"""Defines the flags that `check` and `align` share."""
 
 import argparse
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`trainer-plugins run`: an unedited script, with the plugin on."""
+"""Implements `trainer-plugins run`, which runs an unedited script with the plugin on."""
 
 import argparse
 
@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    return run_with_plugin(
-        Script.find(options.script, options.arguments, options.config), options.simulate
-    )
+    script = Script.find(options.script, options.arguments, options.config)
+    return run_with_plugin(script, options.simulate)
 
 
 def run_with_plugin(script: Script, simulate: bool) -> int:

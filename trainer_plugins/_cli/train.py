@@ -1,4 +1,4 @@
-"""`trainer-plugins sft`, `dpo` and so on: TRL's own script and YAML, plus our key."""
+"""Implements `trainer-plugins sft`, `dpo` and so on: TRL's own script, with the plugin on."""
 
 import argparse
 import dataclasses
@@ -52,10 +52,8 @@ def _process_count(script: Script) -> tuple[str | None, str, list[str]]:
     for key in PROCESS_COUNT_KEYS:
         parser.add_argument(f"--{key}", f"--{key.replace('_', '-')}")
     flags, arguments = parser.parse_known_args(script.arguments)
-    for source, values in (
-        ("--", vars(flags)),
-        (f"{script.config_path}: ", script.config_file.others),
-    ):
+    sources = {"--": vars(flags), f"{script.config_path}: ": script.config_file.others}
+    for source, values in sources.items():
         for key in (key for key in PROCESS_COUNT_KEYS if values.get(key) is not None):
             count = str(values[key])
             if not (count.isalpha() and key == "nproc_per_node"):  # such as auto, or gpu

@@ -1,1 +1,1 @@
-"""What every other package may use: options, patching, findings, ranks, torch's private names."""
+"""Holds what every other package may use: options, patching, findings and ranks."""

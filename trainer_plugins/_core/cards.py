@@ -1,4 +1,4 @@
-"""The GPUs that `check --gpu` knows."""
+"""Lists the GPUs that `check --gpu` knows, and reads and prints sizes of memory."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Other libraries' types, for annotations. Importing them for real would take seconds."""
+"""Names other libraries' types for annotations, since importing them would take seconds."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

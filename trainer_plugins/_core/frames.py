@@ -6,7 +6,7 @@ import inspect
 import json
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib import metadata
 from pathlib import Path
 from types import CodeType, FrameType
@@ -65,6 +65,17 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def calling_package(beyond: Container[str] = ("trainer_plugins",)) -> str | None:
+    """Returns the nearest caller's package that is not in `beyond`. None stands for the user."""
+    packages = (package_of(frame.f_code.co_filename) for frame in frames())
+    return next((package for package in packages if package not in beyond), "python")
+
+
+def users_frame(start: FrameType | None = None) -> FrameType | None:
+    """Returns the nearest frame that runs the user's own code."""
+    return next((f for f in frames(start) if package_of(f.f_code.co_filename) is None), None)
+
+
 def raised_at(error: BaseException) -> tuple[str | None, str]:
     """The package of the innermost frame of `error`, and the name of its instruction there."""
     entry = error.__traceback__
@@ -83,7 +94,7 @@ def owner_of(frame: FrameType) -> Any:
 
 
 def own_names(code: CodeType) -> set[str]:
-    """Those that a function does not look up among its globals."""
+    """Returns the names that a function does not look up among its globals."""
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
@@ -108,7 +119,7 @@ def is_stock_class(cls: type) -> bool:
 
 
 def layers_of(function: object) -> Iterator[object]:
-    """A callable, and each one that it wraps."""
+    """Yields a callable, and then each callable that it wraps."""
     while function is not None:
         yield function
         if inspect.ismethod(function):

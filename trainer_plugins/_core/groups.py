@@ -1,4 +1,4 @@
-"""Questions about process groups, which may not exist."""
+"""Answers questions about process groups, also where there is none."""
 
 from typing import Any
 

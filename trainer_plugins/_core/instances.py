@@ -63,15 +63,18 @@ def _is_retired(method: Any) -> bool:
 
 
 class _Method:
+    """A descriptor that wraps the inherited method in the object's layers each time it is read."""
+
     def __init__(self, subclass: object, name: str) -> None:
         self._subclass, self._name = subclass, name
 
     def __get__(self, owner: object, cls: object = None) -> object:
         name = self._name
         method = getattr(super(self._subclass, cls if owner is None else owner), name)
-        for layer in () if owner is None else vars(owner).get(_LAYERS, {}).get(name, ()):
-            inner, method = method, functools.partial(layer, method)
-            vars(method).update(__wrapped__=inner, __name__=name, __self__=owner)
+        if owner is not None:
+            for layer in vars(owner).get(_LAYERS, {}).get(name, ()):
+                inner, method = method, functools.partial(layer, method)
+                vars(method).update(__wrapped__=inner, __name__=name, __self__=owner)
         return method
 
 

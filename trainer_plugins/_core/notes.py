@@ -1,4 +1,4 @@
-"""Notes say where a run departs from the script as written.
+"""Tells the user where a run departs from the script as written.
 
 `note` is for what the user can act on. `detail` is for the rest, which `check` shows only with -v.
 """
@@ -22,9 +22,14 @@ class Note(NamedTuple):
     time: float = 0
 
 
+def tell(text: str) -> None:
+    """Prints one of our own lines on standard error, apart from the job's results."""
+    print(f"trainer-plugins: {text}", file=sys.stderr, flush=True)
+
+
 def _print(note: Note) -> None:
     if rank() == 0:  # once for all ranks
-        print(f"trainer-plugins: note: {note.message}", file=sys.stderr, flush=True)
+        tell(f"note: {note.message}")
 
 
 _said: set[str] | None = None

@@ -1,4 +1,4 @@
-"""The options, and their checks."""
+"""Reads and validates the options, whether they come from Python or from a YAML file."""
 
 import dataclasses
 import difflib
@@ -52,7 +52,7 @@ def nearest(word: object, choices: Iterable[str]) -> str:
 
 
 def unknown_names(noun: str, given: Iterable[object], known: Collection[str]) -> str:
-    """Names each one that is not known, or is empty."""
+    """Returns a sentence for each name in `given` that is not known, or "" if all are."""
     unknown = [name for name in given if name not in known]
     return " ".join(f"unknown {noun} {n!r}; did you mean {nearest(n, known)!r}?" for n in unknown)
 
@@ -157,10 +157,8 @@ def _refuse_misplaced_keys(path: object, keys: Iterable[object]) -> None:
     problems = []
     for key in keys:
         parent, dot, option = str(key).rpartition(".")
-        if (dot and parent in (KEY, SANITY_KEY)) or key in (
-            "strict",
-            "loss_reduction",
-        ):  # or the script's own
+        # The script may have keys of these names itself, so they only get a warning.
+        if (dot and parent in (KEY, SANITY_KEY)) or key in ("strict", "loss_reduction"):
             warnings.warn(
                 f"{path}: trainer-plugins does not read {key!r}. To set its option, indent "
                 f"'{option}:' under '{parent or KEY}:'.",

@@ -1,4 +1,4 @@
-"""Changes to other code that can be undone: attributes, wrappers, hooks and variables."""
+"""Changes other code in ways that can be undone: attributes, wrappers, hooks and variables."""
 
 import contextlib
 import functools
@@ -110,7 +110,7 @@ class Patches:
     def when_torch_is_imported(
         self, action: Callable[[object], object], before: Iterable[str] = ()
     ) -> None:
-        """The same for torch, which we import ahead of the libraries that `action` patches."""
+        """Call `action` once torch is imported, which we do ahead of the libraries in `before`."""
         self.when_imported("torch", action)
         self.add_finder(_TorchFirst({"accelerate", "transformers", *before}))
 
@@ -214,6 +214,8 @@ def _first_spec(
 
 
 class _TorchFirst:
+    """An import finder that imports torch before any of the modules in `names`."""
+
     def __init__(self, names: set[str]) -> None:
         self._names = names
 
@@ -227,6 +229,8 @@ class _TorchFirst:
 
 
 class _ImportHook:
+    """An import finder that calls `action(module)` right after one module has been executed."""
+
     def __init__(self, name: str, action: Callable[[object], object]) -> None:
         self._name, self._action = name, action
 

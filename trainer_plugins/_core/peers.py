@@ -13,7 +13,7 @@ from .ranks import plays_all_ranks
 from .torch_compat import default_store
 
 Shared = TypeVar("Shared")
-_PATIENCE = datetime.timedelta(days=1)  # a rank that dies takes the others with it
+_TIMEOUT = datetime.timedelta(days=1)  # a rank that dies takes the others with it
 
 
 def has_peers() -> bool:
@@ -27,18 +27,18 @@ def enter(key: str) -> None:
 
 
 def share(key: str, own: Shared, *, with_all: bool = False) -> list[Shared]:
-    """What each rank gives: all of them, or those that have entered."""
+    """Returns every rank's `own`. Unless `with_all`, it skips ranks that did not `enter`."""
     if not has_peers():
         return [own]
     store, places = default_store(), [f"trainer-plugins/{key}/{r}" for r in range(world_size())]
     store.set(places[dist.get_rank()], pickle.dumps(own))
     places = [place for place in places if with_all or store.check([f"{place}/entered"])]
-    store.wait(places, _PATIENCE)
+    store.wait(places, _TIMEOUT)
     return [pickle.loads(store.get(place)) for place in places] or [own]
 
 
 def post(key: str, own: Shared) -> list[Shared] | None:
-    """Waits for nobody. The last rank to come gets what each has given, and the others None."""
+    """Shares `own` without waiting. The last rank to call gets all parts, and the others None."""
     if not has_peers():
         return [own]
     store, prefix = default_store(), f"trainer-plugins/{key}"

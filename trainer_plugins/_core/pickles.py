@@ -1,4 +1,4 @@
-"""All that keeps stored pickles opening, such as a checkpoint's training_args.bin."""
+"""Keeps stored pickles opening after a class has moved, as in a checkpoint's training_args.bin."""
 
 from typing import TypeVar
 

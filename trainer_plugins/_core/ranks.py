@@ -10,7 +10,7 @@ REHEARSAL = "TRAINER_PLUGINS_REHEARSAL"
 
 
 def is_rehearsal() -> bool:
-    """Whether `check` has this process."""
+    """Whether this process runs under `check`."""
     return REHEARSAL in os.environ
 
 
@@ -32,12 +32,12 @@ def launched_ranks() -> int:
 
 
 def real_ranks() -> int:
-    """As many as the job asks for, of which we may start fewer."""
+    """Returns the ranks that the job asks for. `check` may have started fewer."""
     return int(os.environ.get(REAL_RANKS, launched_ranks()))
 
 
 def plays_all_ranks() -> bool:
-    """Whether this is the only process of its launch, and has been told of more."""
+    """Whether this one process stands for all ranks, as in the full-size run of `check --gpu`."""
     return PLAYED_RANKS in os.environ and "LOCAL_RANK" in os.environ
 
 

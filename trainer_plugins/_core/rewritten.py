@@ -27,7 +27,7 @@ def original_of(code: CodeType) -> CodeType:
 
 
 def frame_as_written(frame: FrameType) -> Any:
-    """For `executing`, which on Python 3.10 compares a frame's bytecode with its source's."""
+    """Returns what `executing` needs on Python 3.10, where it compares bytecode with the source."""
     original = original_of(frame.f_code)
     if original is frame.f_code or sys.version_info >= (3, 11):
         return frame
@@ -46,7 +46,7 @@ def frame_as_written(frame: FrameType) -> Any:
 
 
 def _instructions(code: CodeType, line: int) -> dict[int, tuple[str, object]]:
-    """Those of one line, by their offsets, each in a form that a rewrite leaves the same."""
+    """Returns one line's instructions by offset, each in a form that a rewrite leaves the same."""
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
     return {
         each.offset: (each.opname, "" if "JUMP" in each.opname else each.argrepr or each.arg)

@@ -1,9 +1,12 @@
-"""Stand-ins for other libraries' functions, applied in a stated order."""
+"""Wraps other libraries' functions once those are imported, in a stated order.
+
+A stand-in names its target as "module:Class.method", and gets the original as its first argument.
+"""
 
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .instances import Around
@@ -17,7 +20,7 @@ CHECK_ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
 
 
 class Package(NamedTuple):
-    """One that the simulator stands in for. `version` holds unless the real one is installed."""
+    """A package that the simulator stands in for. An installed one keeps its own `version`."""
 
     name: str
     version: str
@@ -51,6 +54,16 @@ class StandIn(NamedTuple):
     is_optional: bool = False  # some supported versions lack the target
 
 
+def stand_ins_for(table: Mapping[str, Around]) -> list[StandIn]:
+    return [StandIn(target, around) for target, around in table.items()]
+
+
+def owner_and_name(module: object, path: str) -> tuple[object, str]:
+    """Follows a path such as "Trainer.train". The owner is None if this version lacks it."""
+    *parents, name = path.split(".")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), parents, module), name
+
+
 def install(patches: Patches, stand_ins: Iterable[StandIn]) -> None:
     """Wrap each target once, when its module is imported. Earlier stand-ins see a call first."""
     by_target = defaultdict(list)
@@ -61,10 +74,8 @@ def install(patches: Patches, stand_ins: Iterable[StandIn]) -> None:
         patches.when_imported(module, functools.partial(_wrap, patches, path, chain))
 
 
-def _wrap(patches: Patches, path: str, chain: list[StandIn], owner: object) -> None:
-    *parents, name = path.split(".")
-    for parent in parents:
-        owner = getattr(owner, parent, None)
+def _wrap(patches: Patches, path: str, chain: list[StandIn], module: object) -> None:
+    owner, name = owner_and_name(module, path)
     if hasattr(owner, name) or not all(stand_in.is_optional for stand_in in chain):
         target = inspect.getattr_static(owner, name)
         target = getattr(target, "__func__", target)

@@ -1,7 +1,7 @@
-"""Every private torch name that is used outside the simulator.
+"""Holds every private torch name that is used outside the simulator.
 
-Each is a plain alias, an `attrgetter` or an attribute's name, so using one adds no Python call.
-tests/base/test_upstream.py tries them all, and finds any private name that is used elsewhere.
+Those on a hot path are plain aliases or `attrgetter`s, so using one adds no Python call.
+tests/core/test_upstream.py tries them all, and finds any private name that is used elsewhere.
 """
 
 import ctypes
@@ -27,8 +27,15 @@ gives_plain_tensors = _torch._C._disabled_torch_function_impl
 Overload = _torch._ops.OpOverload
 OverloadPacket = _torch._ops.OpOverloadPacket
 qualified_name_of = attrgetter("_qualified_op_name")
-schema_of = attrgetter("_schema")
 pack_padded_sequence = _torch._pack_padded_sequence
+
+
+def schemas_of(name: str) -> list[Any]:
+    """Returns the schema of each overload of an aten operator, or none if there is no such name."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, OverloadPacket) else ()
+    return [getattr(packet, overload)._schema for overload in overloads]
+
 
 # Tensors
 base_of = attrgetter("_base")
@@ -75,6 +82,16 @@ FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def plain_name(path: str) -> str:
+    """Returns a parameter's path without the parts that torch's wrappers add."""
+    return ".".join(part for part in path.split(".") if part not in WRAPPED_CHILDREN)
+
+
 # Functions that we wrap, each as its owner and its name
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 REPLICATE = (torch.nn.Module, "_replicate_for_data_parallel")
@@ -113,7 +130,7 @@ def is_coalescing() -> bool:
 
 # Autograd
 def saved_target_of(node: Any) -> Any:
-    """Of a cross entropy's node. None if a hook has packed it, since unpacking has effects."""
+    """Returns a cross entropy node's target, unless a hook has packed it: unpacking has effects."""
     is_plain = getattr(node._raw_saved_target, "unpack_hook", True) is None
     return node._saved_target if is_plain else None
 

@@ -1,6 +1,6 @@
-"""Names in other libraries that we hold as text: private attributes, and functions on the stack.
+"""Lists the private names of other libraries that we hold as text.
 
-A rename upstream would raise nothing here, so tests/base/test_upstream.py looks up each of `PATHS`
+A rename upstream would raise nothing here, so tests/core/test_upstream.py looks up each of `PATHS`
 on every supported stack. torch's private objects are in `torch_compat.py`.
 """
 

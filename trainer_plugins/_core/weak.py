@@ -1,4 +1,4 @@
-"""References that keep no trainer or model alive, and that follow it into a copy or a pickle."""
+"""Makes references that keep no trainer or model alive, and that survive a copy or a pickle."""
 
 import functools
 import weakref

@@ -1,1 +1,5 @@
-"""The plugin: its callback and collator, and the placing and repairing that they turn on."""
+"""Holds the plugin, which places batches and repairs device mismatches in a real run.
+
+`callback.py` and `collator.py` are what users hold. They turn on `trainers/`, which wraps a
+trainer's methods. Those place each batch with `batch/`, and run under the watch of `repair/`.
+"""

@@ -1,16 +1,9 @@
-"""Our YAML keys, for a script's own argument parser."""
+"""Adds our YAML keys to a script's own argument parser."""
 
 import dataclasses
 from typing import Optional
 
-from trainer_plugins._core.options import (
-    KEY,
-    SANITY_KEY,
-    DevicePlacementConfig,
-    Sanity,
-    config_from_value,
-    sanity_from_value,
-)
+from trainer_plugins._core import options
 from trainer_plugins._core.pickles import pickled_by_public_name
 from trainer_plugins._core.yaml_files import parse_yaml
 
@@ -39,8 +32,9 @@ class DevicePlacementArguments:
     def __post_init__(self) -> None:
         self._read()  # a bad value fails while parsing, not at the first use
 
-    def _read(self) -> tuple[DevicePlacementConfig | None, Sanity | None]:
-        return config_from_value(self._value(KEY)), sanity_from_value(self._value(SANITY_KEY))
+    def _read(self) -> tuple[options.DevicePlacementConfig | None, options.Sanity | None]:
+        config = options.config_from_value(self._value(options.KEY))
+        return config, options.sanity_from_value(self._value(options.SANITY_KEY))
 
     def _value(self, key: str) -> object:
         value = getattr(self, key)

@@ -1,4 +1,4 @@
-"""What users hold: the callback, and `attach` for any trainer."""
+"""Defines what users hold: the callback, and `attach` for any trainer."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from trainer_plugins._core import discovery
 from trainer_plugins._core.findings.report import Report
-from trainer_plugins._core.foreign import Trainer, TrainerControl, TrainerState, TrainingArguments
+from trainer_plugins._core.foreign import Trainer
 from trainer_plugins._core.options import (
     KEY,
     ConfigFile,
@@ -89,22 +89,10 @@ class DevicePlacementCallback(TrainerCallback):
         self.report = plugin.report
         return plugin
 
-    def on_init_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_init_end(self, *args: object, **kwargs: object) -> None:
         self._join(discovery.trainer_firing_an_event)
 
-    def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         if self._sanity is not None and (found := discovery.trainer_firing_an_event()):
             add_once(found[1], self._sanity)  # the handler then tells it of this event too
         if self._join(discovery.trainer_firing_an_event) is None and self.config is not None:
@@ -114,13 +102,7 @@ class DevicePlacementCallback(TrainerCallback):
                 stacklevel=2,
             )
 
-    def on_train_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         if plugin := self._join(discovery.trainer_firing_an_event):
             plugin.runner.summarise()
 
@@ -161,6 +143,5 @@ def attach(
             f"attach() needs a trainer with `accelerator.device` or `args.device`, got "
             f"{type(trainer).__name__}. Pass the trainer itself, after it is built."
         )
-    return Attachment(
-        trainer, None if config is None and not options else _combined(config, options)
-    )
+    has_options = config is not None or options
+    return Attachment(trainer, _combined(config, options) if has_options else None)

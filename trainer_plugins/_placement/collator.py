@@ -1,4 +1,4 @@
-"""A collator wrapper that places batches, with or without the callback."""
+"""Wraps a collator so that it places its batches, with or without the callback."""
 
 import inspect
 from collections.abc import Callable, Iterable

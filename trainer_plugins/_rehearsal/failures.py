@@ -1,4 +1,4 @@
-"""Why a job did not finish."""
+"""Describes why a job did not finish."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""The temporary folder of one run, through which its processes and the command talk."""
+"""Manages the temporary folder through which a run's processes and the command talk."""
 
 import contextlib
 import hashlib
@@ -51,9 +51,8 @@ class RunFolder:
         deleted = [self.deleted] if self.deleted.exists() else []
         for sources, target in ((changes, other.files), (deleted, other.path)):
             if sources:  # shutil would fill the holes of a large file, and drop an overlay's marks.
-                done = subprocess.run(
-                    ["cp", "-a", *sources, target], capture_output=True, text=True
-                )
+                command = ["cp", "-a", *map(str, sources), str(target)]
+                done = subprocess.run(command, capture_output=True, text=True)
                 if done.returncode:
                     message = f"the job's files could not be copied: {done.stderr.strip()[:300]}"
                     raise JobError(Failure(Cause.ENVIRONMENT, message))
@@ -76,12 +75,12 @@ class RunFolder:
         return self._messages / f"{kind.__name__}.{hashlib.sha256(ascii(key).encode()).hexdigest()}"
 
     def post(self, message: object, key: object = None) -> None:
-        """It replaces an earlier message of its type and key."""
+        """Stores a message. It replaces an earlier one of its type and key."""
         with replacing(self._file(type(message), key)) as draft:
             draft.write_bytes(pickle.dumps(message))
 
     def post_once(self, message: object, key: object) -> None:
-        """An earlier message of its type and key stays."""
+        """Stores a message, unless one of its type and key is there."""
         if not self._file(type(message), key).exists():
             self.post(message, key)
 
@@ -96,7 +95,7 @@ class RunFolder:
         return list(_loaded(self._messages.glob(f"{kind.__name__}.*")))
 
     def processes(self) -> Iterator[psutil.Process]:
-        """Those that carry the mark, and their children, whatever session they have moved to."""
+        """Yields the processes with the run's mark in their environment, and their children."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
                 is_marked = process.environ().get(MARK) == str(self.path)

@@ -1,1 +1,1 @@
-"""`trainer-plugins run` and `sft`: the plugin on a script that is not edited."""
+"""Puts the plugin on a script that is not edited, for `trainer-plugins run` and `sft`."""

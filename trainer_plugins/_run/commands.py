@@ -1,4 +1,4 @@
-"""Parts of the command lines by which we start a script."""
+"""Builds parts of the command lines by which we start a script."""
 
 import os
 import sys

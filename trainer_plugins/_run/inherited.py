@@ -29,9 +29,7 @@ def stop_passing_on() -> None:
 
 def keep_in_any_environment(patches: Patches) -> None:
     """Reach a child too that the script starts with an environment of its own making."""
-    ours = {
-        name: value for name, value in os.environ.items() if name.startswith("TRAINER_PLUGINS_")
-    }
+    ours = {name: os.environ[name] for name in os.environ if name.startswith("TRAINER_PLUGINS_")}
 
     def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if kwargs.get("env") is not None:

@@ -2,12 +2,12 @@
 
 import functools
 import os
-import sys
 
 from trainer_plugins._core.accelerators import hide_other_accelerators
 from trainer_plugins._core.findings.ledger import AS_CUDA, Ledger
 from trainer_plugins._core.findings.report import Report
 from trainer_plugins._core.findings.reporter import Reporter
+from trainer_plugins._core.notes import tell
 from trainer_plugins._core.options import ConfigFile, DevicePlacementConfig, Sanity
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import MARK
@@ -58,5 +58,5 @@ def simulator_limit(error: BaseException) -> int:
 
     if (cause := as_simulator_error(error)) is None:
         return 0
-    print(f"trainer-plugins: {cause}", file=sys.stderr, flush=True)
+    tell(str(cause))
     return 2

@@ -1,4 +1,4 @@
-"""The script that a command runs: the user's, or one of TRL's."""
+"""Finds and runs the script of a command: the user's, or one of TRL's."""
 
 import argparse
 import dataclasses
@@ -27,9 +27,8 @@ class Script:
     def find(cls, name: str, arguments: list[str], config_path: str | None) -> "Script":
         """A file if there is one of that name, else TRL's script."""
         if Path(name).is_file():
-            return cls(
-                Path(name).absolute(), arguments, False, config_path, read_config(config_path)
-            )
+            file = read_config(config_path)
+            return cls(Path(name).absolute(), arguments, False, config_path, file)
         if not name.isidentifier():
             raise ConfigError(f"{name}: no such file")
         return cls.of_trl(name, arguments, config_path)
@@ -59,10 +58,8 @@ class Script:
         with Patches() as patches:
             arguments = self.arguments
             if self.is_trl:
-                settings = self.config_file.others
-                arguments = (
-                    trl_scripts.arguments_for(patches, str(self.config_path), settings) + arguments
-                )
+                source, settings = str(self.config_path), self.config_file.others
+                arguments = trl_scripts.arguments_for(patches, source, settings) + arguments
             else:
                 sys.path.insert(0, str(self.path.parent))
             sys.argv = [str(self.path), *arguments]
@@ -70,8 +67,5 @@ class Script:
 
 
 def read_config(config_path: str | None) -> ConfigFile:
-    return (
-        ConfigFile.read(config_path)
-        if config_path
-        else ConfigFile(False, DevicePlacementConfig(), {})
-    )
+    defaults = ConfigFile(False, DevicePlacementConfig(), {})
+    return ConfigFile.read(config_path) if config_path else defaults

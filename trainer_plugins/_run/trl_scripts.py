@@ -1,4 +1,4 @@
-"""TRL's own training scripts: where they are, and how to give them a YAML file with our key."""
+"""Finds TRL's own training scripts, and gives them a YAML file without our keys."""
 
 import argparse
 import importlib.util

@@ -1,1 +1,1 @@
-"""`SanityCheckCallback`, and the rules of learning that it shares with `check`."""
+"""Holds `SanityCheckCallback`, and the rules of learning that it shares with `check`."""

@@ -1,4 +1,4 @@
-"""`SanityCheckCallback`: the tests of whether a run learns, in a real run."""
+"""Defines `SanityCheckCallback`, which tests in a real run whether the model learns."""
 
 import logging
 import os
@@ -9,13 +9,7 @@ from transformers import TrainerCallback
 
 from trainer_plugins._core import discovery
 from trainer_plugins._core.findings.report import Report
-from trainer_plugins._core.foreign import (
-    CallbackHandler,
-    Trainer,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from trainer_plugins._core.foreign import CallbackHandler, Trainer, TrainerState, TrainingArguments
 from trainer_plugins._core.options import SANITY_KEY, ConfigFile, as_boolean
 from trainer_plugins._core.pickles import pickled_by_public_name
 from trainer_plugins._core.ranks import is_rehearsal
@@ -55,13 +49,7 @@ class SanityCheckCallback(TrainerCallback):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_run": None}
 
-    def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self._end()  # a run that has crashed fires no last event
         if not self._is_on or is_rehearsal():  # `check` has the same tests, and knows its values
             return
@@ -69,45 +57,23 @@ class SanityCheckCallback(TrainerCallback):
 
         self._run = RealRun(_trainer, self.report)
 
-    def on_step_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
         """A step is judged only now, when it is known not to have been the run's last."""
         if self._run is not None and (harm := self._run.review(may_stop=self.strict)):
             self._end()
             raise RuntimeError(harm)
 
-    def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._run is not None:
             self._run.has_stepped = True
 
     def on_save(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
+        self, args: TrainingArguments, state: TrainerState, *rest: object, **kwargs: object
     ) -> None:
         if self._run is not None and args.should_save:
             self._run.on_save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
-    def on_train_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **kwargs: object,
-    ) -> None:
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         if self._run is not None:
             self._run.review(may_stop=False, is_over=True)
         self._end()
@@ -124,6 +90,6 @@ def _trainer() -> Trainer:
 
 
 def add_once(handler: CallbackHandler, callback: SanityCheckCallback) -> None:
-    """One that the script has given to its trainer comes first."""
+    """Adds the callback, unless the script has given its trainer one of its own."""
     if not any(isinstance(known, SanityCheckCallback) for known in handler.callbacks):
         handler.callbacks.append(callback)

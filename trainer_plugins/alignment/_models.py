@@ -1,3 +1,5 @@
+"""Compares a parallel model with its baseline over one forward and backward pass."""
+
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -67,19 +69,19 @@ def _placed_for(model: nn.Module, batch: object) -> object:
 
 
 class _Comparison:
+    """Compares this rank's trace with its part of the baseline's, and words each difference."""
+
     def __init__(
         self,
         ranks: Ranks,
-        batch: Mapping[str, object],
+        batch: Mapping[str, Any],
         split_dim: int | None,
         rtol: float,
         atol: float,
     ) -> None:
         self._ranks, self._batch, self._split_dim = ranks, batch, split_dim
         self._rtol, self._atol = rtol, atol
-        shapes = [
-            value.shape for value in batch.values() if isinstance(value, Tensor) and value.dim() > 1
-        ]
+        shapes = [t.shape for t in batch.values() if isinstance(t, Tensor) and t.dim() > 1]
         self._token_grid = shapes[0][:2] if shapes else None
 
     def own_batch(self) -> dict[str, Any]:

@@ -15,8 +15,10 @@ Result = TypeVar("Result")
 
 
 class Ranks:
-    """A side channel with a time limit, apart from the groups in which a failing rank may leave
-    the others waiting."""
+    """Lets the ranks talk through a gloo group of their own, which has a time limit.
+
+    A rank that fails may leave the others waiting in the model's own groups, so those will not do.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.count = world_size()

@@ -1,3 +1,5 @@
+"""Compares two tensors, on whichever devices they are, and says how they differ."""
+
 from typing import Any
 
 import torch

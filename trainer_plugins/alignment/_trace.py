@@ -11,7 +11,11 @@ from torch import Tensor, nn
 
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN, children_of
+from trainer_plugins._core.torch_compat import (
+    COMPILED_CHILD,
+    children_of,
+    plain_name,
+)
 
 Step = Callable[[nn.Module, Any], Any]
 
@@ -22,18 +26,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model.module) if is_replicated else model  # type: ignore[arg-type]
 
 
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
+def gradient_of(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
 
 def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, Mapping):
         value = list(value.values())
-    return [
-        item
-        for item in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(item, Tensor)
-    ]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 @dataclasses.dataclass
@@ -47,6 +48,8 @@ class Routing:
 
 @dataclasses.dataclass
 class Trace:
+    """Holds what one model has computed on one batch. `Trace.of` runs the model under hooks."""
+
     loss: Tensor | None = None
     logits: Tensor | None = None
     embedding_gradient: Tensor | None = None
@@ -74,10 +77,7 @@ class Trace:
             after_backward(model)
         for name, parameter in core.named_parameters():
             if parameter.requires_grad:  # with zeros for None, so that all ranks gather alike
-                gradient = parameter.grad
-                trace.gradients[plain_name(name)] = (
-                    torch.zeros_like(parameter) if gradient is None else gradient
-                )
+                trace.gradients[plain_name(name)] = gradient_of(parameter)
         model.zero_grad(set_to_none=True)
         return trace
 
@@ -145,6 +145,5 @@ def _keep_top_k(
 
 def _keep_given(routing: Routing, module: nn.Module, args: Any, kwargs: Any) -> None:
     for tensor in _tensors([*args[1:], *kwargs.values()]):
-        setattr(
-            routing, "weights" if tensor.is_floating_point() else "given", tensor.detach().clone()
-        )
+        field = "weights" if tensor.is_floating_point() else "given"
+        setattr(routing, field, tensor.detach().clone())

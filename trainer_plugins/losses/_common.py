@@ -1,3 +1,5 @@
+"""Holds what the losses share: the choice of a device, and the error for shapes that do not fit."""
+
 from collections.abc import Iterable
 
 import torch
@@ -13,6 +15,5 @@ def compute_device(tensors: Iterable[torch.Tensor]) -> torch.device:
 def shape_error(
     first: str, first_shape: object, second: str, second_shape: object, rule: str
 ) -> ValueError:
-    return ValueError(
-        f"{first} has shape {first_shape} and {second} has shape {second_shape}: {rule}"
-    )
+    shapes = f"{first} has shape {first_shape} and {second} has shape {second_shape}"
+    return ValueError(f"{shapes}: {rule}")

@@ -1,3 +1,5 @@
+"""Multiplies log-probabilities by weights that may be on another device."""
+
 from collections.abc import Sequence
 from typing import overload
 

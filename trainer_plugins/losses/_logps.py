@@ -1,3 +1,5 @@
+"""Computes the labels' log-probabilities in chunks, with no float32 copy of all logits."""
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Normalises a loss over all micro-batches of a step, and over all ranks."""
+
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,9 +16,8 @@ def total_weight(
     weights: Tensor | Iterable[Tensor], *, group: "dist.ProcessGroup | None" = None
 ) -> Tensor:
     """The sum of the weights of a step's micro-batches, on all ranks. Each rank must call it."""
-    sums = [
-        w.sum(dtype=torch.float32) for w in ([weights] if isinstance(weights, Tensor) else weights)
-    ]
+    parts = [weights] if isinstance(weights, Tensor) else weights
+    sums = [part.sum(dtype=torch.float32) for part in parts]
     device = compute_device(sums)
     total = torch.stack([part.to(device) for part in sums]).sum() if sums else torch.zeros(())
     if world_size(group) == 1:

@@ -1,3 +1,5 @@
+"""Shifts labels and weighs tokens, in padded rows and in packed ones."""
+
 from collections.abc import Sequence
 
 import torch

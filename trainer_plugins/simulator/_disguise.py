@@ -1,4 +1,9 @@
-"""The disguise: a script that says "cuda" gets the simulated devices."""
+"""Disguises the simulated devices as CUDA's, for a script that says "cuda".
+
+A torch function mode translates the device in each call, and `torch.cuda` gets the simulator's
+functions. torch's own code is still told the truth, or it would call a CUDA library that is not
+there.
+"""
 
 import functools
 import re
@@ -12,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from trainer_plugins._core.foreign import Function, Method
-from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.frames import calling_package
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 
@@ -21,7 +26,7 @@ from ._backend import runtime
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
 from ._memory.host import with_blanks_on_the_host
-from ._state import NAME, device_of, doubt, machine
+from ._state import NAME, add_uncertainty, device_of, machine
 
 _RUNTIME_NAMES = """
     current_device set_device device synchronize init empty_cache ipc_collect
@@ -34,6 +39,7 @@ _RUNTIME_NAMES = """
     set_stream is_current_stream_capturing utilization set_sync_debug_mode is_tf32_supported
 """
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
+_MOVES = ("to", "_parse_to", "type")  # These may get a device's name by position.
 _TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
 
 
@@ -51,6 +57,8 @@ def disguised(device: torch.device) -> torch.device:
 
 
 class _Disguise(TorchFunctionMode):
+    """Translates each "cuda" in a torch call's arguments into the simulated device."""
+
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> object:
@@ -58,11 +66,10 @@ class _Disguise(TorchFunctionMode):
             return func(args[0])
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
-        if func is torch.device and args and type(args[0]) is int and not _is_called_by_torch():
+        if func is torch.device and args and type(args[0]) is int and calling_package() != "torch":
             return torch.device("cuda", args[0])
         if len(args) > 1 and (
-            getattr(func, "__name__", "") in ("to", "_parse_to", "type")
-            or type(args[-1]) is torch.device
+            type(args[-1]) is torch.device or getattr(func, "__name__", "") in _MOVES
         ):
             if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
                 return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
@@ -79,11 +86,6 @@ class _Disguise(TorchFunctionMode):
         except Exception as error:
             notice(error, (*args, *(kwargs or {}).values()))
             raise
-
-
-def _is_called_by_torch() -> bool:
-    packages = (package_of(frame.f_code.co_filename) for frame in frames())
-    return next((package for package in packages if package != "trainer_plugins"), None) == "torch"
 
 
 def _shown_device(tensor: torch.Tensor) -> torch.device:
@@ -161,11 +163,8 @@ class _LegacyType(type):
         return _cuda(getattr(torch, cls.__name__)(*args), device)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return (
-            torch.is_tensor(value)
-            and value.is_cuda
-            and value.dtype == getattr(torch, cls.__name__).dtype
-        )
+        dtype = getattr(torch, cls.__name__).dtype
+        return torch.is_tensor(value) and value.is_cuda and value.dtype == dtype
 
 
 class _HostType(type):
@@ -238,7 +237,7 @@ def _compile_nothing(
 ) -> object:
     """Keep torch.compile's wrappers but trace nothing: Dynamo would see through the disguise."""
     detail("torch.compile runs eagerly, without Inductor")
-    doubt("torch.compile is counted as eager code, which often holds more")
+    add_uncertainty("torch.compile is counted as eager code, which often holds more")
     patches.enter(torch.compiler.set_stance("force_eager"))
     return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
 

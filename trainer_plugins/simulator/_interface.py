@@ -1,4 +1,4 @@
-"""All that `check` may use of the simulator. An import contract keeps it from the rest."""
+"""Offers all that `check` may use of the simulator. An import contract keeps it from the rest."""
 
 from collections.abc import Callable, Iterable
 
@@ -28,8 +28,8 @@ from ._stand_ins.packages import stand_in_for_packages
 from ._stand_ins.quantisation import quantisation_for as quantisation_for
 from ._stand_ins.unsupported import as_simulator_error as as_simulator_error
 from ._stand_ins.unsupported import is_a_gap as is_a_gap
+from ._state import add_uncertainty as add_uncertainty
 from ._state import counts, machine
-from ._state import doubt as doubt
 
 
 def rehearse(
@@ -61,7 +61,7 @@ def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
     if full_size:
         register()
         patches.set(machine, "full_size", tracker)
-        patches.set(machine, "answers", {})
+        patches.set(machine, "kernel_cache", {})
         patches.set(machine, "fused_kernels", fused.KERNELS)
         cache_casts(patches)
         install(patches, blank_files.STAND_INS)

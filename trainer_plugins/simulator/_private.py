@@ -1,4 +1,4 @@
-"""Every private torch API that the simulator leans on."""
+"""Holds every private torch API that the simulator leans on."""
 
 import ctypes
 import functools
@@ -61,13 +61,10 @@ def register_backend(module: object) -> None:
                 _backward_errors.append(error)
             return device_type
 
-    is_error_pending, device_type = (
-        ctypes.pythonapi.PyErr_Occurred,
-        _C._autograd.DeviceType.PrivateUse1,
-    )
-    importlib.import_module(
-        "torch._dynamo"
-    )  # it indexes torch's functions, and wants the real ones
+    is_error_pending = ctypes.pythonapi.PyErr_Occurred
+    device_type = _C._autograd.DeviceType.PrivateUse1
+    # Dynamo indexes torch's functions when it is imported, and must find the real ones.
+    importlib.import_module("torch._dynamo")
     setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
     setup(NAME, module, device_guard=Guard())
     wrap_backward(Patches(), _run_backward)
@@ -184,7 +181,7 @@ def returns_nothing(op: Operator) -> bool:
 
 
 def depends_on_values(op: Operator) -> bool:
-    """Whether its results' shapes do."""
+    """Whether the shapes of the operator's results depend on its operands' values."""
     return torch.Tag.dynamic_output_shape in op.tags
 
 
@@ -278,11 +275,8 @@ def sparse_like(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor)
 
 
 def nested_like(like: Any, buffer: torch.Tensor) -> torch.Tensor:
-    layout = (
-        like._nested_tensor_size(),
-        like._nested_tensor_strides(),
-        like._nested_tensor_storage_offsets(),
-    )
+    sizes, strides = like._nested_tensor_size(), like._nested_tensor_strides()
+    layout = sizes, strides, like._nested_tensor_storage_offsets()
     return aten._nested_view_from_buffer.default.redispatch(key_set("CPU"), buffer, *layout)
 
 

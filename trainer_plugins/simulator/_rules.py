@@ -1,4 +1,4 @@
-"""What CUDA refuses, as `tools/sweep` recorded it, and where it makes the host wait."""
+"""Refuses what CUDA refuses, as `tools/sweep` recorded it, and knows where CUDA would sync."""
 
 import functools
 import json
@@ -51,9 +51,7 @@ def common_device(op: str, operands: list[Operand], written: frozenset[str]) -> 
             op,
             operands,
         )
-    checked = (
-        _without_legal_indices(op, operands) if op in INDEXING else _checked(op, operands, written)
-    )
+    checked = _checked_indexing(op, operands) if op in INDEXING else _checked(op, operands, written)
     found = list(dict.fromkeys(tensor.device for _, tensor in checked))
     if len(found) > 1:
         raise refusal(
@@ -106,19 +104,15 @@ def result_dtypes(
                 "bf16, or cast the trainable parameters to float32"
             )
         elif "not implemented" in answer or "not supported" in answer:
-            fix = (
-                "CUDA has no kernel for this dtype: compute with .float(), and cast the result back"
-            )
+            fix = "CUDA has no kernel for this dtype: compute with .float(), and cast it back"
         raise refusal(answer, op, operands, kind=Kind.DTYPE, fix=fix)
     return [getattr(torch, name) for name in answer] if answer else None
 
 
-def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:
-    device = operands[0][1].device
-    strays = [
-        t for name, t in operands if name == "indices" and not t.is_cpu and t.device != device
-    ]
-    if strays and "put" not in op:
+def _checked_indexing(op: str, operands: list[Operand]) -> list[Operand]:
+    """Indices may be on the host, and a write takes them from any device."""
+    device, indices = operands[0][1].device, (t for name, t in operands if name == "indices")
+    if any(not t.is_cpu and t.device != device for t in indices) and "put" not in op:
         raise refusal(
             "indices should be either on cpu or on the same device as the indexed tensor "
             f"({device})",
@@ -130,10 +124,8 @@ def _without_legal_indices(op: str, operands: list[Operand]) -> list[Operand]:
 
 def syncs(op: str, operands: list[Operand], kwargs: Mapping[str, object]) -> bool:
     if op in INDEXING:
-        masks = [
-            t for n, t in operands if n == "indices" and t.dtype == torch.bool and not t.is_cpu
-        ]
+        masks = (t for name, t in operands if name == "indices" and t.dtype == torch.bool)
         last_name, last = operands[-1]
         is_masked_fill = last_name == "values" and last.is_cpu and len(operands) == 3
-        return bool(masks) and not is_masked_fill
+        return any(not mask.is_cpu for mask in masks) and not is_masked_fill
     return op in _SYNCING or (op == "repeat_interleave" and kwargs.get("output_size") is None)

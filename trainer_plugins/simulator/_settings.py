@@ -1,4 +1,4 @@
-"""What CUDA refuses because of a setting: deterministic algorithms, or a forced attention kernel.
+"""Refuses what CUDA does under deterministic algorithms or a forced attention kernel.
 
 tests/simulator/test_cuda_only_refusals.py holds these rules against PyTorch's CUDA build.
 """
@@ -17,12 +17,8 @@ from ._state import machine
 _POOLS = ("avg_pool3d", "adaptive_max_pool2d", "fractional_max_pool2d", "fractional_max_pool3d")
 _SUMMING_BACKWARD = (
     *(*_POOLS, "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "max_pool3d_with_indices"),
-    *(
-        "upsample_linear1d",
-        "upsample_bicubic2d",
-        "_upsample_bilinear2d_aa",
-        "_upsample_bicubic2d_aa",
-    ),
+    *("upsample_linear1d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
     *("reflection_pad1d", "reflection_pad3d", "grid_sampler_2d", "grid_sampler_3d"),
 )
 _NO_REDUCTION, _MAXIMUM = 0, 2  # as ATen numbers a loss's reduction and an embedding bag's mode

@@ -1,4 +1,4 @@
-"""What the simulated devices remember."""
+"""Holds the state of the simulated devices, and their errors."""
 
 import dataclasses
 import threading
@@ -46,6 +46,8 @@ class Counts:
 
 
 class _Machine:
+    """Holds the state of the simulated machine. A simulation patches it, and undoes that."""
+
     devices = 0  # none outside simulate(), so that the process looks as it did before
     is_initialised = forked = False
     offers_data_parallel = False  # whether Trainer may see more than one device
@@ -60,7 +62,7 @@ class _Machine:
     tracker: "Tracker | None" = None  # counts the devices' memory
     blank_from = 0  # elements from which a float tensor has no values, unless it is 0
     full_size: "Tracker | None" = None  # the tracker, if stand-ins are to hold what CUDA would
-    answers: dict[object, Any] | None = None  # of kernels, which are repeated at full size
+    kernel_cache: dict[object, Any] | None = None  # results by shapes, at full size
     fused_kernels: Mapping[str, Callable[..., torch.Tensor]] = {}  # in the place of the CPU's
     _thread = threading.local()
 
@@ -77,7 +79,7 @@ counts = Counts()
 machine = _Machine()
 
 
-def doubt(reason: str) -> None:
+def add_uncertainty(reason: str) -> None:
     """Say why the figure for memory is uncertain, if there is to be one."""
     if machine.tracker is not None:
-        machine.tracker.doubts[reason] = None
+        machine.tracker.uncertainties[reason] = None

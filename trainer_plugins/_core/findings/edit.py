@@ -1,4 +1,4 @@
-"""A change to a source file, which stands behind a fix that is code."""
+"""Defines `Edit`, the change to a source file that a finding proposes as its fix."""
 
 import dataclasses
 

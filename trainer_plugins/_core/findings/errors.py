@@ -1,4 +1,4 @@
-"""What a refusal raises."""
+"""Defines the error that is raised for a mismatch which we do not repair."""
 
 import functools
 from collections.abc import Hashable
@@ -16,6 +16,7 @@ class DeviceMismatchError(RuntimeError):
 
 
 def mismatch_error(message: str, also: type[Exception]) -> DeviceMismatchError:
+    """Returns an error that is also an `also`, so that the script's handlers still work."""
     return _combined(cast(Hashable, also))(message)
 
 

@@ -1,4 +1,4 @@
-"""A finding, and how it reads."""
+"""Defines a finding, its kinds and outcomes, and the text in which the user reads it."""
 
 import dataclasses
 import enum
@@ -132,11 +132,7 @@ class Finding:
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines = [self._headline(), *(f"    {line}" for line in (self.source, *table) if line)]
         if self.library:
-            caller = (
-                f", called from {short_path(self.user_file)}:{self.user_line}"
-                if self.user_file
-                else ""
-            )
+            caller = f", called from {self._place}" if self.user_file else ""
             lines.append(f"  In {self.library}{caller}")
         is_code = any(edit.safe for edit in self.edits)
         if self.fix:

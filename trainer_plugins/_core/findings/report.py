@@ -1,4 +1,4 @@
-"""The findings of a run, and how they are stored."""
+"""Collects the findings of a run, and stores them as JSON."""
 
 import dataclasses
 import json

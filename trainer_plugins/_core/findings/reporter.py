@@ -1,4 +1,4 @@
-"""Where a trainer's findings go: the log, a file in output_dir, and a summary."""
+"""Sends a trainer's findings to the log, to a file in output_dir, and to a last summary."""
 
 import logging
 import sys
@@ -51,9 +51,8 @@ class Reporter:
     def _save(self) -> Path | None:
         if self.directory is None:
             return None
-        path = self.directory / (
-            f"device_report.rank{rank()}.json" if rank() > 0 else "device_report.json"
-        )
+        suffix = f".rank{rank()}" if rank() > 0 else ""
+        path = self.directory / f"device_report{suffix}.json"
         try:
             self._report.save(path)
         except OSError as error:

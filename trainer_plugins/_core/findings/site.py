@@ -1,4 +1,4 @@
-"""The line to blame for a fault."""
+"""Finds the source line to blame for a fault."""
 
 import inspect
 import linecache
@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
     @classmethod
     def to_blame(cls, stack: Iterable["Site"]) -> "Site":
-        """The first on a stack, read outward, that does more than carry out a call."""
+        """Returns the innermost site outside torch and other code that only passes a call on."""
         stack = iter(stack)
         for site in stack:
             if (package := package_of(site.file)) not in PLUMBING:
@@ -48,7 +48,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of_text(cls, file: str, line: int, function: str) -> "Site":
-        """For a frame that a message quotes."""
+        """Returns the site of a frame that we know only from a quoted traceback."""
         return cls(compile("", file, "exec").replace(co_name=function), line)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A host tensor that libraries cannot sweep onto the device along with its batch."""
+"""Defines a host tensor that libraries cannot sweep onto the device along with its batch."""
 
 import itertools
 import sys
@@ -22,7 +22,10 @@ _BULK_MOVERS = {
 
 
 class KeptTensor(torch.Tensor):
-    """Like a Parameter, it gives plain tensors from every operation, an explicit `.to()` too."""
+    """A host tensor whose `.to()` does nothing when a library moves the whole batch.
+
+    Like a Parameter, it gives plain tensors from every operation, and from the user's own `.to()`.
+    """
 
     __torch_function__ = gives_plain_tensors
 
@@ -43,9 +46,8 @@ class KeptTensor(torch.Tensor):
     def pin_memory(self, device: torch.types.Device = None) -> torch.Tensor:
         return self
 
-    def __reduce_ex__(
-        self, protocol: object
-    ) -> Any:  # what is saved must load without this package
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A saved tensor is a plain one, so that it loads without this package."""
         return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
@@ -60,7 +62,7 @@ def kept(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(KeptTensor) if type(tensor) is torch.Tensor else tensor
 
 
-# Between a loader's processes it does keep its type.
+# A tensor that a loader's worker sends to the main process must stay a KeptTensor.
 ForkingPickler.register(KeptTensor, lambda tensor: (kept, (tensor.as_subclass(torch.Tensor),)))
 
 

@@ -21,6 +21,7 @@ from .kept import KeptTensor, kept
 Batch = TypeVar("Batch")
 MAX_DEPTH = 100
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_NAMESPACES = (SimpleNamespace, Namespace)
 # Ascend's attention kernels read these on the host.
 _KEPT_ON_NPU = ("cu_seq_lens*",)
 
@@ -160,9 +161,7 @@ class Placer:
         zone, known = max(zone, HIDDEN), len(self.left_behind)
         if isinstance(value, deque | UserList | set | frozenset):
             result = with_items(value, self._each(value, zone, depth))
-        elif isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(
-            type(value)
-        ):
+        elif isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value)):
             before = _attributes(value)
             after = self._named(before.items(), zone, depth)
             changed = {name: item for name, item in after.items() if item is not before[name]}
@@ -181,12 +180,8 @@ class Placer:
         duplicate = _with_attributes(value, held)  # many a `.to` works in place
         if zone != KEPT and zone not in self._zones:
             return duplicate
-        if zone == HIDDEN:
-            self.left_behind += [
-                t
-                for n, t in tensors.items()
-                if t.is_cpu and n not in held and self._device != _HOST
-            ]
+        if zone == HIDDEN and self._device != _HOST:
+            self.left_behind += [t for n, t in tensors.items() if t.is_cpu and n not in held]
         moved = duplicate.to(_HOST if zone == KEPT else self._device)
         return duplicate if moved is None else moved
 
@@ -210,9 +205,7 @@ def with_items(container: Any, items: Any) -> Any:
 
 def _attributes(value: object) -> dict[str, Any]:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    slots = {
-        field.name: getattr(value, field.name) for field in fields if hasattr(value, field.name)
-    }
+    slots = {f.name: getattr(value, f.name) for f in fields if hasattr(value, f.name)}
     return slots | getattr(value, "__dict__", {})
 
 

@@ -1,4 +1,4 @@
-"""Whether anything else can read or write a tensor's memory, and would miss the tensor's move."""
+"""Tells whether anything else can reach a tensor's memory, and so would miss the tensor's move."""
 
 import sys
 import weakref
@@ -11,7 +11,11 @@ from trainer_plugins._core.torch_compat import address_of, base_of, storage_use_
 
 
 def is_aliased(tensor: Tensor, *, may_be_mapped: bool = False, known_views: int = 0) -> bool:
-    """`may_be_mapped` accepts memory that torch does not own, as that of a checkpoint file."""
+    """Whether another tensor, array or process shares the memory.
+
+    With `may_be_mapped`, memory that torch does not own, such as a checkpoint file's, is not
+    shared.
+    """
     if tensor.layout != torch.strided or not tensor.numel():
         return False
     storage = tensor.untyped_storage()

@@ -1,4 +1,4 @@
-"""A torch call, seen as tensors in slots."""
+"""Represents a torch call, and the plan that moves some of its tensors before it runs."""
 
 from typing import Any, NamedTuple
 
@@ -72,12 +72,13 @@ class Plan(NamedTuple):
 
     def move(self) -> dict[Slot, torch.Tensor]:
         copies: dict[tuple[int, torch.device], torch.Tensor] = {}
-        for slot, device in self.moves.items():  # a tensor passed twice stays one tensor
-            if (id(self.operands[slot]), device) not in copies:
-                copies[id(self.operands[slot]), device] = self.operands[slot].to(device)
-        return {
-            slot: copies[id(self.operands[slot]), device] for slot, device in self.moves.items()
-        }
+        moved = {}
+        for slot, device in self.moves.items():
+            key = id(self.operands[slot]), device  # A tensor that is passed twice stays one tensor.
+            if key not in copies:
+                copies[key] = self.operands[slot].to(device)
+            moved[slot] = copies[key]
+        return moved
 
     def run(self, call: Call) -> Any:
         """Run `call` on moved operands, and take what it writes to them back to the caller's."""
@@ -89,9 +90,9 @@ class Plan(NamedTuple):
             if slot.key == "out" or _version(copy) != version:
                 originals[id(copy)] = original = self.operands[slot]
                 with torch.no_grad():
-                    (
-                        original if original.shape == copy.shape else original.resize_(copy.shape)
-                    ).copy_(copy)
+                    if original.shape != copy.shape:
+                        original.resize_(copy.shape)
+                    original.copy_(copy)
         self.write_back(moved)
         if originals and isinstance(result, tuple | list):
             return type(result)([originals.get(id(item), item) for item in result])

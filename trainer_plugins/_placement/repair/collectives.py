@@ -33,15 +33,10 @@ COLLECTIVES = {
     for layer in layers_of(getattr(dist, name))
 }
 # The operators behind torch.distributed._functional_collectives, which return their result.
+_RETURNING = "all_reduce all_gather_into_tensor reduce_scatter_tensor all_to_all_single broadcast"
 _FUNCTIONAL = {
     getattr(functional_collectives, name): name
-    for name in (
-        "all_reduce",
-        "all_gather_into_tensor",
-        "reduce_scatter_tensor",
-        "all_to_all_single",
-        "broadcast",
-    )
+    for name in _RETURNING.split()
     if hasattr(functional_collectives, name)
 }
 COLLECTIVES |= _FUNCTIONAL
@@ -100,13 +95,13 @@ def _must_meet_on_the_device() -> bool:
     return False
 
 
-def run_plan(call: Call, plan: Plan, receiving: "Receipts") -> Any:
+def run_plan(call: Call, plan: Plan, receiving: "PendingReceives") -> Any:
     moved = plan.move()
     result = call.replacing(moved).run()
     if plan.result_device is not None:
         return functional_collectives.wait_tensor(result).to(plan.result_device)
     if plan.operation == "irecv":  # to wait here would hang two ranks that both receive first
-        receiving.append(Receipt(result, plan, moved, receiving))
+        receiving.append(PendingReceive(result, plan, moved, receiving))
         return receiving[-1]
     if plan.copy_back and hasattr(result, "wait"):
         result.wait()  # the caller may wait for a later handle, or for a barrier, and not this one
@@ -114,11 +109,11 @@ def run_plan(call: Call, plan: Plan, receiving: "Receipts") -> Any:
     return result
 
 
-class Receipts(list["Receipt"]):
+class PendingReceives(list["PendingReceive"]):
     """The receives that have not reached the caller's tensor yet."""
 
     def deliver_to(self, call: Call) -> None:
-        """Finish those whose memory `call` uses."""
+        """Waits for each receive whose memory `call` uses."""
         used = {_memory(t) for t in call.tensors().values() if t.layout == torch.strided}
         for receipt in [receipt for receipt in self if receipt.memory in used]:
             receipt.wait()
@@ -128,11 +123,11 @@ def _memory(tensor: torch.Tensor) -> int:
     return address_of(tensor.untyped_storage())
 
 
-class Receipt:
+class PendingReceive:
     """The handle of an `irecv` whose result is still to be copied back to the caller."""
 
     def __init__(
-        self, work: Any, plan: Plan, moved: dict[Slot, torch.Tensor], pending: Receipts
+        self, work: Any, plan: Plan, moved: dict[Slot, torch.Tensor], pending: PendingReceives
     ) -> None:
         self._work, self._plan, self._moved, self._pending = work, plan, moved, pending
         self.memory = _memory(plan.operands[plan.copy_back[0]])

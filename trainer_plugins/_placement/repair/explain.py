@@ -41,7 +41,7 @@ def users_line(below: FrameType | None = None) -> "UsersLine":
 
 
 def public_name(name: str) -> str:
-    return _PUBLIC_NAMES.get(name) or (name.strip("_") if name.startswith("__") else name)
+    return _PUBLIC_NAMES.get(name, name.strip("_") if name.startswith("__") else name)
 
 
 def fix_text(action: str, edits: Sequence[Edit], site: Site, advice: str) -> str:
@@ -59,9 +59,8 @@ def explain_collective(
 ) -> Explanation:
     advice = "create it on this rank's device, or move it there first"
     fix = fix_text("put it on this rank's device", edits, site, advice)
-    return Explanation(
-        f"{name}() got a tensor that is not on this rank's device", operands, fix, edits
-    )
+    problem = f"{name}() got a tensor that is not on this rank's device"
+    return Explanation(problem, operands, fix, edits)
 
 
 def explain(call: Call, plan: Plan, site: Site, own_device: torch.device) -> Explanation:
@@ -73,14 +72,9 @@ def explain(call: Call, plan: Plan, site: Site, own_device: torch.device) -> Exp
     has_sides = is_direct and is_an_operator and plan.operation not in rules.INDEXING
     # Python swaps `host == parameter`, and then the call's order is not the line's.
     has_sides &= not isinstance(line.node, ast.Compare) or len(set(map(type, call.args))) == 1
-    labels = {
-        slot: _label(call, plan, slot, has_sides)
-        for slot in plan.operands
-        if slot in moved or slot in staying
-    }
-    operands = [
-        describe(label, plan.operands[slot], plan.moves.get(slot)) for slot, label in labels.items()
-    ]
+    shown = [slot for slot in plan.operands if slot in moved or slot in staying]
+    labels = {slot: _label(call, plan, slot, has_sides) for slot in shown}
+    operands = [describe(labels[s], plan.operands[s], plan.moves.get(s)) for s in shown]
     problem = f"{name}() got tensors on different devices"
     weights = [t for s in staying if is_weight(t := plan.operands[s]) and not t.is_cpu]
     if is_distributed() and any(weight.device != own_device for weight in weights):
@@ -97,14 +91,16 @@ def explain(call: Call, plan: Plan, site: Site, own_device: torch.device) -> Exp
         if plan.operation in rules.ARRAYS:
             problem += ", and a copy is read-only"
             advice += ". If the array is written to, write to the tensor itself"
-        return Explanation(
-            problem, operands, fix_text("bring it to the host first", edits, site, advice), edits
-        )
+        fix = fix_text("bring it to the host first", edits, site, advice)
+        return Explanation(problem, operands, fix, edits)
     if plan.kind is Kind.COLLECTIVE:
         return explain_collective(name, operands, edits, site)
 
     which = " and ".join(labels[slot] for slot in moved)
-    which = f"the {which} operand" if has_sides else f"`{which}`" if len(moved) == 1 else which
+    if has_sides:
+        which = f"the {which} operand"
+    elif len(moved) == 1:
+        which = f"`{which}`"
     written = destination(plan.operation, plan.operands)
     if plan.copy_back or (written is not None and plan.operands[written].is_cpu):
         advice = "create what this call writes to on the device of its other operands"

@@ -1,4 +1,4 @@
-"""The device that a call belongs on: this rank's, or its nn.DataParallel replica's."""
+"""Finds the device that a call belongs on: this rank's, or its nn.DataParallel replica's."""
 
 import sys
 from typing import NamedTuple

@@ -51,9 +51,8 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
     Found on the call stack at the first mismatch, not by a hook: a module that brings its inputs
     to the host itself is healthy, and must stay. Returns it with its outermost frame.
     """
-    running = [
-        (m, frame) for frame in frames() if issubclass(type(m := owner_of(frame)), nn.Module)
-    ]
+    owners = ((owner_of(frame), frame) for frame in frames())
+    running = [(owner, frame) for owner, frame in owners if issubclass(type(owner), nn.Module)]
     if any(module in _staying for module, _ in running):
         return None
     wanted = {id(tensor) for operand in operands for tensor in (operand, base_of(operand))}
@@ -68,7 +67,7 @@ def forgotten_module(operands: list[torch.Tensor]) -> tuple[nn.Module, FrameType
 
 
 def views_in_use(module: nn.Module, entry: FrameType, operands: list[torch.Tensor]) -> Views:
-    """Those of its buffers that only its running call holds, such as `position_ids[:, :n]`."""
+    """Returns views of its buffers that only the running call holds, as `position_ids[:, :n]`."""
     inside = itertools.takewhile(lambda frame: frame is not entry, frames())
     held = (v for frame in (*inside, entry) for v in locals_of(frame).values())
     tensors = {id(t): t for t in (*held, *operands) if type(t) is torch.Tensor}
@@ -89,9 +88,8 @@ def should_stay(module: nn.Module, can_copy_each_time: bool, views: Views) -> bo
     if lacks_weights(module):
         return False  # no repair is right, and `obstacle` says why
     # These tensors are still the user's: a loss's class weights, or functional_call's weights.
-    if (not parameters and can_copy_each_time) or not all(
-        isinstance(parameter, nn.Parameter) for parameter in parameters
-    ):
+    is_functional = not all(isinstance(parameter, nn.Parameter) for parameter in parameters)
+    if is_functional or (not parameters and can_copy_each_time):
         return True
     is_held_here = _owner(module) is None and (
         _has_aliases(module, views) or _optimizer_devices(module) == {"cpu"}
@@ -104,11 +102,8 @@ def should_stay(module: nn.Module, can_copy_each_time: bool, views: Views) -> bo
 def can_follow_its_inputs(module: nn.Module) -> bool:
     """Whether `module.to(device)` on a line that calls it would lose nothing."""
     is_updated = any(version_of(tensor) for tensor in module.buffers() if not tensor.is_inference())
-    return (
-        module not in _staying
-        and _owner(module) is None
-        and not (is_updated and _has_aliases(module, {}))
-    )
+    is_free = module not in _staying and _owner(module) is None
+    return is_free and not (is_updated and _has_aliases(module, {}))
 
 
 def _pretrained_tensors(module: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:

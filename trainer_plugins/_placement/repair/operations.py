@@ -50,7 +50,10 @@ def plan_operation(call: Call, home: Home) -> Plan | None:
 
 
 def doubtful_scalars(call: Call) -> Operands:
-    """On a device with no record: the 0-dim host operands, moved. CUDA may take more than it."""
+    """Returns the 0-dim host operands, moved, on a device that may be stricter than CUDA.
+
+    We have recorded what CUDA and Ascend accept. Any other device gets these moves to be safe.
+    """
     operands = call.tensors()
     device = next((t.device for t in operands.values() if not (t.is_cpu or t.is_meta)), None)
     if device is None or recorded.knows(device.type):
@@ -154,10 +157,11 @@ def _plan_indexing(call: Call, name: str, operands: Operands, home: Home) -> Pla
     checked = {first: table}
     # A write takes indices from any device, but the value's gradient is a read with the same ones.
     has_gradient = value is not None and operands[value].requires_grad and torch.is_grad_enabled()
-    for slot, tensor in operands.items() if name == "__getitem__" or has_gradient else ():
-        # Brackets read a 0-dim index as a Python number, from any device.
-        if slot not in (first, value) and not tensor.is_cpu and tensor.dim():
-            checked[slot] = tensor
+    if name == "__getitem__" or has_gradient:
+        for slot, tensor in operands.items():
+            # Brackets read a 0-dim index as a Python number, from any device.
+            if slot not in (first, value) and not tensor.is_cpu and tensor.dim():
+                checked[slot] = tensor
     is_advanced = not name.startswith("__") or _is_advanced(call.args[1])
     places = recorded.other_places(table.device.type, *_PUTTING_A_SCALAR) or ()
     is_checked = value is not None and (operands[value].dim() or recorded.HOST not in places)
@@ -225,7 +229,10 @@ def _plan_lists(call: Call, name: str, operands: Operands, home: Home) -> Plan |
 def _place_of_shared(
     call: Call, name: str, tensor: Tensor, devices: set[torch.device]
 ) -> torch.device:
-    """Where the one tensor that serves all rows must be. PyTorch's samples have no such call."""
+    """Returns the device for the one tensor that a `_foreach` call applies to all its rows.
+
+    These rules are not in the recording, because PyTorch's own samples have no such call.
+    """
     family = name.removeprefix("_foreach_").removesuffix("_")
     if family in ("addcmul", "addcdiv"):  # it holds a factor for each row
         return HOST

@@ -6,7 +6,7 @@ import inspect
 import torch
 
 from trainer_plugins._core.foreign import Function
-from trainer_plugins._core.torch_compat import OverloadPacket, schema_of
+from trainer_plugins._core.torch_compat import schemas_of
 
 _WITHOUT_A_SCHEMA = {
     "__getitem__": ("tensor", "index"),
@@ -36,9 +36,7 @@ def _positional_names(func: Function, name: str, tensors: set[int]) -> tuple[str
     if func is torch.Tensor.where:  # the one method that orders its arguments its own way
         return "self", "condition", "other"
     for spelling in (name, name.strip("_"), f"linalg_{name}"):
-        packet = getattr(torch.ops.aten, spelling, None)
-        for overload in packet.overloads() if isinstance(packet, OverloadPacket) else ():
-            arguments = schema_of(getattr(packet, overload)).arguments
+        for arguments in (schema.arguments for schema in schemas_of(spelling)):
             if all(k < len(arguments) and "Tensor" in str(arguments[k].type) for k in tensors):
                 return tuple(argument.name for argument in arguments)
     return ()

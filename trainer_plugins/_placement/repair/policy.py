@@ -1,4 +1,4 @@
-"""How repairers behave under a command, such as `check`, that runs the whole script."""
+"""Says how repairers behave under a command, such as `check`, that runs the whole script."""
 
 import dataclasses
 from collections.abc import Mapping

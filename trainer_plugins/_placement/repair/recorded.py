@@ -1,4 +1,4 @@
-"""Which operand a device takes from another place than the rest, as `tools/sweep` recorded it.
+"""Looks up which operands a device accepts from elsewhere, as `tools/sweep` has recorded it.
 
 An operand's label is its parameter's name, with "()" if it is 0-dim. The answer can depend on the
 other operands, so the file holds it for each operation, for each set of labels, for each label.

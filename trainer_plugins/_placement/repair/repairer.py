@@ -35,7 +35,11 @@ _SAMPLING_FILES = tuple(os.path.join("data", name) for name in ("sampler.py", "d
 
 
 class Repairer:
-    """Runs the calls that the mode finds suspect: as they are, repaired, or not at all."""
+    """Runs the calls that the mode finds suspect: as they are, repaired, or not at all.
+
+    `run` asks for a `Plan` before the call, records a finding, and then carries the plan out.
+    `interventions` counts the repairs, by which a bypass tells that a module's call was not clean.
+    """
 
     def __init__(
         self, config: DevicePlacementConfig, ledger: Ledger, policy: Policy | None = None
@@ -43,14 +47,14 @@ class Repairer:
         self.config, self.ledger, self.policy = config, ledger, policy or Policy()
         self.device = torch.device("cpu")  # this rank's device, if a trainer has told us
         self.replicating_thread: int | None = None  # the others run nn.DataParallel's replicas
-        self.receiving = collectives.Receipts()
+        self.receiving = collectives.PendingReceives()
         self.is_on = True  # False once detached, for a mode that is still on the stack
         self.interventions = 0
         self.must_watch_backward = False
 
     def __getstate__(self) -> dict[str, object]:
         # These belong to the running command.
-        return vars(self) | {"policy": Policy(), "receiving": collectives.Receipts()}
+        return vars(self) | {"policy": Policy(), "receiving": collectives.PendingReceives()}
 
     def record(
         self,
@@ -92,9 +96,8 @@ class Repairer:
         if name == "pin_memory":
             return self._pin(call)
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
-            self.must_watch_backward |= not all(
-                map(is_stock, (*call.args[1:], *call.kwargs.values()))
-            )
+            hooks = *call.args[1:], *call.kwargs.values()
+            self.must_watch_backward |= not all(map(is_stock, hooks))
         elif name == "__set__":  # as in `parameter.data = other`
             trust.notice_move()
         if scalars := doubtful_scalars(call):  # no finding, since the device may well take them
@@ -154,13 +157,15 @@ class Repairer:
             self.must_watch_backward = frame is not None
         name = public_name(plan.operation)
         error_type = recorded.error_type(plan.operation)
-        if plan.operation in rules.ARRAYS or plan.kind is Kind.COLLECTIVE:
-            error_type = ValueError if plan.kind is Kind.COLLECTIVE else TypeError
-        explanation = functools.partial(self._explain, call, plan, site)
-        self.record(plan.kind, name, site, explanation, refusal, error_type)
+        if plan.kind is Kind.COLLECTIVE:
+            error_type = ValueError
+        elif plan.operation in rules.ARRAYS:
+            error_type = TypeError
 
-    def _explain(self, call: Call, plan: Plan, site: Site) -> Explanation:
-        return explain(call, plan, site, self._home(call).device)
+        def explanation() -> Explanation:
+            return explain(call, plan, site, self._home(call).device)
+
+        self.record(plan.kind, name, site, explanation, refusal, error_type)
 
     def _run_collective(self, call: Call) -> object:
         if not is_distributed():

@@ -1,16 +1,14 @@
-"""What `recorded.py` cannot say of an operation: what it writes, and what it is for."""
+"""Lists what `recorded.py` cannot say of an operation: what it writes, and what it is for."""
 
 import functools
 from typing import Any
-
-import torch
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.torch_compat import (
     Overload,
     OverloadPacket,
     qualified_name_of,
-    schema_of,
+    schemas_of,
 )
 
 from . import recorded
@@ -20,7 +18,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These take tensors from any mix of devices, unless the recording says otherwise.
+# Operations that take tensors from any mix of devices, unless the recording says otherwise.
 LEGAL = _names("""
     to type_as view_as expand_as reshape_as resize_as_ resize_as copy_ copy _foreach_copy_ set_
     module_load is_same_size is_set_to result_type new new_tensor tensor as_tensor asarray
@@ -30,7 +28,7 @@ LEGAL = _names("""
     split pad interpolate resize unflatten
 """)
 
-# Where these take a gradient for each of their first argument's tensors.
+# Operations that take a gradient for each tensor of their first argument, and where they take it.
 GRADIENT_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "backward": ("gradient", "grad_tensors"),
     "grad": ("grad_outputs",),
@@ -48,9 +46,9 @@ HOST_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "_pack_padded_sequence": (1,),
     "_pad_packed_sequence": (1,),
 }
-# Their packed form takes `batch_sizes` second, which belongs on the host.
+# Recurrent layers, whose packed form takes `batch_sizes` second. That belongs on the host.
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
-# These update running statistics, and nothing in their names says so.
+# Operations that update running statistics, although their names do not end in an underscore.
 NORMALISING = _names("batch_norm instance_norm native_batch_norm")
 
 _IN_PLACE_OPERATORS = _names("""
@@ -94,13 +92,10 @@ def operation_name(func: Function) -> str | None:
 
 @functools.cache
 def takes_one_tensor(name: str) -> bool:
-    """If so, any other tensor that it gets stands for a number, as in `x.view(n)`."""
-    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
-    if not isinstance(packet, OverloadPacket):
-        return False
-    for overload in packet.overloads():
-        arguments = schema_of(getattr(packet, overload)).arguments
-        types = [str(a.type) for a in arguments if "Tensor" in str(a.type) and not a.is_out]
+    """Whether it takes just one tensor, so that any other is a number, as in `x.view(n)`."""
+    schemas = [] if name.startswith("__") else schemas_of(name)
+    for schema in schemas:
+        types = [str(a.type) for a in schema.arguments if "Tensor" in str(a.type) and not a.is_out]
         if len(types) > 1 or any("List" in kind for kind in types):
             return False
-    return True
+    return bool(schemas)

@@ -1,1 +1,1 @@
-"""What the plugin knows of transformers, TRL and accelerate while a trainer runs."""
+"""Holds what the plugin knows of transformers, TRL and accelerate while a trainer runs."""

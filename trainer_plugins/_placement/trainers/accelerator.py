@@ -40,11 +40,8 @@ def run_collective(
 
 
 def _needs_the_device() -> bool:
-    if not is_distributed():
-        return False
-    return (
-        accelerate_state().get("distributed_type", "NO") != "NO" and not has_one_backend_for_all()
-    )
+    is_parallel = is_distributed() and accelerate_state().get("distributed_type", "NO") != "NO"
+    return is_parallel and not has_one_backend_for_all()
 
 
 def _on_device(
@@ -65,9 +62,8 @@ def _on_device(
         line = users_line()
         called = getattr(getattr(line.node, "func", None), "attr", "")
         edits = line.for_first_argument(_CALLERS, data, own_device) if site.user is None else []
-        return explain_collective(
-            called if called.startswith(_CALLERS) else name, operands, edits, site
-        )
+        shown = called if called.startswith(_CALLERS) else name
+        return explain_collective(shown, operands, edits, site)
 
     repairer.record(Kind.COLLECTIVE, name, site, explanation, error_type=ValueError)
     result = collective(recursively_apply(lambda tensor: tensor.to(own_device), data))

@@ -70,9 +70,8 @@ class Batches:
         device = getattr(loader, "device", None)
         if device is not None and kept_patterns(device, self._patterns):
             base = getattr(loader, "base_dataloader", loader)
-            patches.set(
-                base, "collate_fn", functools.partial(_collate, base.collate_fn, self._patterns)
-            )
+            collate = functools.partial(_collate, base.collate_fn, self._patterns)
+            patches.set(base, "collate_fn", collate)
 
     def from_loader(
         self, original: Method, batch: Any, device: Any, options: dict[str, Any]
@@ -92,13 +91,11 @@ class Batches:
         return self._place(batch, device, zones, non_blocking)
 
     def generate(self, original: Method, /, *args: object, **kwargs: object) -> Any:
-        """Legacy PPO moves a list of queries itself, and a single query not."""
+        """TRL's PPOTrainer up to 0.11 moves a list of queries itself, but not a single query."""
         own_device = self._repairer.device
         query = args[0] if args else kwargs.get("query_tensor")
-        if (
-            not isinstance(query, torch.Tensor)
-            or query.device == own_device
-            or not is_stock(original)
+        if not (
+            isinstance(query, torch.Tensor) and query.device != own_device and is_stock(original)
         ):
             return original(*args, **kwargs)
         site = Site.of_caller()
@@ -136,13 +133,12 @@ class Batches:
         placed = run_under(None, placer.place, batch)
         if placer.left_behind:
             containers = ", ".join(dict.fromkeys(placer.hiding_places))
-            self._record(
-                f"Trainer leaves the tensors inside {containers} on the host", placer.left_behind
-            )
+            problem = f"Trainer leaves the tensors inside {containers} on the host"
+            self._record(problem, placer.left_behind)
         return batch if only_if_needed and not placer.left_behind else placed
 
     def prepare_input(self, original: Method, data: Any) -> Any:
-        """Trainer rebuilds containers in a way that raises TypeError for these."""
+        """Rebuilds a namedtuple or a defaultdict, on which Trainer raises TypeError."""
         is_namedtuple = isinstance(data, tuple) and hasattr(data, "_fields")
         if not (is_namedtuple or isinstance(data, defaultdict)) or not is_stock(original):
             return original(data)
@@ -165,10 +161,8 @@ class Batches:
             fix = f"wrap the collator, DeviceCollator(collator), or {fix}"
 
         def explanation() -> Explanation:
-            own_device = self._repairer.device
-            return Explanation(
-                problem, [describe("tensor", t, own_device) for t in tensors[:MAX_OPERANDS]], fix
-            )
+            shown = [describe("tensor", t, self._repairer.device) for t in tensors[:MAX_OPERANDS]]
+            return Explanation(problem, shown, fix)
 
         site, error_type = Site.of_definition(collator), RuntimeError if tensors else TypeError
         self._repairer.record(Kind.BATCH, "collate", site, explanation, error_type=error_type)

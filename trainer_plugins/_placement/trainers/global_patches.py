@@ -1,4 +1,4 @@
-"""What is patched process-wide while a trainer runs, because no instance stands in the way."""
+"""Patches accelerate process-wide while a trainer runs, where there is no instance to patch."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer_plugins._core.foreign import Function, Method
 from trainer_plugins._core.patching import Patches, SharedPatches
+from trainer_plugins._core.stand_ins import owner_and_name
 from trainer_plugins._core.upstream import GATHER
 
 from ..repair.watching.mode import run_under
@@ -25,37 +26,33 @@ def _send_to_device(original: Function, batch: Any, device: Any, **options: Any)
     return batches.from_loader(original, batch, device, options)
 
 
-# Module, class or None, attribute, replacement, and what is lost if the attribute has gone.
-_HOOK_POINTS: tuple[tuple[str, str | None, str, Method, str], ...] = (
-    ("data_loader", None, "send_to_device", _send_to_device, "keep_on_host in data loaders"),
-    (
-        *("utils.operations", None, GATHER, functools.partial(run_collective, "gather")),
-        "returning the result of gather() to the host",
-    ),
-    ("optimizer", "AcceleratedOptimizer", "step", step_optimizer, "speed in the optimizer"),
-    (
-        *("optimizer", "AcceleratedOptimizer", "zero_grad", functools.partial(run_under, None)),
-        "speed in the optimizer",
-    ),
+_GATHER, _UNWATCHED = (
+    functools.partial(run_collective, "gather"),
+    functools.partial(run_under, None),
 )
+# Each function in accelerate, its wrapper, and what is lost if a version lacks that function.
+_HOOK_POINTS: dict[str, tuple[Method, str]] = {
+    "data_loader:send_to_device": (_send_to_device, "keep_on_host in data loaders"),
+    f"utils.operations:{GATHER}": (_GATHER, "returning the result of gather() to the host"),
+    "optimizer:AcceleratedOptimizer.step": (step_optimizer, "speed in the optimizer"),
+    "optimizer:AcceleratedOptimizer.zero_grad": (_UNWATCHED, "speed in the optimizer"),
+}
 
 
-def _owner(module: str, cls: str | None) -> object:
-    found = import_module(f"accelerate.{module}")
-    return getattr(found, cls, None) if cls else found
+def _hook_points() -> Iterator[tuple[object, str, Method, str]]:
+    for target, (around, loss) in _HOOK_POINTS.items():
+        module, _, path = target.partition(":")
+        yield *owner_and_name(import_module(f"accelerate.{module}"), path), around, loss
 
 
 def missing_hook_points() -> dict[str, str]:
-    return {
-        f"accelerate's {name}": loss
-        for module, cls, name, _, loss in _HOOK_POINTS
-        if not hasattr(_owner(module, cls), name)
-    }
+    points = _hook_points()
+    return {f"accelerate's {n}": loss for owner, n, _, loss in points if not hasattr(owner, n)}
 
 
 def _install(patches: Patches) -> None:
-    for module, cls, name, around, _ in _HOOK_POINTS:
-        if hasattr(owner := _owner(module, cls), name):
+    for owner, name, around, _ in _hook_points():
+        if hasattr(owner, name):
             patches.wrap(owner, name, around)
 
 

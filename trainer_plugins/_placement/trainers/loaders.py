@@ -42,7 +42,7 @@ def deliver(batch: object, device: str | None, patterns: tuple[str, ...]) -> obj
 
 
 def _route() -> Route:
-    """Read from the call stack, which a forked worker inherits: a collator is told nothing."""
+    """A collator is told nothing, so this reads the call stack, which a forked worker inherits."""
     is_fetched = is_wrapped = False
     for frame in frames():
         code = frame.f_code
@@ -75,14 +75,12 @@ def current_device() -> torch.device:
 
 
 def _will_be_pinned() -> bool:
-    return any(
-        frame.f_code.co_name == upstream.PIN_LOOP
-        or (
-            frame.f_code.co_name == upstream.NEXT_BATCH
-            and getattr(owner_of(frame), upstream.WILL_PIN, False)
-        )
-        for frame in frames()
-    )
+    for frame in frames():
+        name = frame.f_code.co_name
+        iterator = owner_of(frame) if name == upstream.NEXT_BATCH else None
+        if name == upstream.PIN_LOOP or getattr(iterator, upstream.WILL_PIN, False):
+            return True
+    return False
 
 
 class _Pinner(Placer):
@@ -118,9 +116,8 @@ class DeferredBatch:
 
     def to(self, device: torch.device | None = None, non_blocking: bool = False) -> Any:
         target = self.device or device or current_device()
-        return Placer(target, self.patterns, non_blocking=non_blocking, protect=True).place(
-            self.batch
-        )
+        placer = Placer(target, self.patterns, non_blocking=non_blocking, protect=True)
+        return placer.place(self.batch)
 
 
 def _arrive(*fields: Any) -> object:

@@ -54,7 +54,11 @@ def plug(
 
 
 class Plugin:
-    """The wrappers on one trainer. The newest holder that was given options sets them."""
+    """Owns the wrappers on one trainer.
+
+    Several holders, such as a callback and an `attach()`, may share it. The newest one that was
+    given options sets them, and the wrappers go when the last one is released.
+    """
 
     def __init__(self, trainer: Trainer, config: DevicePlacementConfig, report: Report) -> None:
         self._trainer, self.report = weak(trainer), report
@@ -181,9 +185,7 @@ def _has_method(trainer: Trainer, name: str) -> bool:
 def _warn_of_missing_hook_points(trainer: Trainer) -> None:
     missing = missing_hook_points()
     if any(base.__module__ == "transformers.trainer" for base in type(trainer).__mro__):
-        missing |= {
-            f"Trainer.{n}": loss for n, loss in _EXPECTED.items() if not hasattr(trainer, n)
-        }
+        missing |= {f"Trainer.{n}": _EXPECTED[n] for n in _EXPECTED if not hasattr(trainer, n)}
     elif not any(hasattr(trainer, name) for name in (*_RUNS, *_ENTRIES)):
         missing["train(), evaluate(), predict() or step()"] = "everything but collectives"
     if missing:

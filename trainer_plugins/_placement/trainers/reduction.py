@@ -6,22 +6,21 @@ from typing import Any
 
 import torch
 
+from trainer_plugins import losses
 from trainer_plugins._core.foreign import Method, PreTrainedModel, Trainer
 from trainer_plugins._core.frames import is_stock
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.torch_compat import COMPILED_CHILD
 from trainer_plugins._core.weak import weak
-from trainer_plugins.losses import (
-    normalize_loss,
-    shift_labels,
-    token_logps,
-    token_weights,
-    total_weight,
-)
 
 
 class LossReduction:
-    """The `loss_reduction` option on one trainer."""
+    """Applies the `loss_reduction` option to one trainer.
+
+    When the trainer fetches a step's batches, we sum their weights over all ranks. Each pass still
+    runs the trainer's own `compute_loss`, and we build our loss from that pass's logits. The first
+    batch also shows whether the model pairs labels with positions as we do.
+    """
 
     def __init__(self, trainer: Trainer, reduction: str) -> None:
         self._trainer, self._reduction = weak(trainer), reduction
@@ -61,10 +60,7 @@ class LossReduction:
             (getattr(args, "loss_type", None) == "dft", "loss_type is 'dft'"),
             (getattr(parallelism, "cp_enabled", False), "context parallelism is on"),
             (getattr(parallelism, "sp_enabled", False), "sequence parallelism is on"),
-            (
-                not isinstance(inputs, Mapping) or "labels" not in inputs,
-                "the batch has no 'labels'",
-            ),
+            (not (isinstance(inputs, Mapping) and "labels" in inputs), "the batch has no 'labels'"),
         ):
             if is_present:
                 raise self._refuse(cause)
@@ -98,11 +94,12 @@ class LossReduction:
         if inputs.get("shift_labels") is not None:
             rows = inputs["shift_labels"].reshape(rows.shape)
         elif self._predicts_next_token():
-            rows = shift_labels(rows, bounds)
-        return rows.view_as(labels), token_weights(rows, bounds, self._reduction).view_as(labels)
+            rows = losses.shift_labels(rows, bounds)
+        weights = losses.token_weights(rows, bounds, self._reduction)
+        return rows.view_as(labels), weights.view_as(labels)
 
     def _total(self, weights: list[torch.Tensor]) -> torch.Tensor:
-        return total_weight([w.to(self._trainer().args.device) for w in weights])
+        return losses.total_weight([w.to(self._trainer().args.device) for w in weights])
 
     def _get_batch_samples(self, original: Method, *args: object, **kwargs: object) -> Any:
         batches, items = original(*args, **kwargs)
@@ -136,9 +133,7 @@ class LossReduction:
                 self._ask_for_logits(model, patches)
             result = original(model, inputs, *args, **kwargs)
             output, stock = self._outputs[0]
-        logps, logits, auxiliary = (
-            output.get(name) for name in ("log_probs", "logits", "aux_loss")
-        )
+        logps, logits, auxiliary = map(output.get, ("log_probs", "logits", "aux_loss"))
         returned_outputs = result[1:] if isinstance(result, tuple) else None
         del result, output  # the stock loss holds a float32 copy of the logits
 
@@ -150,10 +145,10 @@ class LossReduction:
             raise self._refuse("the model returned no logits, as with a fused loss kernel")
         if stock is not None and not asks_for_logits:
             self._verify(stock, logps, logits, auxiliary, inputs, kwargs.get("num_items_in_batch"))
-        logps = token_logps(logits, labels) if logps is None else logps
+        logps = losses.token_logps(logits, labels) if logps is None else logps
         is_step = self._unscaled is not None and self._step_total is not None
         total = self._step_total if is_step else self._total([weights])
-        loss = normalize_loss(-logps * weights.to(logps.device), total)  # type: ignore[arg-type]
+        loss = losses.normalize_loss(-logps * weights.to(logps.device), total)  # type: ignore[arg-type]
         if isinstance(auxiliary, torch.Tensor):
             share = self._auxiliary_coefficient() / (self._step_size if is_step else 1)
             loss = loss + share * auxiliary.mean().to(loss.device)
@@ -176,13 +171,12 @@ class LossReduction:
         """The model's own loss shows whether it pairs labels with positions as we do."""
         labels = inputs.get("shift_labels")
         if labels is None:  # with no regard to packing, of which the model's loss knows nothing
-            labels = (
-                shift_labels(inputs["labels"]) if self._predicts_next_token() else inputs["labels"]
-            )
+            labels = inputs["labels"]
+            labels = losses.shift_labels(labels) if self._predicts_next_token() else labels
         is_autocast = self._trainer().accelerator.mixed_precision != "no"
         precision = torch.finfo(torch.bfloat16 if is_autocast else stock.dtype).eps
         if logps is None:
-            logps = token_logps(logits, labels)
+            logps = losses.token_logps(logits, labels)
         labels = labels[:, : logps.shape[1]]
         parts = stock.numel()  # nn.DataParallel returns a loss for each replica
         is_label = (labels != -100).to(logps.device).chunk(parts)[0]

@@ -32,7 +32,11 @@ REPAIRS_METRIC = "device_repairs"
 
 
 class Runner:
-    """One trainer's repairer, reporter and batches, and the watch while it runs."""
+    """Holds one trainer's repairer, reporter and batches.
+
+    The outermost wrapped method turns the watch on, through `_running`. Methods that it calls find
+    the watch on, and only pass through.
+    """
 
     def __init__(
         self,
@@ -41,11 +45,8 @@ class Runner:
         report: Report,
         sync_with_trainer: Callable[[], None],
     ) -> None:
-        self._trainer, self._report, self._sync_with_trainer = (
-            weak(trainer),
-            report,
-            sync_with_trainer,
-        )
+        self._trainer, self._report = weak(trainer), report
+        self._sync_with_trainer = sync_with_trainer
         self.reporter = Reporter(report)
         self.repairer = Repairer(config, Ledger(report, self.reporter.announce))
         self._adopt_policy()
@@ -67,9 +68,8 @@ class Runner:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         self._adopt_policy()
-        args, accelerator = (
-            getattr(self._trainer(), name, None) for name in ("args", "accelerator")
-        )
+        args = getattr(self._trainer(), "args", None)
+        accelerator = getattr(self._trainer(), "accelerator", None)
         device = getattr(accelerator or args, "device", None)
         self.repairer.device = torch.empty(0, device=device).device  # with its index
         output_dir = getattr(args, "output_dir", None) or getattr(accelerator, "project_dir", None)
@@ -100,7 +100,7 @@ class Runner:
             self._watch.step_aside_in(value for value in values if isinstance(value, nn.Module))
 
     def enter_without_models(self, original: Method, /, *args: object, **kwargs: object) -> object:
-        """For calls that are too short to be worth a look through the models."""
+        """Like `enter`, for calls that are too short to be worth a look through the models."""
         if not self._is_running:
             self._sync_with_trainer()
         if self._is_running or not self.repairer.is_on:
@@ -163,11 +163,7 @@ class Runner:
 
             suffix, fix = ".to(self.args.device)", "return it on the device of the trainer's args"
             is_a_method = site.code.co_varnames[:1] == ("self",) and not callable(author)
-            values = (
-                returned_values(site)
-                if is_a_method and not library_of(site.code.co_filename)
-                else []
-            )
+            values = returned_values(site) if is_a_method and not library_of(site.file) else []
             return Explanation(
                 "the returned loss is not on the trainer's device",
                 [describe("loss", loss, own_device)],

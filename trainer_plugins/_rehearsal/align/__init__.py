@@ -1,1 +1,1 @@
-"""The engine of `align`: compares a parallel run with a single process."""
+"""Compares a parallel run with a single process, for `align`."""

@@ -1,15 +1,15 @@
 """Runs a script on several processes, then on one."""
 
 import functools
-from collections.abc import Callable
 
 from trainer_plugins._core.findings.finding import Finding, counted
+from trainer_plugins._core.notes import tell
 from trainer_plugins._run.script import Script
 
 from ..failures import Cause, Failure, JobError
 from ..folder import RunFolder
 from ..launch.child import command_for
-from ..launch.keeper import workspace
+from ..launch.cleanup import workspace
 from ..launch.member import Member, notes_in
 from ..launch.processes import launch, on_ranks
 from ..sandbox.effects import Effects
@@ -26,7 +26,6 @@ def compare(
     atol: float,
     timeout: float,
     permissions: Permissions,
-    announce: Callable[[str], None],
 ) -> tuple[Comparison, list[Finding]]:
     """With findings about the ranks, nothing is compared. Raises `JobError` if a run fails."""
     if ranks < 2:
@@ -40,7 +39,7 @@ def compare(
         single = SingleRun(**vars(parallel), rtol=rtol, atol=atol)
         for run, count in ((parallel, ranks), (single, 1)):
             where = "the CPU" if on_cpu else "GPUs"
-            announce(f"running as {counted(count, 'process', 'es')} on {where}")
+            tell(f"running as {counted(count, 'process', 'es')} on {where}")
             folder = RunFolder.create(root)
             command = on_ranks(count, command_for(functools.partial(run, folder.path), folder))
             failure = launch(command, Member(folder, None, ranks), folder, permissions, timeout)
@@ -49,7 +48,7 @@ def compare(
             if (failure := (effects := Effects.of(folder)).explain(failure)) or findings:
                 break
         for text in (*notes, *(note.message for note in effects.notes())):
-            announce(f"note: {text}")
+            tell(f"note: {text}")
         if failure:
             raise JobError(failure)
         return (Comparison() if findings else parallel.shared.read(Comparison)[0]), findings

@@ -10,7 +10,7 @@ from trainer_plugins._sanity.rules.accumulation import Accumulation
 from trainer_plugins._sanity.rules.batches import SameBatches
 from trainer_plugins._sanity.rules.monitor import Monitor
 from trainer_plugins._sanity.rules.replicas import Replicas
-from trainer_plugins._sanity.rules.subject import Context
+from trainer_plugins._sanity.rules.rule import Context
 
 from ..cut.trainers import Progress
 from ..folder import RunFolder
@@ -35,8 +35,8 @@ class RanksWatch(Progress, Context):
         self._monitor: Monitor | None = None
 
     def on_train(self, trainer: Trainer, rows: object, steps: int, last: int) -> None:
-        subjects = SameBatches, Replicas, _AcrossRanks
-        self._monitor = Monitor(self, peers.new_key("align"), trainer, subjects)
+        rules = SameBatches, Replicas, _AcrossRanks
+        self._monitor = Monitor(self, peers.new_key("align"), trainer, rules)
         self._monitor.follow_trainer(self._patches)
 
     def on_event(self, event: str, state: TrainerState) -> None:

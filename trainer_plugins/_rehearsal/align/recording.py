@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from trainer_plugins._core.foreign import Function, Method, Trainer, TrainingArguments
 from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.torch_compat import plain_name
 from trainer_plugins._core.upstream import TRAIN_SAMPLER
 from trainer_plugins._placement.repair.modules import named_tensors_of
 from trainer_plugins.alignment._tensors import whole
-from trainer_plugins.alignment._trace import plain_name, unwrapped
+from trainer_plugins.alignment._trace import gradient_of, unwrapped
 
 _RANDOMNESS = re.compile(
     "dropout|pdrop|drop_prob|drop_path|layerdrop|jitter|mask_(time|feature)_prob"
@@ -49,13 +50,7 @@ class Recorder:
             patches.wrap(trainer, TRAIN_SAMPLER, functools.partial(_fixed_order, trainer))
 
     def _training_step(
-        self,
-        trainer: Trainer,
-        original: Method,
-        model: nn.Module,
-        inputs: object,
-        *args: object,
-        **kwargs: object,
+        self, trainer: Trainer, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> object:
         if self._record is None:
             self._record = StepRecord()
@@ -93,9 +88,7 @@ def comparable_arguments(args: TrainingArguments) -> None:
 
 
 def without_functional_dropout(patches: Patches) -> None:
-    def identity(
-        original: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object
-    ) -> Tensor:
+    def identity(original: Function, input: Tensor, *args: object, **kwargs: object) -> Tensor:
         return input
 
     def attention(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
@@ -162,11 +155,8 @@ def weights_of(model: nn.Module, *, trainable_only: bool) -> dict[str, object]:
 
 
 def gradients_of(model: nn.Module) -> dict[str, Any]:
-    return {
-        plain_name(name): _on_host(torch.zeros_like(p) if p.grad is None else p.grad)
-        for name, p in model.named_parameters()
-        if p.requires_grad
-    }
+    named = model.named_parameters()
+    return {plain_name(name): _on_host(gradient_of(p)) for name, p in named if p.requires_grad}
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
-"""The two runs of `align`. The parallel one records its steps, and the single one follows them."""
+"""Implements the two runs of `align`: the parallel one records, and the single one follows."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -107,10 +108,8 @@ class ParallelRun:
         if trainer.accelerator.num_processes != self.ranks:
             raise _refusal("the trainer did not become distributed, so there is nothing to compare")
         if self._rank == 0:
-            size = args.per_device_train_batch_size * (
-                1 if trainer.accelerator.split_batches else self.ranks
-            )
-            self.shared.post(size, run)
+            shares = 1 if trainer.accelerator.split_batches else self.ranks
+            self.shared.post(args.per_device_train_batch_size * shares, run)
 
     def _before_step(self, model: PreTrainedModel) -> None:
         from .recording import weights_of
@@ -173,15 +172,12 @@ class SingleRun(ParallelRun):
                 "sampler or dataset is random, or depends on the batch size"
             )
         loss = math.fsum(part.loss for part in parts) / self.ranks
-        problems = [
-            difference("loss", torch.tensor(loss), torch.tensor(record.loss), self.rtol, self.atol)
-        ]
+        compare = functools.partial(difference, rtol=self.rtol, atol=self.atol)
+        problems = [compare("loss", torch.tensor(loss), torch.tensor(record.loss))]
         actual = self.shared.get(Tensors, ("gradients", self._step)) or Tensors()
         expected = gradients_of(model)
         differences = (
-            difference(
-                f"gradient of {n}", actual.get(n), expected.get(n), self.rtol, self.atol, True
-            )
+            compare(f"gradient of {n}", actual.get(n), expected.get(n), is_gradient=True)
             for n in expected | actual
         )
         gradients = list(filter(None, differences))

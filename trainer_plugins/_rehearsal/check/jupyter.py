@@ -1,4 +1,4 @@
-"""`%load_ext trainer_plugins`: checks each cell as it runs. One process is command and job."""
+"""Checks each cell after `%load_ext trainer_plugins`. The kernel is both command and job."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from trainer_plugins._core.notes import say_each_note_once
 from trainer_plugins._core.patching import Patches
 
 from ..folder import RunFolder
-from ..launch.keeper import workspace
+from ..launch.cleanup import workspace
 from ..sandbox.effects import Withheld
 from ..sandbox.start import contain_this_process
 from .command.gathering import findings_in
@@ -39,9 +39,8 @@ def load(shell: "InteractiveShell") -> None:
     contain_this_process(_patches, folder, also_writable=Path(shell.profile_dir.location))
     hide_other_accelerators(_patches)
     process.start(_patches)
-    shell.ast_transformers.append(
-        rewriter := SimpleNamespace(visit=lambda t: process.rewrite(t, "cell"))
-    )
+    rewriter = SimpleNamespace(visit=lambda tree: process.rewrite(tree, "cell"))
+    shell.ast_transformers.append(rewriter)
     _patches.on_undo(shell.ast_transformers.remove, rewriter)
     counts: dict[object, int] = {}
     said: set[object] = set()

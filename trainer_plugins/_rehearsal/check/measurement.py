@@ -1,4 +1,4 @@
-"""What the full-size run has measured, and how it reads."""
+"""Holds what the full-size run has measured, and puts it into words and JSON."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""All that passes between the command and the job. Each message is a file in the run's folder.
+"""Defines all that passes between the command and the job, as files in the run's folder.
 
 The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`, `Error`
 and `Passed`, under --gpu a `Measurement`, under --fix `Numbers`, and under --resume `Saved` and
@@ -18,9 +18,8 @@ from trainer_plugins._core.options import DevicePlacementConfig
 
 DEFAULT_DEVICES = 2
 STEPS_FOR_MEMORY = 2  # the first makes the optimizer's state
-Moment = tuple[
-    int, ...
-]  # the number of an outermost training loop, then the iteration of each loop in it
+# How far a job has come: the number of an outermost training loop, and each loop's iteration.
+Moment = tuple[int, ...]
 
 
 class Departure(enum.Enum):
@@ -34,6 +33,10 @@ class Departure(enum.Enum):
     VALUES = "no --gpu"
     TEXT = "a run that generates without vLLM"
     CONTAINMENT = "--allow-host or --allow-writes"
+
+
+# The departures that a rerun can do without, the cheapest first.
+CUTS = (Departure.EVALUATION, Departure.JUMP, Departure.STEPS)
 
 
 class Place(NamedTuple):
@@ -167,7 +170,7 @@ class Departed(NamedTuple):
 
 
 class Error(NamedTuple):
-    """The one behind the `Failure` of that `time`, with the finding to make of it."""
+    """Describes the error behind the `Failure` of that `time`, with the finding to make of it."""
 
     time: float
     finding: Finding
@@ -204,7 +207,7 @@ LOSSES: Line = "", 0  # in the place of a line, for what each backward pass star
 
 
 class Sample(NamedTuple):
-    """Of one result: a weighted sum of its values, and the same of their magnitudes."""
+    """Sums up one result: a weighted sum of its values, and the same sum of their magnitudes."""
 
     moment: int
     total: float

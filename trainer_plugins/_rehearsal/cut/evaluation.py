@@ -24,10 +24,9 @@ def evaluate_briefly(
     by_batch = not getattr(trainer.args, "eval_do_concat_batches", True)
     with Patches() as patches:
         if trainer.compute_metrics and not getattr(trainer.args, "batch_eval_metrics", False):
-            metrics = functools.partial(_metrics, trainer, trainer.compute_metrics, on_error)
-            patches.set(
-                trainer, "compute_metrics", functools.partial(metrics, rows * (not by_batch))
-            )
+            compute, size = trainer.compute_metrics, 0 if by_batch else rows
+            metrics = functools.partial(_metrics, trainer, compute, on_error, size)
+            patches.set(trainer, "compute_metrics", metrics)
         output: Any = evaluate(loader)
     predictions, labels, *rest = output
     fill = functools.partial(_with_batches, len(loader)) if by_batch and rows else _with_rows
@@ -73,7 +72,7 @@ def is_too_large(part: object, rows: int) -> bool:
 
 
 def _with_rows(part: Any, rows: int) -> Any:
-    """Too large an array is its first row over and over, which takes no memory."""
+    """Repeats an array to that many rows. A huge one repeats its first row, and takes no memory."""
     import numpy
 
     if isinstance(part, dict):
@@ -93,6 +92,8 @@ def _with_batches(count: int, batches: list[object] | None, rows: int) -> object
 
 
 class FirstBatches:
+    """Wraps an evaluation's loader, and ends it after `count` batches."""
+
     def __init__(self, loader: Any, count: int) -> None:
         self._loader, self._count = loader, count
 

@@ -19,7 +19,7 @@ from trainer_plugins._core.foreign import (
 )
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn
+from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn, stand_ins_for
 
 from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
 
@@ -49,12 +49,12 @@ class Progress:
     def on_resume(self) -> None: ...
 
     def has_written(self, checkpoint: str) -> bool:
-        """Whether an earlier launch of this short run has."""
+        """Whether an earlier launch of this short run has written that checkpoint."""
         return False
 
     def shorten(self, trainer: Trainer, loader: object, batches: int, *, for_all: bool) -> object:
-        """An evaluation's loader. With `for_all`, the job looks at each row's result."""
-        return FirstBatches(loader, max(batches, WHOLE_UP_TO * for_all))
+        """Returns an evaluation's loader, cut. With `for_all`, the job reads each row's result."""
+        return FirstBatches(loader, max(batches, WHOLE_UP_TO) if for_all else batches)
 
     def on_metric_error(self, error: Exception) -> None:
         """`compute_metrics` has failed on fewer rows than the set has."""
@@ -62,7 +62,11 @@ class Progress:
 
 
 class ShortRun:
-    """Stand-ins that stop each `train()` after `steps`. Without `resumes`, each starts afresh."""
+    """Stops each `train()` after `steps`, at which it logs, evaluates and saves as if at its end.
+
+    It wraps the callback handler's events, and tells `progress` of each. With `resumes`, a job that
+    asks to resume first saves a checkpoint of its own. Without it, each run starts from step 0.
+    """
 
     def __init__(
         self,
@@ -92,10 +96,9 @@ class ShortRun:
             "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
         }
         for event in _EVENTS:  # SetFit replaces the `call_event` that each of these calls.
-            table[f"{callbacks}CallbackHandler.{event}"] = functools.partial(
-                self._at_an_event, event
-            )
-        return [StandIn(*row) for row in table.items()]
+            around = functools.partial(self._at_an_event, event)
+            table[f"{callbacks}CallbackHandler.{event}"] = around
+        return stand_ins_for(table)
 
     def _arguments(self, original: Method, args: TrainingArguments) -> None:
         _contain(args)
@@ -133,15 +136,12 @@ class ShortRun:
         """Whether this short run has written it. True stands for the trainer's newest."""
         from transformers.trainer_utils import get_last_checkpoint
 
-        folder = trainer.args.output_dir
-        path = (
-            os.path.isdir(folder) and get_last_checkpoint(folder)
-            if checkpoint is True
-            else checkpoint
-        )
-        return bool(path) and (
-            os.path.realpath(str(path)) in self._saved or self._progress.has_written(str(path))
-        )
+        if checkpoint is True:
+            folder = trainer.args.output_dir
+            checkpoint = os.path.isdir(folder) and get_last_checkpoint(folder)
+        if not (path := checkpoint and str(checkpoint)):
+            return False
+        return os.path.realpath(path) in self._saved or self._progress.has_written(path)
 
     def _make_checkpoint(self, train: Callable[[], object], trainer: Trainer) -> str:
         """The script's own may be on another machine, or of a model that we have shrunk."""
@@ -215,14 +215,12 @@ class ShortRun:
             return original(trainer, batches, *args, **kwargs)
 
         settings, progress = trainer.args, self._progress
-        has_a_metric = trainer.compute_metrics and not getattr(
-            settings, "batch_eval_metrics", False
-        )
+        is_by_batch = getattr(settings, "batch_eval_metrics", False)
         predicts = kwargs.get("description", args[:1] and args[0]) == "Prediction"
-        for_all = (has_a_metric or predicts) and not getattr(
-            settings, "predict_with_generate", False
-        )
-        short = progress.shorten(trainer, loader, self._steps, for_all=bool(for_all))
+        reads_each_row = predicts or (trainer.compute_metrics and not is_by_batch)
+        generates = getattr(settings, "predict_with_generate", False)
+        for_all = bool(reads_each_row and not generates)
+        short = progress.shorten(trainer, loader, self._steps, for_all=for_all)
         return evaluate_briefly(trainer, short, evaluate, progress.on_metric_error)
 
 

@@ -28,9 +28,7 @@ _SECONDS_BETWEEN_LOOKS, _LOOKS_PER_LISTING = 0.025, 8  # To list the processes i
 _CGROUP_FILES = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     "memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
+        *("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
         "total_inactive_file",
     ),
 }
@@ -55,19 +53,21 @@ def default_allowance() -> int:
 def room_in_cgroups(root: Path) -> Iterator[int]:
     """A container's or a cluster job's limit may be set on any group above this process's."""
     memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        hierarchy, limit_file, use_file, caches = _CGROUP_FILES[controller]
-        for folder in (
-            Path(f"{root}{hierarchy}{path}") for path in (Path(group), *Path(group).parents)
-        ):
-            # A group may be out of sight, have no memory controller, or have the limit "max".
-            with contextlib.suppress(OSError, ValueError):
-                room = int((folder / limit_file).read_text()) - int((folder / use_file).read_text())
-                statistics = (folder / "memory.stat").read_text().split()
-                yield room + int(statistics[statistics.index(caches) + 1])
+    if memberships.exists():
+        for line in memberships.read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller not in _CGROUP_FILES:
+                continue
+            hierarchy, limit_file, use_file, caches = _CGROUP_FILES[controller]
+            for path in (Path(group), *Path(group).parents):
+                folder = Path(f"{root}{hierarchy}{path}")
+                # A group may be out of sight, have no memory controller, or have the limit "max".
+                with contextlib.suppress(OSError, ValueError):
+                    room = int((folder / limit_file).read_text()) - int(
+                        (folder / use_file).read_text()
+                    )
+                    statistics = (folder / "memory.stat").read_text().split()
+                    yield room + int(statistics[statistics.index(caches) + 1])
 
 
 def _memory_of(process: psutil.Process, *, divide_shared: bool) -> int:

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from trainer_plugins._core.frames import frames, package_of
 from trainer_plugins._core.notes import detail
+from trainer_plugins._core.syntax import lines_of, nodes_around
 
 _SKIPPED = {
     "drive": ("mount", "flush_and_unmount"),
@@ -42,14 +43,10 @@ class Finder:
 
 def _is_needed() -> bool:
     """Whether the user imports it outside a `try`. Inside one, the job only asks where it runs."""
-    frame = next(
-        f
-        for f in frames()
-        if f.f_globals is not globals() and "importlib" not in f.f_code.co_filename
-    )
+    outside = (frame for frame in frames() if frame.f_globals is not globals())
+    frame = next(frame for frame in outside if "importlib" not in frame.f_code.co_filename)
     file, line = frame.f_code.co_filename, frame.f_lineno
     if package_of(file) is not None or "colab" not in linecache.getline(file, line):
         return False
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    bodies = (node.body for node in nodes if isinstance(node, ast.Try))
-    return not any(body[0].lineno <= line <= (body[-1].end_lineno or 0) for body in bodies)
+    bodies = (node.body for node in nodes_around(frame) if isinstance(node, ast.Try))
+    return not any(line in lines_of(statement) for body in bodies for statement in body)

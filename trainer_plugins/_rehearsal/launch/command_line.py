@@ -1,4 +1,4 @@
-"""What `check` is asked to run: a script, a module, a notebook, or any command line."""
+"""Works out what `check` is asked to run: a script, a module, a notebook, or any command."""
 
 import dataclasses
 import os

@@ -13,7 +13,7 @@ from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import PLAYED_RANKS, REAL_RANKS, plays_all_ranks
 from trainer_plugins._core.stand_ins import StandIn, install
 
-MOST_RANKS = 4  # each takes about a gigabyte
+MAX_RANKS = 4  # each takes about a gigabyte
 
 
 def is_torchrun() -> bool:
@@ -31,10 +31,9 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
     launch = functools.partial(_launch, ranks, devices, as_one)
     stand_ins = [StandIn("torch.distributed.launcher.api:launch_agent", launch)]
     if is_torchrun():  # for --nproc-per-node gpu
-        stand_ins.append(StandIn("torch:cuda.is_available", lambda _: True))
-        stand_ins.append(StandIn("torch:cuda.device_count", lambda _: devices))
-        stand_ins.append(StandIn("torch:accelerator.is_available", lambda _: True))
-        stand_ins.append(StandIn("torch:accelerator.device_count", lambda _: devices))
+        for module in ("torch:cuda", "torch:accelerator"):
+            stand_ins.append(StandIn(f"{module}.is_available", lambda _: True))
+            stand_ins.append(StandIn(f"{module}.device_count", lambda _: devices))
         stand_ins.append(StandIn("torch:accelerator.current_accelerator", _as_cuda))
         logging.disable()
     install(patches, stand_ins)
@@ -57,7 +56,7 @@ def _launch(
     os.environ[REAL_RANKS] = str(max(ranks or 0, config.nproc_per_node * config.max_nodes))
     if as_one:
         os.environ[PLAYED_RANKS], count = f"{count} {ranks or count * config.max_nodes}", 1
-    if count > max(MOST_RANKS, devices) and ranks is None:
+    if count > max(MAX_RANKS, devices) and ranks is None:
         note(f"{devices} of {count} ranks run; --ranks {count} starts them all")
         count = devices
     if config.max_nodes > 1 and not as_one:

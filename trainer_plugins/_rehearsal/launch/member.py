@@ -1,4 +1,4 @@
-"""What each Python process under `check` or `align` does before its script starts."""
+"""Prepares each Python process under `check` or `align`, before its script starts."""
 
 import dataclasses
 import faulthandler

@@ -1,5 +1,6 @@
 """Runs a notebook's shell lines that only touch files, where the guard discards what they do."""
 
+import itertools
 import os
 import re
 import shlex
@@ -26,9 +27,7 @@ def can_run(line: str) -> bool:
         words = list(lexer)
     except ValueError:  # A quotation is open, or the line goes on in the next.
         return False
-    programs = {
-        word for before, word in zip([";", *words], words, strict=False) if before in _SEPARATORS
-    }
+    programs = {word for before, word in itertools.pairwise([";", *words]) if before in _SEPARATORS}
     is_plain = bool(words) and programs <= _FILE_COMMANDS and not re.search(r"`|[$<>]\(", line)
     return is_plain and RunFolder(Path(os.environ[MARK])).get(Guard) is Guard.VIEW
 

@@ -59,7 +59,8 @@ def _parse(words: list[str], more_switches: Collection[str] = ()) -> tuple[Optio
     """The options, and the command that follows them."""
     options, words = {}, list(words)
     while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
-        name, value = word[2:].partition("=")[::2] if word[1:2] == "-" else (word[1:2], word[2:])
+        is_long = word.startswith("--")
+        name, value = word[2:].partition("=")[::2] if is_long else (word[1:2], word[2:])
         is_a_switch = name in (*_SWITCHES.split(), *more_switches) or name.startswith("no-")
         if words and not (value or is_a_switch or word.endswith("=")):
             value = words.pop(0)
@@ -82,7 +83,7 @@ def _directives(path: Path) -> Options:
 
 
 def _count(text: str | None) -> int:
-    """Of "4", "2-4" or "a100:8". 0 if there is none."""
+    """Returns the count in "4", "2-4" or "a100:8", or 0 if there is none."""
     number = re.search(r"(?:^|:)(\d+)(?:-\d+)?$", text or "")
     return int(number[1]) if number else 0
 

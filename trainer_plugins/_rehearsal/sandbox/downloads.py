@@ -13,8 +13,8 @@ from typing import NamedTuple
 from trainer_plugins._core import stand_ins
 from trainer_plugins._core.files import replacing
 from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.notes import tell
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins._core.upstream import LINK_A_DOWNLOAD, TORCH_HUB_CHECKOUT
 
 from ..folder import RunFolder
@@ -42,7 +42,10 @@ class _Seen(threading.local):
 
 
 class Downloads:
-    """With `waits`, each gets to its real place at once, where native code can read it."""
+    """Notices in the job which files have been downloaded, so that the command keeps them.
+
+    With `waits`, the job pauses until a file is at its real place, where native code can read it.
+    """
 
     def __init__(self, folder: RunFolder, *, waits: bool) -> None:
         self._folder, self._waits, self._seen = folder, waits, _Seen()
@@ -56,7 +59,7 @@ class Downloads:
             "torch.hub:download_url_to_file": self._torch_hub_file,
             TORCH_HUB_CHECKOUT: self._checkout,
         }
-        stand_ins.install(patches, [StandIn(*row) for row in table.items()])
+        stand_ins.install(patches, stand_ins.stand_ins_for(table))
 
     def _see(self, event: str, original: Function, /, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
@@ -148,7 +151,7 @@ def keep_downloads(folder: RunFolder) -> None:
                 with replacing(path) as draft:
                     shutil.move(copy, draft)
         except OSError as error:
-            print(f"trainer-plugins: note: a download is not kept: {error}", file=sys.stderr)
+            tell(f"note: a download is not kept: {error}")
             return
 
 

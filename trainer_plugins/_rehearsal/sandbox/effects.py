@@ -1,4 +1,4 @@
-"""What a contained job tried to do, and how the user is told."""
+"""Collects what a contained job tried to do, and tells the user."""
 
 import dataclasses
 import os

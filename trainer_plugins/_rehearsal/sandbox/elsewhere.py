@@ -1,4 +1,4 @@
-"""Which programs may reach the network, and a stand-in for those that act elsewhere."""
+"""Decides which programs may reach the network, and stands in for those that act elsewhere."""
 
 import itertools
 import os

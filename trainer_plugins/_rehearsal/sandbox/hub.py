@@ -37,7 +37,7 @@ _SAVERS = (
 
 
 class HubUploads:
-    """Skips them, unless the Hub is an allowed host."""
+    """Skips each upload and returns a made-up answer, unless the Hub is an allowed host."""
 
     def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
         self._folder, self._permissions = folder, permissions

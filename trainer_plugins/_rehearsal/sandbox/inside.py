@@ -1,4 +1,4 @@
-"""The part of containment that each Python process of a job sets up for itself."""
+"""Sets up the part of containment that each Python process of a job needs for itself."""
 
 import atexit
 import dataclasses
@@ -30,17 +30,12 @@ from .permissions import Guard, Permissions, until_uninterrupted
 # What a view says of a file that it cannot copy, a mount that it cannot cover, or a mount point.
 _LIMITS_OF_A_VIEW = (errno.EOVERFLOW, errno.EROFS, errno.EBUSY)
 # The calls that the supervisor judges, beside those of files and sockets.
-_SUPERVISED = (
-    (os, "kill"),
-    (os, "killpg"),
-    (signal, "pidfd_send_signal"),
-    (signal, "pthread_kill"),
-)
+_SUPERVISED = {"kill": os, "killpg": os, "pidfd_send_signal": signal, "pthread_kill": signal}
 
 
 @dataclasses.dataclass(frozen=True)
 class Containment:
-    """`guard` is None under --allow-writes."""
+    """Installs the guards in a Python process of the job. `guard` is None under --allow-writes."""
 
     folder: RunFolder
     permissions: Permissions
@@ -62,7 +57,7 @@ class Containment:
             # Python's last collection takes a second, and nobody is left to read what it writes.
             atexit.register(gc.freeze)
         NetworkGuard(self.folder, self.permissions).install(patches)
-        for owner, name in _SUPERVISED:
+        for name, owner in _SUPERVISED.items():
             if hasattr(owner, name):
                 patches.wrap(owner, name, until_uninterrupted)
         HubUploads(self.folder, self.permissions).install(patches)

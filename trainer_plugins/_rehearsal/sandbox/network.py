@@ -13,7 +13,6 @@ from typing import Any
 from trainer_plugins._core import stand_ins
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.stand_ins import StandIn
 
 from ..folder import RunFolder
 from .effects import withhold
@@ -28,7 +27,7 @@ Address = str | tuple[str, int]
 
 
 class OpenAddresses:
-    """Where anything may be sent: name servers, allowed hosts and the job's own servers."""
+    """Knows where anything may be sent: name servers, allowed hosts and the job's own servers."""
 
     def __init__(self, folder: RunFolder, permissions: Permissions) -> None:
         self._folder, self._permissions = folder, permissions
@@ -74,7 +73,7 @@ class NetworkGuard:
             f"{plain}.sendmsg": self._send_parts,
             f"{plain}.sendto": self._send_to,
         }
-        stand_ins.install(patches, [StandIn(target, around) for target, around in table.items()])
+        stand_ins.install(patches, stand_ins.stand_ins_for(table))
 
     def _receive(self, original: Method, stream: object, *args: Any, **kwargs: Any) -> object:
         """The original returns the bytes, or the count of those that it has put in a buffer."""
@@ -96,9 +95,8 @@ class NetworkGuard:
     ) -> object:
         parts = list(parts)
         if len(args) > 2:  # it has an address
-            return self._send_to(
-                lambda *_: original(sock, parts, *args), sock, b"".join(parts), *args
-            )
+            data = b"".join(parts)
+            return self._send_to(lambda *_: original(sock, parts, *args), sock, data, *args)
         if not parts or self._passes(sock, parts[0]):
             return original(sock, parts, *args)
         return sum(map(len, parts))

@@ -1,4 +1,4 @@
-"""What a contained job may do, and what contains it."""
+"""Defines what a contained job may do, and the guards that can contain it."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ NOT_FILES = re.compile(
 
 
 class Host(NamedTuple):
-    """With no port, it stands for all of its ports."""
+    """A host's name or address. With no port, it stands for all of its ports."""
 
     name: str
     port: int | None = None
@@ -37,7 +37,8 @@ class Host(NamedTuple):
     def parse(cls, text: str) -> "Host":
         """From a name or an address, with or without a port, or from a URL."""
         is_bare_ipv6 = text.count(":") > 1 and not re.search(r"[/\[]", text)
-        parts = urlsplit(text if "://" in text else f"//[{text}]" if is_bare_ipv6 else f"//{text}")
+        address = f"[{text}]" if is_bare_ipv6 else text
+        parts = urlsplit(text if "://" in text else f"//{address}")
         if not re.fullmatch(r"[\w.:-]+", parts.hostname or ""):
             raise ValueError(f"{text!r} is not one host, such as localhost or api.example.com")
         return cls(str(parts.hostname), parts.port)

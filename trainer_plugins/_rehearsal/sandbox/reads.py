@@ -47,7 +47,11 @@ class Request(NamedTuple):
 
 
 class Reads:
-    """Hears the head of each answer, since a redirect's query is the server's and not the job's."""
+    """Decides whether a request only reads.
+
+    It also reads the head of each answer, since a query that came in a redirect is the server's
+    own.
+    """
 
     def __init__(self) -> None:
         self._redirects: set[bytes] = set()  # their queries

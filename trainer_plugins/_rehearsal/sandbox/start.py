@@ -31,7 +31,10 @@ _LONGEST_TMPDIR = 70  # characters, which leave room for multiprocessing's socke
 
 
 class Starter(contextlib.ExitStack):
-    """On entry `process` has raised its guard. `run` then turns it into the job."""
+    """Starts the job's first process, trying each guard from the best down.
+
+    On entry, `process` has raised its guard and waits. `run` then turns it into the job.
+    """
 
     def __init__(self, folder: RunFolder, permissions: Permissions, output: int | None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A mean loss that nobody divides, so that it grows with the accumulation and with the ranks.
+"""Finds a mean loss that nobody divides, and that so grows with accumulation and ranks.
 
 `Trainer` leaves the division to any `compute_loss`, or model with `**kwargs`, that is handed
 `num_items_in_batch`. We watch one training step's torch calls up to its backward pass. The loss is
@@ -16,12 +16,10 @@ from trainer_plugins._core.frames import is_stock, package_of
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.torch_compat import tensors_in
 
-from .subject import Run, Subject, is_compiled
+from .rule import Rule, Run, base_model_of, is_compiled
 
-_DIVISIONS, _PRODUCTS = (
-    {"div", "divide", "truediv", "itruediv", "true_divide"},
-    {"mul", "imul", "rmul"},
-)
+_DIVISIONS = {"div", "divide", "truediv", "itruediv", "true_divide"}
+_PRODUCTS = {"mul", "imul", "rmul"}
 
 
 class _LossArithmetic(TorchFunctionMode):
@@ -60,7 +58,7 @@ class _LossArithmetic(TorchFunctionMode):
         return result
 
 
-class Accumulation(Subject):
+class Accumulation(Rule):
     """Looks at the first pass of a trainer's run."""
 
     def __init__(self, run: Run) -> None:
@@ -93,7 +91,8 @@ class Accumulation(Subject):
     def _judge(self, steps: int, ranks: int) -> None:
         if steps * ranks == 1:
             return
-        sources = [f"{steps} accumulation steps"] * (steps > 1) + [f"{ranks} ranks"] * (ranks > 1)
+        counts = {"accumulation steps": steps, "ranks": ranks}
+        sources = [f"{count} {what}" for what, count in counts.items() if count > 1]
         problem = (
             "the loss is a mean that is never divided: Trainer leaves that to the code that gets "
             f"num_items_in_batch, and nothing has read it. With {' and '.join(sources)}, the "
@@ -104,8 +103,8 @@ class Accumulation(Subject):
         fix = "divide a summed loss by num_items_in_batch"
         if trainer.compute_loss_func is None:
             fix = f"set trainer.model_accepts_loss_kwargs = False, or {fix}"
-        model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
-        code = filter(None, [trainer.compute_loss_func, trainer.compute_loss, model.forward])
+        forward = base_model_of(trainer).forward
+        code = filter(None, [trainer.compute_loss_func, trainer.compute_loss, forward])
         own = (site for site in map(Site.of_definition, code) if package_of(site.file) is None)
         self._report(next(own, None), problem, fix)
 

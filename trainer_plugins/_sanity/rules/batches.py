@@ -1,4 +1,4 @@
-"""Data-parallel ranks that all read the same batches."""
+"""Finds data-parallel ranks that all read the same batches."""
 
 import hashlib
 import weakref
@@ -16,13 +16,13 @@ from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.torch_compat import tensors_in
 
 from .replicas import is_sharded
-from .subject import Run, Subject
-from .values import looking, own_part
+from .rule import Rule, Run
+from .values import inspecting, own_part
 
 _BATCHES = 3  # that are compared
 
 
-class SameBatches(Subject):
+class SameBatches(Rule):
     """Compares a trainer's first batches, or else the first inputs of a data-parallel wrapper."""
 
     def __init__(self, run: Run) -> None:
@@ -44,7 +44,7 @@ class SameBatches(Subject):
         is_root = self._root is None or self._root() is module
         if is_root and _spans_all_ranks(module) and not _is_inside_a_module(module):
             self._root = weakref.ref(module)
-            with looking():
+            with inspecting():
                 self._add((args, kwargs))
 
     def _add(self, inputs: object) -> None:

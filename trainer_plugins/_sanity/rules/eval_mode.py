@@ -1,13 +1,13 @@
-"""A model that trains in `eval()` mode, in which `from_pretrained` leaves it."""
+"""Finds a model that trains in `eval()` mode, in which `from_pretrained` leaves it."""
 
 from torch import nn
 
 from trainer_plugins._core.findings.site import Site
 
-from .subject import Run, Subject
+from .rule import Rule, Run
 
 
-class EvalMode(Subject):
+class EvalMode(Rule):
     """Follows the trained modules that are in `eval()` mode at every backward pass."""
 
     def __init__(self, run: Run) -> None:
@@ -25,9 +25,7 @@ class EvalMode(Subject):
                 modules.clear()
 
     def _find_idle_modules(self) -> None:
-        trainer = self.run.trainer
-        modules = list(trainer.model.modules() if trainer is not None else self.run.models)
-        trained = [m for m in modules if not m.training and _has_a_gradient(m)]
+        trained = [m for m in self.run.modules() if not m.training and _has_a_gradient(m)]
         self._with_checkpointing = [m for m in trained if vars(m).get("gradient_checkpointing")]
         parts = {part for module in trained for part in module.children()}
         self._dropouts = [part for part in parts if isinstance(part, nn.Dropout) and part.p]

@@ -1,4 +1,4 @@
-"""A checkpoint that loads nothing, and trained weights that no checkpoint holds."""
+"""Finds a checkpoint that loads nothing, and trained weights that no checkpoint holds."""
 
 import collections
 import mmap
@@ -13,16 +13,20 @@ from torch.optim import Optimizer
 
 from trainer_plugins._core.findings.finding import listed
 from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.torch_compat import parameters_of
 
-from .subject import Run, Subject, parameters_of, plain
-from .values import is_readable, looking, own_part
+from .rule import Rule, Run, plain
+from .values import inspecting, is_readable, own_part
 
 _SOUGHT_ELEMENTS = 16  # of a weight, whose bytes are looked for in the saved files
-_MOST_SOUGHT = 4  # weights. The first and the last two stand for all.
+_MAX_SOUGHT = 4  # weights. The first and the last two stand for all.
 
 
-class Files(Subject):
-    """A weight counts as saved if its bytes are in a file, whatever the name and the format."""
+class Files(Rule):
+    """Follows the job's loads and saves.
+
+    A weight counts as saved if its bytes are in a file, whatever the file's name and format.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -44,16 +48,14 @@ class Files(Subject):
         adapters = {name for name in own if _adapter_in(model, name)}
         wanted = adapters if adapters and all("lora_" in key for key in given) else own
         # Libraries do not report a tied weight or a buffer as missing.
-        lacks_all = (
-            (wanted & dict(model.named_parameters()).keys()) <= set(missing) if wanted else False
-        )
+        lacks_all = wanted and (wanted & dict(model.named_parameters()).keys()) <= set(missing)
         if lacks_all and (prefixes := _prefixes(set(given), wanted)):
             theirs, ours = prefixes
-            problem = f"the checkpoint loads none of its {len(given):,} weights: its keys " + (
-                f"start with {theirs!r}" if theirs else f"lack the model's prefix {ours!r}"
-            )
+            cause = f"start with {theirs!r}" if theirs else f"lack the model's prefix {ours!r}"
+            problem = f"the checkpoint loads none of its {len(given):,} weights: its keys {cause}"
             fix = "save from the unwrapped model, or rename the keys"
-            fix += f" with key.removeprefix({theirs!r})" * (not ours)
+            if not ours:
+                fix += f" with key.removeprefix({theirs!r})"
             self._unloaded.append(entry := (Site.of_caller(), problem, f"{fix}, and load strictly"))
             self._empty_loads[model] = entry
 
@@ -65,7 +67,7 @@ class Files(Subject):
         self.trained.update(id(p) for p in parameters_of(optimizer) if p.grad is not None)
 
     def on_file(self, path: Path) -> None:
-        """One that has just been written."""
+        """The job has just written that file."""
         self._files.add(path)
         self._search(path)
 
@@ -81,7 +83,7 @@ class Files(Subject):
         }
         if self._site is None and weights and self.run.context.has_values():
             self._site, self._left_out = site, list(weights)
-            some = self._left_out[: _MOST_SOUGHT // 2] + self._left_out[-_MOST_SOUGHT // 2 :]
+            some = self._left_out[: _MAX_SOUGHT // 2] + self._left_out[-_MAX_SOUGHT // 2 :]
             self._sought = {name: weights[name] for name in some if is_readable(weights[name])}
         for path in self._files:
             self._search(path)
@@ -111,7 +113,7 @@ class Files(Subject):
 
 def _encodings(weight: Tensor) -> set[bytes]:
     """The bytes of its first elements, in each dtype that it is likely to be saved in."""
-    with looking():
+    with inspecting():
         first = own_part(weight).flatten()[:_SOUGHT_ELEMENTS].cpu()
         dtypes = (first.dtype, torch.float32, torch.float16, torch.bfloat16)
         return {bytes(first.to(dtype).view(torch.uint8).tolist()) for dtype in dtypes}
@@ -122,10 +124,9 @@ def _adapter_in(model: object, name: str) -> bool:
 
 
 def _prefixes(given: Collection[str], own: Collection[str]) -> tuple[str, str] | None:
-    """The checkpoint's and the model's, if most of the checkpoint's keys differ by those alone."""
-    pairs = collections.Counter(
-        (p, "") for key in given for p in _heads(key) if key[len(p) :] in own
-    )
+    """Returns the checkpoint's prefix and the model's, if most keys differ by those alone."""
+    pairs = collections.Counter[tuple[str, str]]()
+    pairs.update((p, "") for key in given for p in _heads(key) if key[len(p) :] in own)
     pairs.update(("", p) for name in own for p in _heads(name) if name[len(p) :] in given)
     pair, count = next(iter(pairs.most_common(1)), (None, 0))
     return pair if count > len(given) / 2 else None

@@ -1,8 +1,8 @@
-"""Gradients that are thrown away before a step uses them, or are never thrown away."""
+"""Finds gradients that are cleared before a step uses them, or are never cleared."""
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,12 +12,12 @@ from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.frames import frames, package_of
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import version_of
+from trainer_plugins._core.torch_compat import parameters_of, version_of
 
-from .subject import Run, Subject, parameters_of
+from .rule import Rule, Run
 from .values import is_readable, own_part
 
-_MOST_EVENTS = 4096
+_MAX_EVENTS = 4096
 _TWICE = 2  # steps in a row, which no single mishap explains
 
 
@@ -46,7 +46,9 @@ class _Leftover:
         self.site = Site.of_caller()
 
 
-class Gradients(Subject):
+class Gradients(Rule):
+    """Logs each backward pass, `zero_grad()` and step, and judges their order at the end."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._events: list[Backward | Clear | Step] = []
@@ -58,21 +60,16 @@ class Gradients(Subject):
         patches.wrap(nn.Module, "zero_grad", functools.partial(self._clear, nn.Module.parameters))
 
     def _add(self, event: Backward | Clear | Step) -> None:
-        if len(self._events) < _MOST_EVENTS:
+        if len(self._events) < _MAX_EVENTS:
             self._events.append(event)
 
     def _clear(
-        self,
-        parameters: Callable[..., Iterable[Tensor]],
-        original: Method,
-        owner: object,
-        *args: object,
-        **kwargs: object,
+        self, parameters: Method, original: Method, owner: object, *args: object, **kwargs: object
     ) -> object:
         self.run.guarded(self._notice_a_clear)(parameters, owner)
         return original(owner, *args, **kwargs)
 
-    def _notice_a_clear(self, parameters: Callable[..., Iterable[Tensor]], owner: object) -> None:
+    def _notice_a_clear(self, parameters: Method, owner: object) -> None:
         if self._events and isinstance(self._events[-1], Backward | Clear):
             self._add(Clear(frozenset(map(id, parameters(owner))), Site.of_caller()))
 
@@ -154,21 +151,22 @@ class _Cycle(NamedTuple):
 def _cycles(events: list[Backward | Clear | Step]) -> list[_Cycle]:
     """A pass is lost once the gradients of all that any optimizer trains have been cleared."""
     trained = frozenset[int]().union(*(e.parameters for e in events if isinstance(e, Step)))
-    cycles, lost, pending = (
-        [],
-        list[tuple[Backward, Site]](),
-        list[tuple[Backward, frozenset[int]]](),
-    )
-    for event in events if trained else ():
-        if isinstance(event, Backward):
-            pending.append((event, trained))
-        elif isinstance(event, Clear):
-            pending = [(backward, left - event.parameters) for backward, left in pending]
-            lost += [(backward, event.site) for backward, left in pending if not left]
-            pending = [(backward, left) for backward, left in pending if left]
-        elif lost or pending:
-            cycles.append(_Cycle(lost, [backward for backward, _ in pending], event.had_gradients))
-            lost, pending = [], []
+    cycles: list[_Cycle] = []
+    lost: list[tuple[Backward, Site]] = []
+    pending: list[tuple[Backward, frozenset[int]]] = []  # each with the gradients that are left
+    if trained:
+        for event in events:
+            if isinstance(event, Backward):
+                pending.append((event, trained))
+            elif isinstance(event, Clear):
+                pending = [(backward, left - event.parameters) for backward, left in pending]
+                lost += [(backward, event.site) for backward, left in pending if not left]
+                pending = [(backward, left) for backward, left in pending if left]
+            elif lost or pending:
+                cycles.append(
+                    _Cycle(lost, [backward for backward, _ in pending], event.had_gradients)
+                )
+                lost, pending = [], []
     return cycles
 
 
@@ -181,7 +179,7 @@ def _loses_batches(cycle: _Cycle) -> bool:
 
 
 def _with_a_gradient(optimizer: Optimizer) -> Tensor | None:
-    """One whose gradient is not all zeros. The last layers are the first to get one."""
+    """Returns a parameter whose gradient is not all zeros. The last layers get one first."""
     return next((p for p in reversed(parameters_of(optimizer)) if _is_set(p.grad)), None)
 
 

@@ -1,4 +1,4 @@
-"""Labels that teach nothing, the wrong token, or never the end."""
+"""Finds labels that teach nothing, the wrong token, or never the end of a text."""
 
 import collections
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import is_stock
 from trainer_plugins._core.torch_compat import nodes_behind, saved_target_of
 
-from .subject import Run, Subject, is_a_causal_lm
+from .rule import Rule, Run, base_model_of, is_a_causal_lm
 from .tokens import IGNORED, RowCount, Tokens, tokens_of
 from .values import has_no_loss
 
@@ -22,8 +22,12 @@ LARGE_SHARE = 0.1  # of the rows
 _NOT_SHIFTING = "encoder_layers"
 
 
-class Labels(Subject):
-    """A real run judges the batches of its window. Under `check`, all rows must bear that out."""
+class Labels(Rule):
+    """Compares each batch's labels with its inputs, and with the targets that the loss has used.
+
+    A real run judges the batches of its first steps. Under `check`, a finding needs all rows to
+    agree.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -76,7 +80,7 @@ class Labels(Subject):
         trainer = self.run.trainer
         if trainer is None or getattr(trainer, "compute_loss_func", None):
             return False
-        model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+        model = base_model_of(trainer)
         if not is_a_causal_lm(model):
             return False
         code = trainer.compute_loss, model.forward, getattr(model, "loss_function", None)
@@ -103,9 +107,8 @@ class Labels(Subject):
         elif self._seen.empty_rows:
             self._note_empty_rows()
         # One rank's share of the rows may have no target, while the others learn.
-        ranks = self.run.post(
-            "labels", self.run.has_found("no target") and not self._has_another_loss
-        )
+        is_idle = self.run.has_found("no target") and not self._has_another_loss
+        ranks = self.run.post("labels", is_idle)
         if ranks and all(ranks):
             self.run.confirm("no target", f"no row in {self.run.steps} steps had a target")
         if self._shifted_passes and self._shifted_passes + self._empty_passes == self._passes:
@@ -119,7 +122,7 @@ class Labels(Subject):
             self._judge_ends()
 
     def _count(self, is_enough: Callable[[RowCount], bool]) -> tuple[RowCount, str]:
-        """The rows that decide, and how to call them."""
+        """Returns the count of the rows that decide, and words for those rows."""
         if (reading := self.run.context.read_again(self._loader)) is None:
             return self._seen, f"{self._seen.rows:,} rows of the first steps"
         count, end = RowCount(), self._setting("eos_token_id")
@@ -195,6 +198,6 @@ def _is_shifted(tokens: Tokens) -> bool:
 
 
 def _targets(roots: list[Tensor]) -> list[Tensor]:
-    """Those of each cross entropy behind the loss."""
+    """Returns the targets of each cross entropy behind the loss."""
     nodes = (node for node in nodes_behind(roots) if node.name().startswith("NllLoss"))
     return [target for node in nodes if (target := saved_target_of(node)) is not None]

@@ -1,4 +1,4 @@
-"""Tells the subjects, in a fixed order, what a run does in its first steps."""
+"""Tells the rules, in a fixed order, what a run does in its first steps."""
 
 import collections
 import weakref
@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import optimizer as hooks
 
 from trainer_plugins._core.foreign import Function, Method, Trainer
 from trainer_plugins._core.patching import Patches
@@ -26,22 +23,22 @@ from .labels import Labels
 from .not_finite import NotFinite
 from .packing import Packing
 from .replicas import Replicas
+from .rule import Context, Rule, Run
 from .schedule import Schedule
 from .special_tokens import SpecialTokens
-from .subject import Context, Run, Subject
-from .values import looking
+from .values import inspecting
 from .weights import Weights
 
 WINDOW = 20  # steps
-_MOST_PASSES = 4096  # in the window, for a loop that never steps
-SUBJECTS = (
+_MAX_PASSES = 4096  # in the window, for a loop that never steps
+RULES = (
     *(Gradients, Labels, Weights, NotFinite, Schedule, Packing, SameBatches, Replicas, Files),
     *(Accumulation, EvalMode, SpecialTokens),
 )
 
 
 class Monitor:
-    """Follows one training run. Past the window, only the subjects in `stays` hear of events.
+    """Follows one training run. Past the window, only the rules in `stays` hear of events.
 
     Whoever follows a trainer calls `end_step`. In any other loop the optimizers count the steps.
     """
@@ -51,31 +48,31 @@ class Monitor:
         context: Context,
         key: str,
         trainer: Trainer = None,
-        kinds: Iterable[type[Subject]] = SUBJECTS,
+        kinds: Iterable[type[Rule]] = RULES,
     ) -> None:
         self.run = Run(context, key, trainer)
-        self._subjects = {kind: kind(self.run) for kind in kinds}
+        self._rules = {kind: kind(self.run) for kind in kinds}
         self._updates = collections.Counter[int]()  # by the optimizer's id
         self._passes, self._has_judged = 0, False
-        self.stays: tuple[type[Subject], ...] = ()
+        self.stays: tuple[type[Rule], ...] = ()
         if trainer is not None:
             self.run.models.add(trainer.model)
             self._tell("begin")
 
     def __getitem__(self, kind: type[Any]) -> Any:
-        return self._subjects[kind]
+        return self._rules[kind]
 
     @property
     def is_looking(self) -> bool:
-        is_stuck = self.run.trainer is None and self._passes >= _MOST_PASSES
+        is_stuck = self.run.trainer is None and self._passes >= _MAX_PASSES
         return not (self._has_judged or is_stuck or self.run.has_failed)
 
     def _tell(self, event: str, *args: object, to_all: bool = False) -> None:
         to_all |= self.is_looking
-        with looking():
-            for kind, subject in self._subjects.items():
+        with inspecting():
+            for kind, rule in self._rules.items():
                 if to_all or kind in self.stays:
-                    self.run.guarded(getattr(subject, event))(*args)
+                    self.run.guarded(getattr(rule, event))(*args)
 
     def watch_passes(self, patches: Patches) -> None:
         """For the whole process, until `patches` is undone."""
@@ -84,8 +81,8 @@ class Monitor:
 
     def watch_updates(self, patches: Patches) -> None:
         """These hooks are global, since a trainer's optimizer may be a wrapper that takes none."""
-        patches.enter(register_optimizer_step_pre_hook(_as_hook(self._before_update)))
-        patches.enter(register_optimizer_step_post_hook(_as_hook(self._after_update)))
+        patches.enter(hooks.register_optimizer_step_pre_hook(_as_hook(self._before_update)))
+        patches.enter(hooks.register_optimizer_step_post_hook(_as_hook(self._after_update)))
 
     def follow_trainer(self, patches: Patches) -> None:
         """Nothing that is process-wide outlasts a training step that raises."""
@@ -115,8 +112,8 @@ class Monitor:
     def after_call(self, module: nn.Module, args: object, kwargs: object) -> None:
         if self.is_looking and type(module).__hash__ is not None:
             self.run.models.add(module)
-            for subject in self._subjects.values():
-                subject.after_call(module, args, kwargs)  # type: ignore[arg-type]
+            for rule in self._rules.values():
+                rule.after_call(module, args, kwargs)  # type: ignore[arg-type]
 
     def _backward(
         self, original: Function, roots: Iterable[Tensor], *args: object, **kwargs: object

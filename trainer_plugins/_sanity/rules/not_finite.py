@@ -1,4 +1,4 @@
-"""Weights that a step has made NaN or infinite."""
+"""Finds weights that a step has made NaN or infinite."""
 
 from typing import TYPE_CHECKING
 
@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 
 from trainer_plugins._core.findings.finding import NOT_FINITE, UNTRACED
 from trainer_plugins._core.findings.site import Site
+from trainer_plugins._core.torch_compat import parameters_of
 
-from .subject import Run, Subject, parameters_of
+from .rule import Rule, Run
 from .values import is_readable, not_finite
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _FIND_IT = "find the operation with torch.autograd.set_detect_anomaly(True)"
 
 
-class NotFinite(Subject):
+class NotFinite(Rule):
     """An update raises a suspicion, which must still hold when the step is over.
 
     So a job that puts a bad step right by itself is left alone. `check` may set a `tracer`.
@@ -43,7 +44,7 @@ class NotFinite(Subject):
             self._was_finite |= dict.fromkeys(map(id, new), True)
             self._was_finite |= dict.fromkeys(map(id, not_finite(new)), False)
 
-    def _spoilt(self, weights: list[Tensor]) -> list[Tensor]:
+    def _newly_not_finite(self, weights: list[Tensor]) -> list[Tensor]:
         return not_finite(w for w in weights if self._was_finite.get(id(w))) if self._is_on else []
 
     def begin(self) -> None:
@@ -53,32 +54,34 @@ class NotFinite(Subject):
         self._meet(parameters_of(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if spoilt := self._spoilt(parameters_of(optimizer)):
-            self._suspects += spoilt
-            gradients = [weight.grad for weight in spoilt if weight.grad is not None]
+        if broken := self._newly_not_finite(parameters_of(optimizer)):
+            self._suspects += broken
+            gradients = [weight.grad for weight in broken if weight.grad is not None]
             self._had_finite_gradients = bool(gradients) and not not_finite(gradients)
             self._site = Site.of_caller()
 
     def after_step(self) -> None:
         # The model's weights come first, since an optimizer's copies of them have no names.
         suspects, self._suspects = self._suspects, []
-        if spoilt := self._spoilt(self.run.trained_weights()) or self._spoilt(suspects):
-            self._report(spoilt)
+        if broken := self._newly_not_finite(self.run.trained_weights()) or self._newly_not_finite(
+            suspects
+        ):
+            self._report(broken)
         elif self.tracer is not None:
             self.tracer.origin = None
 
-    def _report(self, spoilt: list[Tensor]) -> None:
+    def _report(self, broken: list[Tensor]) -> None:
         site, test = self._site or Site.of_caller(), NOT_FINITE
         if self.tracer is not None and (origin := self.tracer.origin):
             site, cause, fix = origin.site, f": {origin.words}", origin.fix
         elif not self._had_finite_gradients:
             test, cause, fix = UNTRACED, "", _FIND_IT
-        elif spoilt[0].dtype == torch.float16:
+        elif broken[0].dtype == torch.float16:
             cause = ": the gradients were finite, and the optimizer's arithmetic in float16 was not"
             fix = "keep the trained weights in float32, or use bfloat16"
         else:
             cause, fix = ": the gradients were finite, and the update was not", "lower the rate"
-        problem = f"after a step, NaN or infinity is in {self.run.name_some(spoilt)}{cause}"
-        subject = f"parameter {self.run.names_of(spoilt[:1])[0]}"
+        problem = f"after a step, NaN or infinity is in {self.run.name_some(broken)}{cause}"
+        subject = f"parameter {self.run.names_of(broken[:1])[0]}"
         self.run.find(site, test, problem, fix, subject)
         self.run.confirm(test, "a weight is no longer finite")

@@ -1,4 +1,4 @@
-"""Rows that are packed into one sequence, and attend to each other all the same."""
+"""Finds rows that are packed into one sequence, and attend to each other all the same."""
 
 import sys
 from collections.abc import Mapping
@@ -12,14 +12,14 @@ from trainer_plugins._core.frames import is_stock
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.upstream import ATTENTION
 
-from .subject import Run, Subject, is_compiled
-from .values import looking
+from .rule import Rule, Run, is_compiled
+from .values import inspecting
 
 _UNSEEN = object()
 
 
-class Packing(Subject):
-    """Goes by the mask that reaches the model's first attention layer."""
+class Packing(Rule):
+    """Looks at the mask that reaches the model's first attention layer for a packed batch."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -39,9 +39,7 @@ class Packing(Subject):
         for module in (*filter(_is_a_model, modules), *list(filter(_is_attention, modules))[:1]):
             patches.enter(module.register_forward_hook(self._hook, with_kwargs=True))
 
-    def _hook(
-        self, module: nn.Module, args: tuple[object, ...], kwargs: Any, output: object
-    ) -> None:
+    def _hook(self, module: nn.Module, args: Any, kwargs: Any, output: object) -> None:
         if not torch.compiler.is_compiling():
             self.run.guarded(self.after_call)(module, args, kwargs)
 
@@ -54,16 +52,14 @@ class Packing(Subject):
             self._is_judged = not _is_stock_attention(module, self._implementation)
         elif self._mask is not _UNSEEN and _is_a_model(module):
             mask, self._mask = self._mask, _UNSEEN
-            with looking():
+            with inspecting():
                 if (restart := _restart_in(kwargs)) is not None:
                     self._is_judged = True
                     self._judge(mask, *restart, kwargs)
 
     def _judge(self, mask: object, row: int, start: int, inputs: Mapping[str, Any]) -> None:
-        if not (
-            self.run.context.has_real_attention()
-            and _attends(mask, self._implementation, row, start)
-        ):
+        is_real = self.run.context.has_real_attention()
+        if not (is_real and _attends(mask, self._implementation, row, start)):
             return
         if inputs.get("attention_mask") is not None:
             cause = "an attention_mask overrides the positions"

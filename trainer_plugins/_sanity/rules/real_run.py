@@ -1,4 +1,4 @@
-"""The tests of learning on one call of `train()`, for `SanityCheckCallback`."""
+"""Runs the rules of learning on one call of `train()`, for `SanityCheckCallback`."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from trainer_plugins._core.ranks import rank
 
 from .files import Files
 from .monitor import WINDOW, Monitor
-from .subject import Context
+from .rule import Context
 
 _logger = logging.getLogger("trainer_plugins")
 # How long a rank waits for the others, which may be saving. Both are below NCCL's timeout. The
@@ -23,8 +23,8 @@ _logger = logging.getLogger("trainer_plugins")
 _FIRST_WAIT_SECONDS, _WAIT_SECONDS = 30, 300
 
 
-class _News(NamedTuple):
-    """What one rank has to tell after a step, or what all ranks have."""
+class _StepReport(NamedTuple):
+    """What one rank has found in a step, or what all ranks have found together."""
 
     findings: list[Finding]
     outcomes: list[str]
@@ -32,13 +32,13 @@ class _News(NamedTuple):
     may_stop: bool
 
 
-def _combined(parts: list[_News]) -> _News:
+def _combined(parts: list[_StepReport]) -> _StepReport:
     report = Report()
     for finding in (finding for part in parts for finding in part.findings):
         report._add(finding)
     outcomes = list(dict.fromkeys(outcome for part in parts for outcome in part.outcomes))
     errors = [error for part in parts for error in part.errors]
-    return _News(report.findings, outcomes, errors[:1], all(part.may_stop for part in parts))
+    return _StepReport(report.findings, outcomes, errors[:1], all(part.may_stop for part in parts))
 
 
 class RealRun(Context):
@@ -49,7 +49,7 @@ class RealRun(Context):
 
     def __init__(self, find_the_trainer: Callable[[], Trainer], report: Report) -> None:
         self._report, self._patches = report, Patches()
-        self._news = _News([], [], [], may_stop=True)
+        self._news = _StepReport([], [], [], may_stop=True)
         self._found: list[Finding] = []  # in this run, by any rank
         self._steps, self.has_stepped = 0, False
         self._checkpoint: Path | None = None  # the first, until it has been looked at
@@ -111,7 +111,10 @@ class RealRun(Context):
         if self._monitor is not None and is_last:
             self._monitor.finish()
         self.has_stepped = False
-        own, self._news = self._news._replace(may_stop=may_stop), _News([], [], [], may_stop=True)
+        own, self._news = (
+            self._news._replace(may_stop=may_stop),
+            _StepReport([], [], [], may_stop=True),
+        )
         seconds = _FIRST_WAIT_SECONDS if self._steps == 1 else _WAIT_SECONDS
         news = peers.agree(f"{self._key}/{self._steps}", own, _combined, seconds)
         if is_last:

@@ -1,4 +1,4 @@
-"""Data-parallel ranks whose weights drift apart, and never come together again."""
+"""Finds data-parallel ranks whose weights drift apart, and never come together again."""
 
 import weakref
 from collections import defaultdict
@@ -15,9 +15,9 @@ from trainer_plugins._core.findings.finding import listed
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import communication_hooks_of
+from trainer_plugins._core.torch_compat import communication_hooks_of, parameters_of
 
-from .subject import Run, Subject, is_compiled, parameters_of
+from .rule import Rule, Run, is_compiled
 from .values import fingerprints
 
 _SHARDING_SAMPLERS = ("DistributedSampler", "BatchSamplerShard")
@@ -35,7 +35,7 @@ class _History(NamedTuple):
     last: dict[tuple[bool, str], int]
 
 
-class Replicas(Subject):
+class Replicas(Rule):
     """Each rank keeps a history, and the last rank to finish compares them all.
 
     Local SGD and its kin let replicas differ for some steps. So weights count as drifting only if
@@ -119,11 +119,9 @@ class Replicas(Subject):
 
     def _look(self, moment: int) -> None:
         numbers = fingerprints(self._weights.values())
-        self._last = each = {
-            key: numbers.get(id(weight), 0) for key, weight in self._weights.items()
-        }
+        self._last = {key: numbers.get(id(weight), 0) for key, weight in self._weights.items()}
         for is_inside, moments in self._moments.items():
-            moments[moment] = hash(tuple(n for key, n in each.items() if key[0] is is_inside))
+            moments[moment] = hash(tuple(n for key, n in self._last.items() if key[0] is is_inside))
 
     def finish(self) -> None:
         # The best checkpoint would make the replicas equal, and so hide their drift.

@@ -1,6 +1,7 @@
-"""A schedule that never moves, or that is over long before the run is."""
+"""Finds a schedule that never moves, or that is over long before the run is."""
 
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +9,16 @@ from typing import Any
 from torch.optim import Optimizer
 
 from trainer_plugins._core.findings.site import Site
-from trainer_plugins._core.frames import PLUMBING, frames, is_stock, package_of
+from trainer_plugins._core.frames import PLUMBING, calling_package, is_stock
 
-from .subject import Run, Subject
+from .rule import Rule, Run
 
 _SAMPLES = 64  # of the rate, over the run
 _MUCH = 0.25  # of the run. Rounding alone may leave a correct schedule a few steps short.
 
 
 @dataclasses.dataclass
-class Known:
+class WatchedScheduler:
     """A scheduler, with its count of ticks and its optimizer's rates at each step."""
 
     scheduler: Callable[[], Any]
@@ -38,29 +39,33 @@ class Known:
         return lengths.pop() if len(lengths) == 1 else None
 
 
-def know(scheduler: Any, site: Site) -> Known:
+def watch_scheduler(scheduler: Any, site: Site) -> WatchedScheduler:
     optimizer, state = id(_base_of(scheduler.optimizer)), vars(scheduler)
     factors, rates = state.get("lr_lambdas", []), state.get("base_lrs", [])
-    return Known(weakref.ref(scheduler), site, optimizer, factors, rates, scheduler.last_epoch)
+    return WatchedScheduler(
+        weakref.ref(scheduler), site, optimizer, factors, rates, scheduler.last_epoch
+    )
 
 
 def _base_of(optimizer: Any) -> Any:
-    """Inside accelerate's and DeepSpeed's wrappers."""
+    """Returns the optimizer inside accelerate's and DeepSpeed's wrappers."""
     while (inner := vars(optimizer).get("optimizer")) not in (None, optimizer):
         optimizer = inner
     return optimizer
 
 
-class Schedule(Subject):
+class Schedule(Rule):
+    """Records each scheduler's ticks in the first steps, and works out where its rate will end."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.known: list[Known] = []
+        self.known: list[WatchedScheduler] = []
 
     def begin(self) -> None:
         scheduler = getattr(self.run.trainer, "lr_scheduler", None)
         scheduler = getattr(scheduler, "scheduler", scheduler)
         if hasattr(scheduler, "last_epoch") and hasattr(scheduler, "optimizer"):
-            self.known.append(know(scheduler, Site.of_caller()))
+            self.known.append(watch_scheduler(scheduler, Site.of_caller()))
 
     def after_update(self, optimizer: Optimizer) -> None:
         for known in self.known:
@@ -69,8 +74,7 @@ class Schedule(Subject):
                 known.has_updated = True
                 known.ticks.append(scheduler.last_epoch)
                 known.rates.append([float(g.get("lr") or 0) for g in optimizer.param_groups])
-                callers = (package_of(frame.f_code.co_filename) for frame in frames())
-                known.is_by_hand &= next((c for c in callers if c not in PLUMBING), "") is None
+                known.is_by_hand &= calling_package(beyond=PLUMBING) is None
 
     def after_step(self) -> None:
         for known in self.known:
@@ -82,10 +86,8 @@ class Schedule(Subject):
             if is_alone and len(known.ticks) > 1:
                 self._judge_the_pace(known)
 
-    def _judge_the_pace(self, known: Known) -> None:
-        paces = {
-            after - before for before, after in zip(known.ticks, known.ticks[1:], strict=False)
-        }
+    def _judge_the_pace(self, known: WatchedScheduler) -> None:
+        paces = {after - before for before, after in itertools.pairwise(known.ticks)}
         steps, pace = self.run.context.planned_steps(), max(paces)
         if not (steps and pace > 0 and paces <= {0, pace} and known.ticks[-1] > known.ticks[-2]):
             return
@@ -117,11 +119,11 @@ class Schedule(Subject):
                     "call scheduler.step() after optimizer.step(), or after each epoch",
                 )
 
-    def _should_move(self, known: Known) -> bool:
+    def _should_move(self, known: WatchedScheduler) -> bool:
         return not known.factors or len(set(self._highest_rates(known, [0, 1, 10**3, 10**6]))) > 1
 
-    def _highest_rates(self, known: Known, ticks: list[int]) -> list[float]:
-        """Of any group, at each of those ticks. Empty if the schedule cannot be asked."""
+    def _highest_rates(self, known: WatchedScheduler, ticks: list[int]) -> list[float]:
+        """Returns any group's highest rate at each tick, or [] if the schedule cannot be asked."""
         factors = known.factors
         if not factors or not (self.run.context.may_call_the_job or all(map(is_stock, factors))):
             return []
@@ -138,11 +140,12 @@ class Schedule(Subject):
             return []
         return highest if again == known.rates else []
 
-    def _end_of(self, known: Known, ticks: int, pace: int) -> int | None:
+    def _end_of(self, known: WatchedScheduler, ticks: int, pace: int) -> int | None:
         """The tick at which every group's rate is 0 for good, if much of the run comes after it."""
         if known.length and known.length <= ticks * (1 - _MUCH) and pace > 1:
             return known.length if self._highest_rates(known, [known.length]) == [0] else None
         points = [ticks * sample // _SAMPLES for sample in range(_SAMPLES)]
         rates = self._highest_rates(known, points)
         moving = max((number for number, rate in enumerate(rates) if rate), default=_SAMPLES)
-        return known.length or points[moving + 1] if moving + 1 <= _SAMPLES * (1 - _MUCH) else None
+        ends_early = moving + 1 <= _SAMPLES * (1 - _MUCH)
+        return (known.length or points[moving + 1]) if ends_early else None

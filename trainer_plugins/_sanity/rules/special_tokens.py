@@ -1,4 +1,4 @@
-"""Rows that start with two start tokens, and a target token that the model can never single out."""
+"""Finds rows with two start tokens, and a target token that the model can never single out."""
 
 import collections
 from typing import Any
@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from trainer_plugins._core.findings.finding import counted
 from trainer_plugins._core.findings.site import Site
 
-from .subject import Run, Subject, is_a_causal_lm
+from .rule import Rule, Run, is_a_causal_lm
 from .tokens import IGNORED, Tokens, tokens_of
 from .values import is_readable
 
 _FEWEST_ROWS = 2  # from which "every row" is said
-_MOST_TARGETS, _FIRST_COLUMNS, _MOST_COMPARED = 32, 16, 64
+_MAX_TARGETS, _FIRST_COLUMNS, _MAX_COMPARED = 32, 16, 64
 _EQUAL = 1e-3  # of a usual weight's size. Reserved rows are often equal only up to rounding.
 
 
-class SpecialTokens(Subject):
+class SpecialTokens(Rule):
     """Counts in how many of the trained rows each token is a target, and how the rows start."""
 
     def __init__(self, run: Run) -> None:
@@ -63,8 +63,7 @@ class SpecialTokens(Subject):
 
     def _frozen_head(self) -> Tensor | None:
         """A whole matrix that alone gives the logits: no adapter, shard or bias takes part."""
-        trainer = self.run.trainer
-        models = list(trainer.model.modules() if trainer is not None else self.run.models)
+        models = self.run.modules()
         for model in filter(is_a_causal_lm, models):
             head: Any = getattr(model, "get_output_embeddings", lambda: None)()
             if type(head) is nn.Linear and head.bias is None and head in models:
@@ -76,7 +75,7 @@ class SpecialTokens(Subject):
 
     def _judge_the_targets(self, site: Site, head: Tensor) -> None:
         """Only a token that most rows have, as the end of a turn, is worth a finding."""
-        usual = [t for t, rows in self._targets.most_common(_MOST_TARGETS) if rows > self._rows / 2]
+        usual = [t for t, rows in self._targets.most_common(_MAX_TARGETS) if rows > self._rows / 2]
         usual = [token for token in usual if 0 <= token < len(head)]
         for token in usual:
             if twins := _rows_equal_to(head, token, _EQUAL * float(head[:256].float().std())):
@@ -101,5 +100,5 @@ def _rows_equal_to(head: Tensor, token: int, tolerance: float) -> int:
     """The first columns rule most rows out, which spares a copy of the matrix."""
     starts = head[:, :_FIRST_COLUMNS].float()
     near = ((starts - starts[token]).abs().amax(1) <= tolerance).nonzero().flatten()
-    others = head[near[near != token][:_MOST_COMPARED]].float()
+    others = head[near[near != token][:_MAX_COMPARED]].float()
     return int(torch.count_nonzero((others - head[token]).abs().amax(1) <= tolerance))

@@ -1,8 +1,8 @@
-"""The token columns of a language model's batch, and what several batches hold between them."""
+"""Reads the token columns of a language model's batch, and counts rows with no target."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -34,9 +34,20 @@ def tokens_of(batch: object) -> Tokens | None:
     return Tokens(beside("input_ids"), labels.cpu(), beside("attention_mask"))
 
 
+class AllRows(Protocol):
+    """Reads a loader's rows again, in batches. Afterwards `is_whole` says if those were all."""
+
+    is_whole: bool
+
+    def __iter__(self) -> Iterator[Tokens | None]: ...
+
+    def masker(self) -> str:
+        """Names the part of the job that has masked every label."""
+
+
 @dataclasses.dataclass
 class RowCount:
-    """`is_whole` says that these were all the rows that are being judged."""
+    """Counts the rows with and without a target. `is_whole` says that no row was left out."""
 
     rows: int = 0
     empty_rows: int = 0  # with no target

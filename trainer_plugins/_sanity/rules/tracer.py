@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.torch_compat import tensors_in
 
-from .values import looking, not_finite, own_part
+from .values import inspecting, not_finite, own_part
 
 _ORIGIN = "_trainer_plugins_origin"  # on a tensor that is not finite
 _FIXES = {
@@ -62,12 +62,12 @@ class Tracer(TorchFunctionMode):
         is_left_out = name in ("get", "set", "backward") or "empty" in name or "foreach" in name
         # Without a graph nothing reaches a gradient, and torch refuses some views' grad_fn.
         if self.origin is None and not is_left_out and torch.is_grad_enabled():
-            with looking():
+            with inspecting():
                 self._inspect(name, tensors_in((args, kwargs)), tensors_in(result))
         return result
 
     def _origin_of(self, tensors: list[Tensor]) -> FirstBadValue | None:
-        with looking():
+        with inspecting():
             bad = not_finite(tensors)
         return getattr(bad[0], _ORIGIN, self._latest) if bad else None
 
@@ -78,9 +78,8 @@ class Tracer(TorchFunctionMode):
         for node in nodes - {None}:
             if _ORIGIN not in node.metadata:
                 node.metadata[_ORIGIN] = None
-                origin = FirstBadValue(
-                    site, name, f"the gradient of {name}() is the first that is not finite"
-                )
+                words = f"the gradient of {name}() is the first that is not finite"
+                origin = FirstBadValue(site, name, words)
                 self._watch_nodes(node, {t.grad_fn for t in inputs}, origin)
         for output in not_finite(outputs):
             value = "NaN" if own_part(output).isnan().any() else "infinity"
@@ -88,11 +87,9 @@ class Tracer(TorchFunctionMode):
             # An infinity may be a mask, so the operation that turns one into NaN is the first.
             sources = [t for t in others if value == "infinity" or own_part(t).isnan().any()]
             if sources:
-                is_given = sources[0].grad_fn is None and self._latest is None
-                given = (
-                    FirstBadValue(site, name, f"{name}() {_GIVEN}") if is_given else self._latest
-                )
-                origin = getattr(sources[0], _ORIGIN, given)  # type: ignore[assignment]
+                origin = getattr(sources[0], _ORIGIN, self._latest)  # type: ignore[assignment]
+                if origin is None and sources[0].grad_fn is None:
+                    origin = FirstBadValue(site, name, f"{name}() {_GIVEN}")
             else:
                 earlier = next((getattr(t, _ORIGIN) for t in others if hasattr(t, _ORIGIN)), None)
                 after = f", from an infinity that began at {earlier.site.place}" if earlier else ""
@@ -101,23 +98,20 @@ class Tracer(TorchFunctionMode):
             setattr(output, _ORIGIN, origin)
 
     def _watch_nodes(self, last: Any, before: set[Any], origin: FirstBadValue) -> None:
-        """All that one call has added to the graph."""
+        """Hooks each node that one call has added to the graph."""
         pending = [last]
         for node in pending:
             node.register_hook(functools.partial(self._after_node, origin))
             for following, _ in node.next_functions:
                 is_new = following is not None and following not in before
-                if (
-                    is_new
-                    and _ORIGIN not in following.metadata
-                    and not hasattr(following, "variable")
-                ):
+                is_inner = is_new and not hasattr(following, "variable")
+                if is_inner and _ORIGIN not in following.metadata:
                     following.metadata[_ORIGIN] = None
                     pending.append(following)
 
     def _after_node(
         self, origin: FirstBadValue, made: tuple[Tensor, ...], given: tuple[Tensor, ...]
     ) -> None:
-        with looking():
+        with inspecting():
             if self.origin is None and not_finite(made) and not not_finite(given):
                 self.origin = origin

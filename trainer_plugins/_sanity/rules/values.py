@@ -14,8 +14,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # b
 
 
 @contextlib.contextmanager
-def looking() -> Iterator[None]:
-    """Our own tensor operations are none of the run's, nor a repair's business."""
+def inspecting() -> Iterator[None]:
+    """Hides our own tensor operations from autograd and from the plugin's mode."""
     with without_modes(), torch.no_grad():
         yield
 
@@ -37,7 +37,7 @@ def is_readable(tensor: Tensor | None) -> bool:
 
 
 def not_finite(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Those that hold NaN or infinity."""
+    """Returns the tensors that hold NaN or infinity."""
     floats = [t for t in tensors if t is not None and is_readable(t) and _has_fractions(t)]
     sums = _fetch(floats, _is_the_sum_finite)
     # A sum of finite values may overflow, so a suspect is looked at element by element.

@@ -1,4 +1,4 @@
-"""Weights that training does not move, and why: no gradient, a cut, or too coarse a dtype."""
+"""Finds weights that training does not move, and tells why they get no update."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import nodes_behind
+from trainer_plugins._core.torch_compat import nodes_behind, parameters_of
 
-from .subject import Run, Subject, parameters_of
+from .rule import Rule, Run
 from .values import fingerprints, has_no_loss, own_part
 
 LOADED_AT: weakref.WeakKeyDictionary[nn.Module, Site] = weakref.WeakKeyDictionary()  # PEFT models
@@ -30,7 +30,7 @@ class _Progress(NamedTuple):
     has_read_any: bool
 
 
-class Weights(Subject):
+class Weights(Rule):
     """Compares fingerprints until one weight has changed, which a sound run does at once.
 
     It looks at the optimizers' weights too, since a master weight may move long before the
@@ -200,7 +200,5 @@ def _groups_with_gradients(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _is_a_frozen_adapter(model: nn.Module) -> bool:
-    configs = (
-        getattr(model, "peft_config", None) if hasattr(type(model), "get_base_model") else None
-    )
-    return bool(configs) and all(config.inference_mode for config in configs.values())  # type: ignore[union-attr]
+    configs = getattr(model, "peft_config", {}) if hasattr(type(model), "get_base_model") else {}
+    return bool(configs) and all(config.inference_mode for config in configs.values())

@@ -1,1 +1,1 @@
-"""A torch device written in Python: memory, kernels, runtime and collectives."""
+"""Implements a torch device in Python: its memory, kernels, runtime and collectives."""

@@ -1,4 +1,4 @@
-"""CUDA's autocast policies, from the operator lists in ATen/autocast_mode.h."""
+"""Applies CUDA's autocast policies, from the operator lists in ATen/autocast_mode.h."""
 
 import functools
 import sys

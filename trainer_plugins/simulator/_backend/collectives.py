@@ -1,4 +1,4 @@
-"""A process group with NCCL's rules, carried by gloo."""
+"""Implements a process group that has NCCL's rules, and that gloo carries."""
 
 import functools
 import inspect
@@ -30,12 +30,15 @@ _ProcessGroup: Any = dist.ProcessGroup  # its signatures differ between torch ve
 
 
 class _Group(_ProcessGroup):
+    """A process group that refuses what NCCL refuses, and has gloo exchange the host's views."""
+
     takes_host_tensors = False
 
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
+        is_alone = plays_all_ranks()
         self._gloo: Any = (
-            Mirror(size) if plays_all_ranks() else dist.ProcessGroupGloo(store, rank, size, timeout)
+            Mirror(size) if is_alone else dist.ProcessGroupGloo(store, rank, size, timeout)
         )
         self._name = ""
 
@@ -70,10 +73,8 @@ class _Group(_ProcessGroup):
                 "fixed index",
             )
         # NCCL copies the items of a list of outputs, and takes any dense layout between two ranks.
-        is_exempt = (
-            depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu or value.is_sparse
-        )
-        if not (is_exempt or value.is_contiguous() or _is_channels_last(value)):
+        is_exempt = depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu
+        if not (is_exempt or value.is_sparse or value.is_contiguous() or _is_channels_last(value)):
             raise refuse(
                 "Tensors must be contiguous",
                 fix="NCCL takes no strided view, though gloo does: pass tensor.contiguous()",
@@ -166,15 +167,8 @@ def _forwarding(method: str) -> Function:
     return lambda group, *args: group._run(method, *args)
 
 
-for _method in (
-    "allgather",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "alltoall",
-    "alltoall_base",
-):
+_AS_IN_GLOO = "allgather broadcast reduce gather scatter alltoall alltoall_base"
+for _method in _AS_IN_GLOO.split():
     setattr(_Group, _method, _forwarding(_method))
 for _alias, _method in {  # torch 2.13 renamed these
     "_allgather_base": "all_gather_single",

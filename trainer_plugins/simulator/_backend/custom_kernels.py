@@ -1,4 +1,4 @@
-"""Operators that CUDA has and the CPU lacks, or that torch routes by device type."""
+"""Implements the operators that CUDA has and the CPU lacks, or that torch routes by device."""
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
@@ -90,13 +90,9 @@ def _attention(
             return fused(query, key, value, mask, dropout, is_causal, **options)
         real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
         hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
-        if (
-            len(hosts) < len(tensors)
-            or query.dim() != 4
-            or not private.picks_flash_attention(
-                *hosts, dropout_p=dropout, is_causal=is_causal, **options
-            )
-        ):
+        options_in_full = {"dropout_p": dropout, "is_causal": is_causal, **options}
+        is_plain = len(hosts) == len(tensors) and query.dim() == 4
+        if not (is_plain and private.picks_flash_attention(*hosts, **options_in_full)):
             stock = aten.scaled_dot_product_attention.default.decompose
             return stock(query, key, value, mask, dropout, is_causal, **options)
         if mask is not None and mask.dtype == torch.bool:

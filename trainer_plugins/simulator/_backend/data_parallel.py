@@ -1,4 +1,4 @@
-"""The copies that nn.DataParallel makes in C++. Its replicas and checks are torch's own."""
+"""Replaces the copies that nn.DataParallel makes in C++. Its replicas and checks stay torch's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,9 +39,7 @@ def _scatter(
     dim: int = 0,
     streams: object = None,
 ) -> tuple[Tensor, ...]:
-    chunks = (
-        tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
-    )
+    chunks = tensor.split([*chunk_sizes], dim) if chunk_sizes else tensor.chunk(len(devices), dim)
     return tuple(chunk.to(_device(device)) for chunk, device in zip(chunks, devices, strict=False))
 
 

@@ -68,9 +68,8 @@ def _trainable(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def _on_any_rank(flags: list[bool], group: dist.ProcessGroup | None) -> list[int]:
-    counts = torch.tensor(
-        flags, dtype=torch.int32, device=f"{NAME}:{local_rank() or machine.current}"
-    )
+    device = f"{NAME}:{local_rank() or machine.current}"
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
     dist.all_reduce(counts, group=group)
     return counts.tolist()
 

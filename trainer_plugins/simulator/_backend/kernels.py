@@ -15,15 +15,8 @@ from .._memory import shapes
 from .._memory.meter import Use
 from .._private import Operator, aten
 from .._state import NAME, SimulatorError, counts, machine
-from .memory import (
-    HOST,
-    announce_a_large_tensor,
-    holds_a_blank,
-    on_device,
-    on_host,
-    rebind,
-    resolve,
-)
+from . import memory
+from .memory import HOST, on_device, on_host, rebind, resolve
 from .repeats import repeating
 from .runtime import require_device_generator
 from .widening import run_widened
@@ -58,6 +51,12 @@ _HALVES = ({torch.float16}, {torch.bfloat16})
 
 
 class _Kernel:
+    """Runs one operator on the simulated device.
+
+    It takes host views of the operands, applies CUDA's rules for devices and dtypes, calls the
+    CPU's kernel, and returns device views of the results.
+    """
+
     def __init__(self, op: Operator) -> None:
         self.op = op
         self.tensor_positions = private.positions_refusing_numbers(op)
@@ -78,9 +77,8 @@ class _Kernel:
             if call.generator is not None:
                 require_device_generator(self.name, call.generator)
             if torch.are_deterministic_algorithms_enabled() and device != HOST:
-                _settings.require_determinism(
-                    self.name, dict(zip(self.names, args, strict=False)) | kwargs
-                )
+                arguments = dict(zip(self.names, args, strict=False)) | kwargs
+                _settings.require_determinism(self.name, arguments)
             machine.elements += sum(tensor.numel() for _, tensor in call.operands)
             counts.syncs += _rules.syncs(self.name, call.operands, kwargs)
             if self.name in _rules.INDEXING:
@@ -91,7 +89,7 @@ class _Kernel:
                     host_args[position] = torch.tensor(number, dtype=dtype)
             result = self._compute(call.operands, host_args, host_kwargs)
             if self.name.startswith("empty") and device != HOST:
-                announce_a_large_tensor(result)
+                memory.announce_a_large_tensor(result)
             if machine.tracker is not None and device != HOST:
                 hosts = [call.hosts[id(tensor)] for _, tensor in call.operands]
                 machine.tracker.track_results(self.name, hosts, result, device.index)
@@ -118,7 +116,7 @@ class _Kernel:
 
 
 class _Call:
-    """One call's way down to the host and back."""
+    """Turns one call's arguments into host views, and its results back into device tensors."""
 
     __slots__ = ("device", "generator", "hosts", "operands", "originals")
 
@@ -216,7 +214,9 @@ def _fallback(op: Operator, /, *args: object, **kwargs: object) -> Any:
 def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> Any:
     with private.without_modes():
         _count_copy(source.device, target.device, non_blocking)
-        if not (machine.full_size and source.shape == target.shape and holds_a_blank(target)):
+        if not (
+            machine.full_size and source.shape == target.shape and memory.holds_a_blank(target)
+        ):
             shapes.run(aten.copy_.default, on_host(target), on_host(source))
     return target
 
@@ -229,7 +229,7 @@ def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         _count_copy(source.device, device, options.pop("non_blocking", False))
         if device.type not in (NAME, "cpu"):
             return aten._to_copy(on_host(source), device=device, **options)
-        announce_a_large_tensor(host := on_host(source), options.get("dtype"))
+        memory.announce_a_large_tensor(host := on_host(source), options.get("dtype"))
         copy = shapes.run(aten._to_copy.default, host, device=HOST, **options)
         if device.type != NAME:
             return copy

@@ -1,4 +1,4 @@
-"""Ranks compare notes before each collective. Where they differ, NCCL would hang."""
+"""Has the ranks compare each collective before it runs. Where they differ, NCCL would hang."""
 
 import json
 from typing import Any
@@ -29,11 +29,8 @@ _SAME_MODULES = (
 
 def meet(gloo: Any, method: str, args: list[object]) -> None:
     name = _NAMES.get(method, method)
-    mine = (
-        json.dumps([name, _sizes(method, args), Site.of_caller().place[-200:]])
-        .encode()
-        .ljust(_SIZE)
-    )
+    description = name, _sizes(method, args), Site.of_caller().place[-200:]
+    mine = json.dumps(description).encode().ljust(_SIZE)
     buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
     try:
         gloo.allgather([buffers], [torch.frombuffer(bytearray(mine), dtype=torch.uint8)]).wait()

@@ -1,4 +1,4 @@
-"""Device tensors that live in host memory, and the views between the two."""
+"""Makes device tensors over host memory, and host tensors over the same bytes."""
 
 import functools
 from typing import Any
@@ -44,16 +44,15 @@ def _device_storage(memory: torch.UntypedStorage, device: torch.device) -> torch
 
 
 def announce_a_large_tensor(like: torch.Tensor, dtype: torch.dtype | None = None) -> None:
-    """The host is about to fill one of that shape, unless it is so large as to have no values."""
+    """Asks for room before the host fills a large tensor of that shape with values."""
     is_filled = machine.require_room is not None and not machine.blank_from
     if is_filled and like.layout == torch.strided and like.numel() >= _LARGE:
         machine.require_room(like.numel() * (dtype or like.dtype).itemsize)  # type: ignore[misc]
 
 
 def _host_memory(size: int) -> torch.UntypedStorage:
-    return (
-        blank_storage(size) if is_worth_a_blank(size) else torch.UntypedStorage(size, device=HOST)
-    )
+    is_large = is_worth_a_blank(size)
+    return blank_storage(size) if is_large else torch.UntypedStorage(size, device=HOST)
 
 
 def _host_storage(storage: Any) -> torch.UntypedStorage:

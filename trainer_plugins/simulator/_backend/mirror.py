@@ -38,8 +38,9 @@ class Mirror:
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: object
     ) -> object:
-        for output in outputs[0] if outputs else ():
-            _copy(output, inputs[0])
+        if outputs:
+            for output in outputs[0]:
+                _copy(output, inputs[0])
         return private.finished_work(outputs)
 
     gather = allgather

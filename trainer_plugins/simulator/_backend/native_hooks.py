@@ -1,4 +1,4 @@
-"""The parts of torch that ask C++ for something a Python backend cannot give."""
+"""Replaces the parts of torch that ask C++ for something a Python backend cannot give."""
 
 from collections.abc import Callable
 
@@ -28,19 +28,9 @@ def stand_in_for_native_hooks(patches: Patches) -> None:
 
 
 def accept_pinning_in_factories(patches: Patches) -> None:
-    """The CUDA disguise does this for all of them in its mode; without one, these need wrapping."""
-    for name in (
-        "empty",
-        "zeros",
-        "ones",
-        "full",
-        "tensor",
-        "arange",
-        "rand",
-        "randn",
-        "empty_like",
-        "zeros_like",
-    ):
+    """The CUDA disguise does this for all factories. Without it, the usual ones are wrapped."""
+    names = "empty zeros ones full tensor arange rand randn empty_like zeros_like"
+    for name in names.split():
         private.wrap_factory(patches, name, _create_pinned)
 
 

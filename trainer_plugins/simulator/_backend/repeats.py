@@ -17,10 +17,10 @@ from .memory import holds_a_blank, on_host, over
 
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout}
 _PLAIN |= {torch.memory_format}
-_MOST_ANSWERS = 2**14  # generation asks new questions for each token
+_MAX_CACHED = 2**14  # results. Generation has new shapes for each token.
 
 
-class _Answer(NamedTuple):
+class _CachedResult(NamedTuple):
     """A new tensor without true values, and the work that was counted for it."""
 
     device: torch.device
@@ -33,17 +33,17 @@ class _Answer(NamedTuple):
 def repeating(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel` must write to none of its operands, and its result's shape depend on no value."""
 
-    def answer(*args: object, **kwargs: object) -> object:
-        answers, tracker = machine.answers, machine.full_size
-        if answers is None or tracker is None or machine.forked:
+    def cached_kernel(*args: object, **kwargs: object) -> object:
+        cache, tracker = machine.kernel_cache, machine.full_size
+        if cache is None or tracker is None or machine.forked:
             return kernel(*args, **kwargs)
         with private.without_modes():
             inputs: list[Tensor] = []
             parts: list[object] = [kernel, machine.current, *kwargs]
             if not _describe((*args, *kwargs.values()), parts, inputs):
                 return kernel(*args, **kwargs)
-            if (known := answers.get(question := tuple(parts))) is None:
-                return _learn(answers, question, lambda: kernel(*args, **kwargs), inputs)
+            if (known := cache.get(key := tuple(parts))) is None:
+                return _run_and_cache(cache, key, lambda: kernel(*args, **kwargs), inputs)
             device, layout, blank_size, kernels, elements = known
             counts.kernels += kernels
             machine.elements += elements
@@ -54,11 +54,11 @@ def repeating(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
             tracker.track_call(name, inputs, [(memory, layout.shape)], device.index)
             return over(memory, device, layout)
 
-    return answer
+    return cached_kernel
 
 
 def _describe(values: Iterable[object], parts: list[object], inputs: list[Tensor]) -> bool:
-    """Add all that the answer may depend on to `parts`. False if that includes tensors' values."""
+    """Add all that the result may depend on to `parts`. False if that includes tensors' values."""
     for value in values:
         if (kind := type(value)) in _PLAIN:
             parts += kind, value
@@ -79,8 +79,8 @@ def _describe(values: Iterable[object], parts: list[object], inputs: list[Tensor
     return True
 
 
-def _learn(
-    answers: dict[object, Any], question: object, call: Callable[[], Any], inputs: list[Tensor]
+def _run_and_cache(
+    cache: dict[object, Any], key: object, call: Callable[[], Any], inputs: list[Tensor]
 ) -> object:
     before = counts.kernels, machine.elements, counts.syncs + counts.copies
     result = call()
@@ -92,9 +92,9 @@ def _learn(
     is_made_up = host.dtype in FLOATS and any(map(holds_a_blank, inputs))
     is_new = all(on_host(tensor).untyped_storage() is not memory for tensor in inputs)
     if is_new and (is_blank(host) or is_made_up):
-        if len(answers) >= _MOST_ANSWERS:
-            answers.clear()
+        if len(cache) >= _MAX_CACHED:
+            cache.clear()
         size = memory.nbytes() if is_blank(host) else None
         work = counts.kernels - before[0], machine.elements - before[1]
-        answers[question] = _Answer(device_of(result), Layout.of(host), size, *work)
+        cache[key] = _CachedResult(device_of(result), Layout.of(host), size, *work)
     return result

@@ -1,4 +1,4 @@
-"""`torch.sim`, the counterpart of `torch.cuda`. Work is synchronous, so streams are inert."""
+"""Implements `torch.sim`, the counterpart of `torch.cuda`. All work is synchronous."""
 
 import contextlib
 import time
@@ -134,6 +134,8 @@ def get_device_properties(device: torch.types.Device = None) -> types.SimpleName
 
 
 class Event:
+    """Stands in for `torch.cuda.Event`. It records the host's clock."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._time = time.perf_counter()
 
@@ -151,6 +153,8 @@ class Event:
 
 
 class Stream:
+    """Stands in for `torch.cuda.Stream`. All work is done at once, so it never has to wait."""
+
     def __init__(self, device: torch.types.Device = None, *args: object, **kwargs: object) -> None:
         self.device = torch.device(NAME, machine.current)
 

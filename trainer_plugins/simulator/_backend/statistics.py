@@ -1,4 +1,4 @@
-"""`torch.cuda.memory_allocated()` and its kin. They say 0 unless memory is tracked."""
+"""Implements `torch.cuda.memory_allocated()` and its kin. They say 0 unless memory is tracked."""
 
 import collections
 
@@ -10,16 +10,9 @@ from .._memory.meter import Gpu
 from .._state import machine
 
 __all__ = [
-    "empty_cache",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "mem_get_info",
-    "memory_allocated",
-    "memory_reserved",
-    "memory_stats",
-    "memory_summary",
-    "reset_max_memory_allocated",
-    "reset_peak_memory_stats",
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    *("reset_max_memory_allocated", "reset_peak_memory_stats", "empty_cache"),
+    *("mem_get_info", "memory_stats", "memory_summary"),
 ]
 
 
@@ -55,8 +48,9 @@ reset_max_memory_allocated = reset_peak_memory_stats
 
 
 def empty_cache() -> None:
-    for index in list(machine.tracker.gpus) if machine.tracker else ():
-        _gpu(index).allocator.empty_cache()
+    if machine.tracker:
+        for index in list(machine.tracker.gpus):
+            _gpu(index).allocator.empty_cache()
 
 
 def mem_get_info(device: torch.types.Device = None) -> tuple[int, int]:
@@ -66,11 +60,12 @@ def mem_get_info(device: torch.types.Device = None) -> tuple[int, int]:
 
 def memory_stats(device: torch.types.Device = None) -> dict[str, int]:
     stats: dict[str, int] = collections.defaultdict(int)
-    for kind in ("allocated", "active", "reserved") if machine.tracker else ():
-        is_reserved = kind == "reserved"
-        now = (memory_reserved if is_reserved else memory_allocated)(device)
-        peak = (max_memory_reserved if is_reserved else max_memory_allocated)(device)
-        stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
+    if machine.tracker:
+        for kind in ("allocated", "active", "reserved"):
+            is_reserved = kind == "reserved"
+            now = (memory_reserved if is_reserved else memory_allocated)(device)
+            peak = (max_memory_reserved if is_reserved else max_memory_allocated)(device)
+            stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
     return stats
 
 

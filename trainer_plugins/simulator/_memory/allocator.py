@@ -1,4 +1,4 @@
-"""The bookkeeping of torch's caching allocator for one GPU, with its default settings."""
+"""Does the bookkeeping of torch's caching allocator for one GPU, with its default settings."""
 
 import bisect
 
@@ -25,7 +25,10 @@ class Block:
 
 
 class Allocator:
-    """It never fails: past `capacity` it goes on, so that we learn how much the job needs."""
+    """Splits and joins blocks as torch's allocator does, without any real memory.
+
+    It never fails. Past `capacity` it goes on, so that we learn how much the job needs.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._next_address = capacity, 0

@@ -1,4 +1,7 @@
-"""Blanks: tensors with a shape and an address, and no values. Untouched memory costs nothing."""
+"""Makes blanks, which are tensors with a shape and an address but no values.
+
+A blank points at mapped memory that nobody touches, and so costs the host nothing.
+"""
 
 import ctypes
 import math

@@ -1,4 +1,4 @@
-"""Indices keep their values where the indexed tensor has none, so their range can be checked."""
+"""Checks the range of indices, which keep their values where the indexed tensor has none."""
 
 from typing import Any
 

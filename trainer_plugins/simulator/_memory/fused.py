@@ -1,4 +1,4 @@
-"""Operators that CUDA fuses. They hold what its kernels hold, and compute nothing."""
+"""Stands in for the operators that CUDA fuses, holding as much memory and computing nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,9 +34,7 @@ def attention(
 
 def _has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     is_modern, widths = machine.card.is_ampere_or_later, {query.shape[-1], value.shape[-1]}
-    if {query.dim(), key.dim(), value.dim()} != {4} or len(
-        {query.dtype, key.dtype, value.dtype}
-    ) > 1:
+    if {(tensor.dim(), tensor.dtype) for tensor in (query, key, value)} != {(4, query.dtype)}:
         return False
     if query.shape[-1] != key.shape[-1] or len(query) != len(key):
         return False

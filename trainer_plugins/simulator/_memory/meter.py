@@ -75,13 +75,16 @@ class Allocation:
 
 
 class Meter:
-    """`shares` holds the part of each use that stays on this GPU, where a stand-in shards it."""
+    """Books allocations on each GPU's allocator, and remembers each GPU's peak.
+
+    `shares` holds the part of each use that stays on this GPU, where a stand-in shards it.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.gpus: dict[int, Gpu] = collections.defaultdict(lambda: Gpu(capacity))
         self.shares: dict[Use, float] = {}
-        self.doubts: dict[str, None] = {}
+        self.uncertainties: dict[str, None] = {}
         # Queued, since the garbage collector may release a tensor in the middle of an allocation.
         self._released: collections.deque[tuple[Gpu, int, Block | None]] = collections.deque()
         self._lock = threading.RLock()

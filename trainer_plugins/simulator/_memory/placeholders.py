@@ -1,4 +1,4 @@
-"""Values for the small results of an operator that was not computed, such as a loss.
+"""Makes up values for the small results of an operator that was not computed, such as a loss.
 
 They keep a job on its usual path: floats are finite, indices are in range, and nothing is NaN.
 """
@@ -15,7 +15,7 @@ from .blanks import Layout
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INDEXING = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median"}
 _TYPICAL = 1e-6  # what a blank compares as: positive, and within most ranges
-_MOST_VARIED = 2**12  # elements. Drawing more takes time, and a job looks at none of them.
+_MAX_VARIED = 2**12  # elements. Drawing more takes time, and a job looks at none of them.
 _generator = torch.Generator()  # the script's own random stream is left alone
 
 
@@ -30,7 +30,7 @@ def is_made_up(tensor: Tensor) -> bool:
 
 def made_up_floats(layout: Layout) -> Tensor:
     result = mark_made_up(layout.empty("cpu"))
-    if result.numel() > _MOST_VARIED:
+    if result.numel() > _MAX_VARIED:
         return result.fill_(0.5)
     return result.uniform_(0.1, 0.9, generator=_generator)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _private as private
 from .._private import Operator
-from .._state import SimulatorError, doubt, machine
+from .._state import SimulatorError, add_uncertainty, machine
 from .blanks import Layout, blank, is_blank, is_worth_a_blank
 from .bounds import check_indices
 from .placeholders import is_made_up, mark_made_up, placeholder
@@ -17,7 +17,7 @@ from .placeholders import is_made_up, mark_made_up, placeholder
 _HARMLESS = {"_unsafe_view", "_local_scalar_dense", "is_pinned", "is_same_size", "is_set_to"}
 _PLAIN = {int, float, bool, type(None), torch.dtype, torch.device, torch.layout}
 _RESIZING = {"resize_", "resize_as_"}
-_MOST_COMPUTED = 2**28  # bytes of blanks that an operator without a shape rule may really read
+_MAX_COMPUTED = 2**28  # bytes of blanks that an operator without a shape rule may really read
 
 
 class _Written(NamedTuple):
@@ -47,8 +47,10 @@ def without_values(op: Operator, args: object, kwargs: dict[str, object]) -> Any
     if any(t.layout != torch.strided or t.is_nested or not t.is_cpu for t in tensors):
         return NotImplemented
     has_blanks = any(map(is_blank, tensors))
-    if private.returns_nothing(op) or name == "equal":
-        return NotImplemented if not has_blanks else True if name == "equal" else None
+    if name == "equal":
+        return has_blanks or NotImplemented
+    if private.returns_nothing(op):
+        return None if has_blanks else NotImplemented
     if has_blanks and (by_index := _with_masks_as_indices(name, args)):
         return run(private.aten.index.Tensor, *by_index)
     try:
@@ -64,7 +66,7 @@ def without_values(op: Operator, args: object, kwargs: dict[str, object]) -> Any
         return _computed(op, args, kwargs, tensors, has_shape_rule=True)
     check_indices(name, args)
     results = [_result(part, op, args, kwargs, tensors) for part in parts]
-    return results[0] if parts is not layouts else results if type(parts) is list else (*results,)
+    return _packed_like(layouts, results)
 
 
 @functools.cache
@@ -117,8 +119,14 @@ def _result_layouts(op: Operator, args: _Listed, values: _Listed, names: tuple[s
     parts = result if isinstance(result, tuple | list) else (result,)
     if not all(part is None or isinstance(part, Tensor) for part in parts):
         return None
-    layouts = [None if part is None else layout(part) for part in parts]
-    return layouts[0] if parts is not result else layouts if type(result) is list else (*layouts,)
+    return _packed_like(result, [None if part is None else layout(part) for part in parts])
+
+
+def _packed_like(result: object, parts: list[Any]) -> Any:
+    """An operator returns one value, a list or a tuple."""
+    if isinstance(result, Layout | _Written) or not isinstance(result, tuple | list):
+        return parts[0]
+    return parts if type(result) is list else tuple(parts)
 
 
 def _shape_rule(op: Operator) -> Any:
@@ -163,7 +171,7 @@ def _with_masks_as_indices(name: str, args: Any) -> tuple[Tensor, list[object]] 
 
 
 def _is_too_much(tensors: list[Tensor]) -> bool:
-    return sum(tensor.nbytes for tensor in tensors) > _MOST_COMPUTED
+    return sum(tensor.nbytes for tensor in tensors) > _MAX_COMPUTED
 
 
 def _computed(
@@ -174,7 +182,7 @@ def _computed(
         return NotImplemented
     name = op.overloadpacket.__name__
     if not has_shape_rule and private.depends_on_values(op):
-        doubt(f"the size of {name}()'s result depends on values that are not known")
+        add_uncertainty(f"the size of {name}()'s result depends on values that are not known")
     elif not has_shape_rule and _is_too_much(tensors):
         raise SimulatorError(
             f"{name}() cannot run at full size: torch has no rule for its result's shape. "

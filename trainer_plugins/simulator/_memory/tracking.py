@@ -12,7 +12,7 @@ from trainer_plugins._core.cards import MIB, Card
 from trainer_plugins._core.torch_compat import running_backward_node
 
 from .. import _private as private
-from .._state import doubt
+from .._state import add_uncertainty
 from .meter import Allocation, Meter, Use
 
 Shape = tuple[int, ...]
@@ -29,7 +29,11 @@ _CONTEXT, _NCCL = 512 * MIB, 512 * MIB
 
 
 class Tracker(Meter):
-    """Its tensors are the host's views of device tensors, unless a method says otherwise."""
+    """Tells the meter of each new device tensor, and what its memory is used for.
+
+    A result inherits its use from its operands. Methods take the host's views of device tensors,
+    unless they say otherwise.
+    """
 
     def __init__(self, card: Card, ranks: int) -> None:
         self.card, self.context = card, _CONTEXT + _NCCL if ranks > 1 else _CONTEXT
@@ -59,7 +63,7 @@ class Tracker(Meter):
     ) -> None:
         """`inputs` may be device tensors. Each result is a host storage, with its shape."""
         if operator == "convolution":
-            doubt("cuDNN's workspace for convolutions is not counted")
+            add_uncertainty("cuDNN's workspace for convolutions is not counted")
         for storage, shape in results:
             if allocation_of(storage) is None:
                 use = self._use_from(operator, inputs, shape)
@@ -109,7 +113,9 @@ class Tracker(Meter):
 @functools.cache
 def _is_parallel(module: str) -> bool | None:
     """None for a module that only passes a call on."""
-    return True if module.startswith(_PARALLEL) else None if module.startswith(_OURS) else False
+    if module.startswith(_PARALLEL):
+        return True
+    return None if module.startswith(_OURS) else False
 
 
 def _scratch_size(operator: str, inputs: list[Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""What the simulator puts in the place of other libraries' GPU code, in the order of a call."""
+"""Lists the stand-ins for other libraries' GPU code, in the order in which they see a call."""
 
 import functools
 
@@ -13,13 +13,8 @@ from .safe_open import stand_in_for_safe_open
 ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
 UNDER_DISGUISE = (*ALWAYS, *cudnn.STAND_INS, *unsupported.STAND_INS)
 # These change a job's numbers and its saved weights, so only `check` has them.
-FOR_CHECK = (
-    *sharding.STAND_INS,
-    *kernels.STAND_INS,
-    *ALWAYS,
-    *quantisation.STAND_INS,
-    *cudnn.STAND_INS,
-)
+_BEFORE_THE_REST = (*sharding.STAND_INS, *kernels.STAND_INS)
+FOR_CHECK = (*_BEFORE_THE_REST, *ALWAYS, *quantisation.STAND_INS, *cudnn.STAND_INS)
 
 
 def prepare_libraries(patches: Patches, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Takes transformers' flash attention to flash_attn's stand-in, or else to SDPA, as flex goes."""
+"""Sends transformers' flash attention to flash_attn's stand-in or to SDPA, and flex to SDPA."""
 
 import inspect
 import re
@@ -6,14 +6,14 @@ from typing import Any
 
 from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.foreign import Function, PreTrainedModel
-from trainer_plugins._core.frames import STOCK, frames, layers_of, package_of
+from trainer_plugins._core.frames import STOCK, calling_package, layers_of
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
 from trainer_plugins._core.upstream import CHOOSE_ATTENTION, FLASH_CHOICES
 
 from .._faults import refusal
-from .._state import SimulatorError, doubt, machine
+from .._state import SimulatorError, add_uncertainty, machine
 from .packages import announce, offer_flash_attention
 
 # Any other name is left to transformers, which refuses a misspelt one.
@@ -23,9 +23,8 @@ _FLASH_2 = "flash_attention_2"
 
 def require_flash_attention(operator: str) -> None:
     if not machine.card.is_ampere_or_later:  # not raised: the rest can still be checked
-        message = (
-            f"FlashAttention only supports Ampere GPUs or newer, and not the {machine.card.name}"
-        )
+        card = machine.card.name
+        message = f"FlashAttention only supports Ampere GPUs or newer, and not the {card}"
         refusal(message, operator, kind=Kind.SETUP, fix='use attn_implementation="sdpa"')
 
 
@@ -34,7 +33,7 @@ def _as_sdpa(implementation: object) -> object:
     if not (is_flash or implementation == "flex_attention"):
         return implementation
     detail(f"attn_implementation={implementation!r} runs as SDPA", stand_in="flash attention")
-    doubt(f"{implementation} is counted as SDPA, with a whole mask")
+    add_uncertainty(f"{implementation} is counted as SDPA, with a whole mask")
     machine.patches.set(machine, "has_replaced_attention", True)
     if is_flash:
         require_flash_attention("attn_implementation")
@@ -74,8 +73,7 @@ def _choose(
 
 def _is_available(original: Function, *args: object, **kwargs: object) -> object:
     """A job or a framework that asks gets the answer that the other GPU packages give."""
-    callers = (package_of(frame.f_code.co_filename) for frame in frames())
-    if next(caller for caller in callers if caller != "trainer_plugins") not in STOCK:
+    if calling_package() not in STOCK:
         offer_flash_attention()
     for layer in layers_of(original):
         getattr(layer, "cache_clear", tuple)()
@@ -87,10 +85,9 @@ def _varlen_attention(original: Function, *args: object, **kwargs: object) -> ob
     from .packages.flash_attn import attend_packed
 
     call: dict[str, Any] = inspect.signature(original).bind(*args, **kwargs).arguments
-    if lacking := [
-        n for n in ("return_aux", "seqused_k", "block_table") if call.get(n) is not None
-    ]:
-        raise SimulatorError(f"varlen_attn with {lacking[0]} cannot be simulated.")
+    for option in ("return_aux", "seqused_k", "block_table"):
+        if call.get(option) is not None:
+            raise SimulatorError(f"varlen_attn with {option} cannot be simulated.")
     tensors = (call[name] for name in ("query", "key", "value", "cu_seq_q", "cu_seq_k"))
     rest = call.get("scale"), call.get("is_causal", False), call.get("window_size", (-1, -1))
     return attend_packed("varlen_attn", *tensors, 0.0, *rest)

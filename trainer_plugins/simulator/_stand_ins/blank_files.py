@@ -12,23 +12,17 @@ import torch
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.stand_ins import StandIn
-from trainer_plugins._core.torch_compat import leaves_of, without_modes
+from trainer_plugins._core.torch_compat import leaves_of, tensors_in, without_modes
 
 from .._memory.blanks import Layout
 
 
 def _has_blanks(value: object) -> bool:
-    parts = leaves_of(value)
+    """A whole module may hold blanks too."""
     with without_modes():
-        return any(
-            isinstance(part, torch.nn.Module)
-            or (
-                isinstance(part, torch.Tensor)
-                and part.layout == torch.strided
-                and Layout.of(part).is_large
-            )
-            for part in parts
-        )
+        dense = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided)
+        has_a_module = any(isinstance(part, torch.nn.Module) for part in leaves_of(value))
+        return has_a_module or any(Layout.of(tensor).is_large for tensor in dense)
 
 
 def _save(original: Callable[..., None], obj: object, *args: object, **kwargs: object) -> None:
@@ -57,10 +51,8 @@ def _save_file(
     empties = {name: torch.empty(0, dtype=t.dtype, device="cpu") for name, t in tensors.items()}
     header, end = json.loads(save(empties, metadata)[8:]), 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        header[name] |= {
-            "shape": list(tensor.shape),
-            "data_offsets": [end, end := end + tensor.nbytes],
-        }
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] |= {"shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with open(filename, "wb") as file:

@@ -1,4 +1,4 @@
-"""cuDNN's rule for recurrent layers, which the CPU's kernels do not have."""
+"""Applies cuDNN's rule for recurrent layers, which the CPU's kernels do not have."""
 
 from typing import Any
 

@@ -15,12 +15,13 @@ from .packages import announce
 def _steer(args: TrainingArguments) -> None:
     # Before TRL 1.20, its preference and RL trainers computed their own losses with Liger.
     has_chunked_loss = hasattr(args, "beta") and "liger_kernel.chunked_loss" in sys.modules
-    for option in ("use_liger_loss", "use_liger_kernel") if has_chunked_loss else ():
-        if getattr(args, option, False):
-            from .packages.liger_kernel import hold_logits
+    if has_chunked_loss:
+        for option in ("use_liger_loss", "use_liger_kernel"):
+            if getattr(args, option, False):
+                from .packages.liger_kernel import hold_logits
 
-            hold_logits(False)
-            setattr(args, option, False)
+                hold_logits(False)
+                setattr(args, option, False)
     if getattr(args, "use_vllm", False):
         _steer_vllm(args)
 

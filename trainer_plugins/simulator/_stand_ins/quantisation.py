@@ -5,7 +5,7 @@ from typing import Any
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
 
-from .._state import SimulatorError, doubt, machine
+from .._state import SimulatorError, add_uncertainty, machine
 
 _METHOD = "bitsandbytes"
 
@@ -33,7 +33,7 @@ def quantisation_for(stored: dict[str, Any], asked: Any) -> object:
     if not (stored and machine.full_size):
         return asked
     bits = stored.get("bits") or (4 if "fp4" in str(method) or "bits': 4" in str(stored) else 8)
-    doubt(f"{method} weights are counted as bitsandbytes', and only in nn.Linear layers")
+    add_uncertainty(f"{method} weights are counted as bitsandbytes', and only in nn.Linear layers")
     return BitsAndBytesConfig(load_in_4bit=bits <= 4, load_in_8bit=bits > 4)
 
 

@@ -1,4 +1,4 @@
-"""Libraries that need a real GPU, and so get a message in place of a stack trace."""
+"""Turns the error of a library that needs a real GPU into a message that says so."""
 
 import linecache
 import re
@@ -34,20 +34,18 @@ _WITHOUT_A_STAND_IN = (
 def _cannot_simulate(name: str, packages: Collection[str | None] = ()) -> SimulatorError:
     """`packages` are those on the way to the error."""
     way = _WAYS_AROUND.get(name, "Check the script without it")
-    for package in _TRITON_OPTIONS.keys() & packages if name == "Triton" else ():
-        way += f": {_TRITON_OPTIONS[package]}"
+    if name == "Triton":
+        for package in _TRITON_OPTIONS.keys() & packages:
+            way += f": {_TRITON_OPTIONS[package]}"
     return SimulatorError(f"{name} cannot be simulated: it needs real hardware. {way}.")
 
 
 def _also_imported(files: Iterable[str], first: str) -> list[str]:
-    """The others that the user's files import, so that one run names them all."""
-    text = "".join(
-        line for file in files if not package_of(file) for line in linecache.getlines(file)
-    )
+    """Returns the other such libraries that the user's files import, so one run names them all."""
+    text = "".join("".join(linecache.getlines(file)) for file in files if not package_of(file))
     imports = " ".join(re.findall(r"^\s*(?:import\s+[\w., ]+|from\s+\w+)", text, re.MULTILINE))
-    return [
-        n for n in _WITHOUT_A_STAND_IN if n != first and re.search(rf"[ ,]{n}\b", imports, re.I)
-    ]
+    others = (name for name in _WITHOUT_A_STAND_IN if name != first)
+    return [name for name in others if re.search(rf"[ ,]{name}\b", imports, re.I)]
 
 
 def as_simulator_error(error: BaseException) -> SimulatorError | None:

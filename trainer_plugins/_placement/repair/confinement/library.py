@@ -1,4 +1,4 @@
-"""The library functions and classes that confined code may use."""
+"""Decides which library functions and classes confined code may use."""
 
 import builtins
 import dataclasses
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import is_stock, is_stock_class
-from trainer_plugins._core.torch_compat import OverloadPacket, schema_of
+from trainer_plugins._core.torch_compat import schemas_of
 
 from .. import rules
 
@@ -57,14 +57,17 @@ def is_factory(function: Any) -> bool:
 
 
 def static_methods(classes: Iterable[type]) -> set[str]:
-    """Those of libraries, which have no module's device to go by: nn.Transformer's mask, say."""
+    """Returns the names of the static methods that these classes inherit from libraries.
+
+    Such a method has no module whose device it could use. nn.Transformer's mask is an example.
+    """
     bases = filter(is_stock_class, {base for cls in classes for base in cls.__mro__[:-1]})
     members = (member for base in bases for member in vars(base).items())
     return {name for name, member in members if isinstance(member, staticmethod | classmethod)}
 
 
 def _real(function: Function) -> Any:
-    """The simulator wraps torch's factories."""
+    """Returns torch's own function, since the simulator wraps the factories."""
     return inspect.unwrap(function) if is_stock(function) else function
 
 
@@ -94,9 +97,7 @@ def _schemas(function: Function) -> list[Any]:
     is_torchs = inspect.isbuiltin(function) and str(function.__module__).startswith("torch")
     if not is_torchs or name.startswith("_") or name in (*rules.HOST_ARGUMENTS, *_FROM_DATA):
         return []
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, OverloadPacket) else ()
-    return [schema_of(getattr(packet, overload)) for overload in overloads]
+    return schemas_of(name)
 
 
 def _has_a_tensor_input(schema: Any) -> bool:

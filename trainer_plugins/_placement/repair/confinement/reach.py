@@ -1,4 +1,4 @@
-"""All that the user's code in some modules can run and read, and whether that has changed."""
+"""Follows all that the user's code in some modules can run and read, and notices changes to it."""
 
 import argparse
 import enum
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import STOCK, is_stock, is_stock_class, package_of
+from trainer_plugins._core.syntax import codes_in
 from trainer_plugins._core.torch_compat import children_of, forward_hooks_of, tensor_tables_of
 
 from . import Unconfined, library
 from .reading import Reading, Slot, names_a_place
-from .source import codes_in
 
 TABLES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # never called
 _PLAIN = (type(None), bool, int, float, str, slice, enum.Enum, torch.dtype, torch.device)
@@ -28,7 +28,7 @@ _RECORDS = (SimpleNamespace, argparse.Namespace, logging.Logger)
 # A class may have these, which no forward pass runs.
 _IDLE = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__"}
 _IDLE |= {"__dict__", "__weakref__", "__setstate__", "__getstate__"}
-_MOST_SLOTS = 20_000  # past which following them would cost more than watching
+_MAX_SLOTS = 20_000  # past which following them would cost more than watching
 _device_of = attrgetter("device")
 _parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # a reload replaces them
 
@@ -43,9 +43,11 @@ def _only_wraps(function: Function) -> bool:
 
 
 class Reach:
-    """Raises `Unconfined`. `functions` are the user's hooks and the like in `modules`.
+    """Collects all code and data that the user's code in `modules` can reach.
 
-    An attribute is followed by its name alone, on every object in reach, so no alias escapes.
+    It raises `Unconfined` if any of that could bring in another device. `functions` are the user's
+    hooks and the like. An attribute is followed by its name alone, on every object in reach, so no
+    alias escapes. Later, `has_changed` tells cheaply whether the proof still holds.
     """
 
     def __init__(self, modules: list[nn.Module], functions: Iterable[object]) -> None:
@@ -81,7 +83,7 @@ class Reach:
         if (key := (id(slot.holder), slot.key)) in self._slots:
             return
         self._slots[key], value = slot, getitem(*slot)
-        if len(self._slots) > _MOST_SLOTS:
+        if len(self._slots) > _MAX_SLOTS:
             raise Unconfined("it reads too much")
         is_place = isinstance(slot.key, str) and names_a_place(slot.key)
         if is_place and slot.key != "device" and not isinstance(value, torch.dtype | None):
@@ -116,7 +118,7 @@ class Reach:
             self._admit_function(value)
 
     def _admit_loss(self, loss: nn.Module) -> None:
-        """One of torch's, outside the subtree. Its tensors count as any others that are read."""
+        """Follows a loss module of torch's outside the subtree, and the tensors that it holds."""
         if children_of(loss) or any(forward_hooks_of(loss)):
             raise Unconfined(f"calls a {type(loss).__name__} with a hook or a child")
         tables = vars(loss), *tensor_tables_of(loss)
@@ -145,7 +147,7 @@ class Reach:
             self._admit(value)
 
     def _admit_record(self, value: object) -> None:
-        """An object that holds settings. Any other of a library's may make tensors."""
+        """Follows an object that holds settings. A library's other objects may make tensors."""
         bases = type(value).__mro__[:-1]
         is_record = isinstance(value, _RECORDS) or hasattr(type(value), "model_type")
         if not hasattr(value, "__dict__") or not (is_record or not any(map(is_stock_class, bases))):
@@ -196,8 +198,7 @@ class Reach:
             return True
 
     def devices(self) -> str:
-        """Those of the tensors that the code can read. Call it with the mode off."""
+        """Returns the devices of the tensors that the code can read. Call it with the mode off."""
         tensors = starmap(getitem, self._tensors)
-        return " ".join(
-            sorted(map(str, {*map(_device_of, tensors), *starmap(getitem, self._places)}))
-        )
+        devices = {*map(_device_of, tensors), *starmap(getitem, self._places)}
+        return " ".join(sorted(map(str, devices)))

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainer_plugins._core.syntax import codes_in
+
 from .. import rules
 from . import Unconfined, library
-from .source import codes_in, definition_of
+from .source import definition_of
 
 # These can take a device, so confined code may only call them where we see the arguments.
 _MOVING_METHODS = {"to", "type"}
@@ -40,7 +42,11 @@ def names_a_place(attribute: str) -> bool:
 
 
 class Reading(ast.NodeVisitor):
-    """Raises `Unconfined`, or lists what the function reads beside its arguments."""
+    """Lists what a function reads beside its arguments.
+
+    It raises `Unconfined` at any syntax that could move a tensor to another device, or make one
+    there.
+    """
 
     def __init__(self, function: FunctionType) -> None:
         self.attributes: set[str] = set()  # by name alone, of whichever object
@@ -90,7 +96,7 @@ class Reading(ast.NodeVisitor):
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         if method in _MOVING_METHODS | _MAKING_METHODS and isinstance(node.func, ast.Attribute):
             # Even as `dtype=`, type() takes "torch.FloatTensor", which is on the host.
-            places = node.args if method == "to" else arguments if method == "type" else ()
+            places = {"to": node.args, "type": arguments}.get(method, ())
             if not all(map(self._is_a_place, places)):
                 raise Unconfined(f".{method}() gets what is neither a tensor's device nor a dtype")
             self.attributes.add(method)  # the user's class may have one of that name
@@ -154,10 +160,11 @@ def _assigned_values(definition: ast.AST) -> dict[str, list[ast.AST | None]]:
 
 
 def _pairs(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-    for target in node.targets if isinstance(node, ast.Assign) else ():
-        value = node.value  # type: ignore[attr-defined]
-        yield target, value
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-            parts = *target.elts, *value.elts
-            if not any(isinstance(part, ast.Starred) for part in parts):
-                yield from zip(target.elts, value.elts, strict=False)
+    if isinstance(node, ast.Assign):
+        for target in node.targets:
+            value = node.value
+            yield target, value
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                parts = *target.elts, *value.elts
+                if not any(isinstance(part, ast.Starred) for part in parts):
+                    yield from zip(target.elts, value.elts, strict=False)

@@ -1,46 +1,38 @@
-"""A function's syntax tree, if its file still holds the code that runs."""
+"""Finds a function's syntax tree, provided that its file still holds the code that runs."""
 
 import ast
 import functools
-import linecache
 import warnings
-from collections.abc import Iterator
 from types import CodeType
+from typing import Any
+
+from trainer_plugins._core.syntax import codes_in, tree_of
 
 from . import Unconfined
 
 Definition = ast.FunctionDef | ast.Lambda
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """`code`, and the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
 def definition_of(code: CodeType) -> Definition:
-    nodes, compiled = _parsed("".join(linecache.getlines(code.co_filename)))
-    found = [node for node in nodes if _start(node) == (code.co_name, code.co_firstlineno)]
-    twins = (
-        c for c in compiled if (c.co_name, c.co_firstlineno) == (code.co_name, code.co_firstlineno)
-    )
+    nodes, compiled = _compiled(tree_of(code.co_filename))
+    start = code.co_name, code.co_firstlineno
+    found = [node for node in nodes if _start(node) == start]
+    twins = (each for each in compiled if (each.co_name, each.co_firstlineno) == start)
     if len(found) != 1 or _outline(code) not in map(_outline, twins):
         raise Unconfined(f"the source of {code.co_name} is missing, or has changed")
     return found[0]
 
 
 @functools.lru_cache(maxsize=16)
-def _parsed(text: str) -> tuple[list[Definition], list[CodeType]]:
+def _compiled(tree: Any) -> tuple[list[Definition], list[CodeType]]:
     try:
-        with warnings.catch_warnings():  # Python has given them once
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-            module = compile(tree, "", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):  # it is being edited, or is no Python, as a notebook's magic
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has shown them once already.
+            module = compile(tree or "", "", "exec", dont_inherit=True)
+    except SyntaxError:  # A notebook's cell may have an `await` outside any function.
         return [], []
-    return [node for node in ast.walk(tree) if isinstance(node, Definition)], [*codes_in(module)]
+    nodes = ast.walk(tree) if tree else ()
+    return [node for node in nodes if isinstance(node, Definition)], [*codes_in(module)]
 
 
 def _start(node: Definition) -> tuple[str, int]:
@@ -49,7 +41,7 @@ def _start(node: Definition) -> tuple[str, int]:
 
 
 def _outline(code: CodeType) -> list[object]:
-    """Not the instructions, which depend on what else was compiled with it, as in a notebook."""
+    """Returns a function's names and constants, which unlike its bytecode a notebook keeps."""
     return [
         (part.co_names, part.co_varnames, [c for c in part.co_consts if type(c) is not CodeType])
         for part in codes_in(code)

@@ -14,7 +14,7 @@ from .flow import is_binding, scope_of
 from .other_paths import gives_the_device
 from .values import Scope
 
-_MOST_TRIED = 16  # expressions for the device
+_MAX_TRIED = 16  # expressions for the device
 
 
 class Creation(NamedTuple):
@@ -50,7 +50,7 @@ def _of_a_variable(scope: Scope, use: ast.Name, device: torch.device) -> Creatio
     if (assignment := _only_assignment(mentions)) is None or scope_of(assignment) is not body:
         return None
     codes = scope.device_expressions(device, [use.parent])  # type: ignore[attr-defined]
-    for code in itertools.islice(codes, _MOST_TRIED):
+    for code in itertools.islice(codes, _MAX_TRIED):
         name = next(n.id for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Name))
         bindings = [node for node in flow.mentions(body, name) if is_binding(node)]
         # A module may be moved later, so its device now says nothing of its device then.
@@ -70,9 +70,8 @@ def _of_an_attribute(scope: Scope, use: ast.Attribute, device: torch.device) -> 
         return None
     method = scope_of(assignment)
     calls = (n for n in ast.walk(method) if isinstance(n, ast.Attribute) and n.attr == "__init__")
-    if getattr(method, "name", "") != "__init__" or not any(
-        c.lineno < assignment.lineno for c in calls
-    ):
+    follows_super = any(call.lineno < assignment.lineno for call in calls)
+    if getattr(method, "name", "") != "__init__" or not follows_super:
         return None
     is_used_elsewhere = _is_used_elsewhere(mentions, use)
     if isinstance(owner, nn.Module):
@@ -90,10 +89,9 @@ def _can_be_a_buffer(module: nn.Module, name: str, device: torch.device) -> bool
     running = [m for frame in frames() if isinstance(m := owner_of(frame), nn.Module)]
     holders = [m for m in running if any(part is module for part in m.modules())]
     weights = [parameter for holder in holders for parameter in holder.parameters()]
+    # from_pretrained() would leave a buffer unfilled that is not in the checkpoint.
     if any(vars(holder).get("name_or_path") for holder in holders):
-        return (
-            False  # from_pretrained() would leave a buffer that is not in the checkpoint unfilled
-        )
+        return False
     # What moves the weights will move it, and what has cast them would cast it.
     is_cast = tensor.is_floating_point() and any(w.dtype != tensor.dtype for w in weights)
     return not is_cast and any(weight.device == device for weight in weights)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer_plugins._core.findings.edit import Edit
+from trainer_plugins._core.syntax import ancestors
 
 from ..aliases import is_aliased
 from .creation import Creation, creation_of
 from .expression import Expression
-from .flow import ancestors
 from .other_paths import can_be_moved, gives_the_device
 from .values import Scope, entries_of
 
@@ -32,7 +32,11 @@ def move(
     *,
     is_written: bool = False,
 ) -> Edit | None:
-    """`near` is code whose tensors best name the device. A written value cannot be copied."""
+    """Returns the edit that brings the value of `node` to `device`, or None if none is safe.
+
+    The device is named after a tensor in `near`, if there is one. A value that the call writes to
+    cannot be copied on the faulty line, so it must be made on the device.
+    """
     while isinstance(node, ast.UnaryOp):  # `-logps` is on the device of `logps`
         node = node.operand
     if isinstance(value, Tensor | nn.Module) and not can_be_moved(scope, node):
@@ -44,8 +48,7 @@ def move(
         return here
     # Another use may lie on a path that has not run, and may need the value on the host.
     if creation.is_used_elsewhere:
-        is_moved_once = is_written or isinstance(value, nn.Module)
-        if is_moved_once:
+        if is_written or isinstance(value, nn.Module):
             scope.better_places.append(there)
         return here
     return dataclasses.replace(there, fallback=here)
@@ -118,13 +121,11 @@ def _names_a_device(arguments: list[ast.expr]) -> bool:
 
 
 def _with_device_argument(scope: Scope, node: ast.expr, target: str) -> Edit | None:
-    if (
-        not isinstance(node, ast.Call)
-        or target == "cpu"
-        or any(k.arg is None for k in node.keywords)
-    ):
+    if not isinstance(node, ast.Call) or target == "cpu":
         return None
-    if not any(scope.value(node.func) is getattr(torch, name) for name in _FACTORIES):
+    has_hidden_keywords = any(keyword.arg is None for keyword in node.keywords)
+    is_a_factory = any(scope.value(node.func) is getattr(torch, name) for name in _FACTORIES)
+    if has_hidden_keywords or not is_a_factory:
         return None
     if given := next((k.value for k in node.keywords if k.arg == "device"), None):
         return Expression(scope.file, given).replaced_by(target)
@@ -138,9 +139,8 @@ def _as_buffer(file: str, assignment: Any) -> Edit | None:
     if (value.lineno, value.end_lineno) != (assignment.lineno, assignment.end_lineno):
         return None  # comments may stand in between
     text = Expression(file, value).text()
-    return Expression(file, assignment).replaced_by(
-        f'self.register_buffer("{name}", {text}, persistent=False)'
-    )
+    call = f'self.register_buffer("{name}", {text}, persistent=False)'
+    return Expression(file, assignment).replaced_by(call)
 
 
 def _each_item(file: str, node: ast.expr, items: Any, target: str) -> Edit | None:

@@ -1,9 +1,8 @@
-"""The expressions on a faulty line, and edits to them."""
+"""Cuts an expression's text out of the user's file, and builds edits to it."""
 
 import ast
 import linecache
 import re
-from types import FrameType
 from typing import Any, NamedTuple
 
 import executing
@@ -11,7 +10,6 @@ import executing
 from trainer_plugins._core.findings.edit import Edit
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import package_of
-from trainer_plugins._core.rewritten import frame_as_written
 
 
 class Expression(NamedTuple):
@@ -24,19 +22,15 @@ class Expression(NamedTuple):
         first, last = (linecache.getline(self.file, n) for n in (node.lineno, node.end_lineno))
         # ast counts columns in UTF-8 bytes.
         column = len(first.encode()[: node.col_offset].decode())
-        return (
-            node.lineno,
-            column,
-            node.end_lineno,
-            len(last.encode()[: node.end_col_offset].decode()),
-        )
+        end_column = len(last.encode()[: node.end_col_offset].decode())
+        return node.lineno, column, node.end_lineno, end_column
 
     def _between(self, line: int, column: int, end_line: int, end_column: int) -> str:
         lines = linecache.getlines(self.file)[line - 1 : end_line]
         return "".join([*lines[:-1], lines[-1][:end_column]])[column:]
 
     def text(self) -> str:
-        """As the user spelt it."""
+        """Returns the node's source, as the user spelt it."""
         return self._between(*self._span(self.node))
 
     def atom(self) -> str:
@@ -50,7 +44,7 @@ class Expression(NamedTuple):
         return self.replaced_by(self.atom() + suffix)
 
     def appending(self, suffix: str) -> Edit:
-        """The same as an insertion, for a node that holds another edit."""
+        """Inserts `suffix` after the node, and so leaves room for another edit inside it."""
         end = self._span(self.node)[2:]
         return Edit(self.file, *end, *end, suffix, package_of(self.file) is None)
 
@@ -69,25 +63,18 @@ class Expression(NamedTuple):
         return None if is_bracketed else self.replaced_by(f"{head}, {argument}{tail}")
 
 
-def node_running_in(frame: FrameType) -> ast.AST | None:
-    """None if its source is gone or has changed."""
-    return executing.Source.executing(frame_as_written(frame)).node
-
-
 def returned_values(site: Site) -> list[Expression]:
     """What the function defined at `site` returns. Of a tuple, the first item."""
-    source = executing.Source.for_filename(site.code.co_filename)
+    source = executing.Source.for_filename(site.file)
     lines = {line for _, _, line in site.code.co_lines() if line}
     statements = {node for line in lines for node in source.statements_at_line(line)}
     values = [node.value for node in statements if isinstance(node, ast.Return) and node.value]
     firsts = [f for value in sorted(values, key=lambda v: v.lineno) for f in _first_items(value)]
     # A call or a name that is returned for both values of return_outputs may be a tuple.
-    may_be_a_tuple = (
-        "return_outputs" in site.code.co_varnames
-        and firsts == values
-        and (any("return_outputs" in ast.unparse(value) for value in values))
-    )
-    return [] if may_be_a_tuple else [Expression(site.code.co_filename, f) for f in firsts]
+    is_unsplit = "return_outputs" in site.code.co_varnames and firsts == values
+    if is_unsplit and any("return_outputs" in ast.unparse(value) for value in values):
+        return []
+    return [Expression(site.file, first) for first in firsts]
 
 
 def _first_items(node: ast.expr) -> list[ast.expr]:

@@ -1,20 +1,16 @@
-"""Which bindings of a name can reach a place in the user's file, on any path."""
+"""Finds which bindings of a name can reach a place in the user's file, on any path."""
 
 import ast
 import bisect
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
+
+from trainer_plugins._core.syntax import ancestors
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*FUNCTIONS, ast.ClassDef, ast.Module)
 _ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
-
-
-def ancestors(node: object) -> Iterator[Any]:
-    while (node := getattr(node, "parent", None)) is not None:
-        yield node
 
 
 def file_of(node: object) -> Any:
@@ -26,7 +22,7 @@ def scope_of(node: object) -> Any:
 
 
 def mentions(body: ast.AST, name: str) -> list[Any]:
-    """Of a variable, or with a dot in front of an attribute."""
+    """Returns the nodes in `body` that name a variable, or an attribute if `name` is like ".x"."""
     return _index(body).get(name, [])
 
 
@@ -68,7 +64,7 @@ def home_of(name: str, at: ast.AST) -> Any:
 
 
 def is_bound(name: str, at: ast.AST) -> bool:
-    """On every path."""
+    """Whether the name has a value at `at` on every path."""
     bindings = _bindings_in(home, name) if (home := home_of(name, at)) else []
     is_deleted = any(isinstance(getattr(node, "ctx", None), ast.Del) for node in bindings)
     return bool(bindings) and not is_deleted and _last_settling(home, name, at) is not None
@@ -76,7 +72,7 @@ def is_bound(name: str, at: ast.AST) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def reaching(name: str, at: Any) -> list[Any]:
-    """The bindings whose value it may have."""
+    """Returns the bindings whose value the name may have at `at`."""
     bindings = _bindings_in(home, name) if (home := home_of(name, at)) else []
     if home is not scope_of(at) or mentions(home, f"shared {name}"):
         return bindings
@@ -119,7 +115,7 @@ def _owners_in(body: ast.AST, name: str) -> set[Any]:
 
 
 def _owner_of(binding: Any) -> Any:
-    """None for one in an expression, which may be skipped."""
+    """Returns the statement or header that binds. None for an expression, which may be skipped."""
     if isinstance(binding, ast.stmt):
         return binding
     owner = next(n for n in ancestors(binding) if not isinstance(n, ast.Tuple | ast.List))

@@ -1,4 +1,4 @@
-"""Whether an edit is right on the paths that did not run, as far as the user's file shows them."""
+"""Tells whether an edit is also right on the paths that did not run, by reading the user's file."""
 
 import ast
 import enum
@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy
 from torch import nn
+
+from trainer_plugins._core.syntax import ancestors
 
 from . import flow
 from .values import Scope
@@ -50,28 +52,29 @@ def gives_the_device(scope: Scope, code: str, at: Any) -> bool:
 
 
 def _statement_of(node: ast.AST) -> Any:
-    return next(parent for parent in flow.ancestors(node) if isinstance(parent, ast.stmt))
+    return next(parent for parent in ancestors(node) if isinstance(parent, ast.stmt))
 
 
 def _always_read(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
         yield node.id
-    for child in () if isinstance(node, ast.IfExp | ast.BoolOp) else ast.iter_child_nodes(node):
-        yield from () if isinstance(child, ast.stmt) else _always_read(child)
+    if not isinstance(node, ast.IfExp | ast.BoolOp):
+        for child in ast.iter_child_nodes(node):
+            yield from () if isinstance(child, ast.stmt) else _always_read(child)
 
 
 def _is_for_a_gpu_alone(name: str, at: ast.AST) -> bool:
-    """As `gpu = torch.device("cuda")` is, if each use of it waits for a condition."""
+    """Whether the name is like `gpu = torch.device("cuda")`, and is only used under a condition."""
     values = [ast.unparse(node.parent) for node in flow.reaching(name, at)]
     is_fixed = all(re.search(r"cuda|npu|\(\d\)", v) and " if " not in v for v in values)
     uses = (n for n in flow.mentions(flow.file_of(at), name) if not flow.is_binding(n))
-    ours = set(flow.ancestors(at))
-    branches = ({p for p in flow.ancestors(n) if isinstance(p, ast.If | ast.IfExp)} for n in uses)
+    ours = set(ancestors(at))
+    branches = ({p for p in ancestors(n) if isinstance(p, ast.If | ast.IfExp)} for n in uses)
     return is_fixed and not any(conditions <= ours for conditions in branches)
 
 
 def _accepted_at(node: Any) -> Other:
-    """What the unedited line may take there."""
+    """Returns what the unedited line would accept at that node, beside a tensor."""
     match node.parent:
         case ast.Attribute() | ast.BinOp(op=ast.MatMult()) | ast.List() | ast.Tuple():
             return Other.NOTHING
@@ -155,7 +158,7 @@ def _stored_in(attribute: ast.Attribute) -> Iterator[ast.AST]:
 
 
 def _items_of(container: Any, key: ast.expr | None, seen: set[ast.AST]) -> Iterator[ast.AST]:
-    """What it holds, where the file spells that out. With no `key`, what a loop over it gets."""
+    """Yields the items that the file spells out for a container. With no `key`, a loop's items."""
     if container in seen or len(seen) > _DEEPEST:
         return
     seen.add(container)
@@ -168,9 +171,8 @@ def _items_of(container: Any, key: ast.expr | None, seen: set[ast.AST]) -> Itera
         case ast.List(items) | ast.Tuple(items), _:
             yield from items
         case ast.Dict(keys, items), ast.Constant(name):
-            yield from (
-                v for k, v in zip(keys, items, strict=True) if getattr(k, "value", k) == name
-            )
+            pairs = zip(keys, items, strict=True)
+            yield from (item for key, item in pairs if getattr(key, "value", key) == name)
         case ast.Dict(_, items), ast.expr():
             yield from items
         case ast.IfExp(_, body, orelse), _:
@@ -196,20 +198,23 @@ def _values_of(binding: Any, seen: Iterable[ast.AST] = ()) -> Iterator[ast.AST]:
 
 
 def _passed_for(parameter: Any) -> Iterator[ast.AST]:
-    """Its default, what its annotation allows, and what the file's calls pass."""
+    """Yields a parameter's default, what its annotation allows, and what the file's calls pass."""
     signature, function = parameter.parent, parameter.parent.parent
     ordered = [*signature.posonlyargs, *signature.args]
     defaults = dict(zip(ordered[::-1], signature.defaults[::-1], strict=False))
     defaults |= dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
     yield from filter(None, [defaults.get(parameter)])
     hint = ast.unparse(parameter.annotation) if parameter.annotation else ""
-    yield from [ast.Constant(None)] * bool(re.search(r"Optional|None", hint))
-    yield from [ast.Constant(0)] * bool(re.search(r"\b(float|int|ndarray)\b", hint))
+    if re.search(r"Optional|None", hint):
+        yield ast.Constant(None)
+    if re.search(r"\b(float|int|ndarray)\b", hint):
+        yield ast.Constant(0)
     is_method = isinstance(function.parent, ast.ClassDef)
     name = getattr(function, "name", "")
     name = function.parent.name if is_method and name == "__init__" else name
     file = flow.file_of(function)
-    for callee in (*flow.mentions(file, name), *flow.mentions(file, f".{name}") * is_method):
+    as_a_method = flow.mentions(file, f".{name}") if is_method else ()
+    for callee in (*flow.mentions(file, name), *as_a_method):
         if isinstance(call := callee.parent, ast.Call) and call.func is callee:
             given = dict(zip(ordered[is_method:], call.args, strict=False))
             yield from filter(None, [given.get(parameter)])
@@ -217,11 +222,11 @@ def _passed_for(parameter: Any) -> Iterator[ast.AST]:
 
 
 def _ruled_out(node: Any) -> Other:
-    """By the conditions around it, and by an earlier `if x is None:` that leaves or assigns."""
+    """Returns what the conditions around a node exclude, also an earlier `if x is None: return`."""
     if not isinstance(node, ast.Name | ast.Attribute):
         return Other.NOTHING
     text, found, child = ast.unparse(node), Other.NOTHING, node
-    for parent in flow.ancestors(node):
+    for parent in ancestors(node):
         if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
             is_body = child is parent.body or (isinstance(parent, ast.If) and child in parent.body)
             found |= _shown_by(parent.test, is_body, text)
@@ -250,4 +255,5 @@ def _shown_by(test: ast.expr, is_true: bool, text: str) -> Other:
     words = ast.unparse(test)
     if is_true and words in (f"torch.is_tensor({text})", f"isinstance({text}, torch.Tensor)"):
         return Other.NONE | Other.ANY
-    return Other.NONE if words == f"{text} is {'not ' * is_true}None" else Other.NOTHING
+    is_not_none = words == (f"{text} is not None" if is_true else f"{text} is None")
+    return Other.NONE if is_not_none else Other.NOTHING

@@ -25,7 +25,10 @@ Arguments = dict[int | str, ast.expr]
 
 
 def direct_arguments(scope: Scope, node: Any, call: Call, name: str) -> dict[Slot, ast.expr]:
-    """For a line that makes the call itself. A list's item gets the list, if it has no own node."""
+    """Returns the expression of each tensor, for a line that makes the call itself.
+
+    An item of a list gets the list's expression, unless the list is written out.
+    """
     if isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node.parent, ast.Assign):
         node = node.parent
     arguments = _arguments(node, call, name.strip("_")) or {}
@@ -44,12 +47,9 @@ def direct_arguments(scope: Scope, node: Any, call: Call, name: str) -> dict[Slo
 def _arguments(node: ast.AST, call: Call, name: str) -> Arguments | None:
     """What `node` passes, by position and keyword, if it can be a call of `name`."""
     match node:
-        case ast.AugAssign(ast.Subscript(table, index)) | ast.Subscript(table, index) if (
-            name == "getitem"
-        ):
-            return {0: table, 1: index}
-        case ast.AugAssign(ast.Subscript(table, index)) | ast.Subscript(table, index) if (
-            name == "setitem"
+        case ast.AugAssign(ast.Subscript(table, index)) | ast.Subscript(table, index) if name in (
+            "getitem",
+            "setitem",
         ):
             return {0: table, 1: index}
         case (
@@ -66,12 +66,9 @@ def _arguments(node: ast.AST, call: Call, name: str) -> Arguments | None:
             if called.strip("_") != name or any(isinstance(a, ast.Starred) for a in positional):
                 return None
             is_method = "Tensor" in getattr(call.func, "__qualname__", "")
-            if (
-                isinstance(func, ast.Attribute)
-                and is_method
-                and ast.unparse(func.value) != "torch.Tensor"
-            ):
-                positional = [func.value, *positional]
+            owner = func.value if isinstance(func, ast.Attribute) and is_method else None
+            if owner and ast.unparse(owner) != "torch.Tensor":
+                positional = [owner, *positional]
             arguments: Arguments = dict(enumerate(positional))
             if inspect.isfunction(inspect.unwrap(call.func)):  # it may pass either form on
                 parameters = inspect.signature(call.func).parameters.values()
@@ -86,8 +83,9 @@ def _in_the_calls_order(
     scope: Scope, node: ast.Compare, arguments: Arguments, call: Call, name: str
 ) -> Arguments:
     left, right = arguments[0], arguments[1]
-    if type(call.args[0]) is type(call.args[1]) or name != _OPERATORS[type(node.ops[0])].split()[0]:
-        is_swapped = name != _OPERATORS[type(node.ops[0])].split()[0]
+    is_mirrored = name != _OPERATORS[type(node.ops[0])].split()[0]
+    if is_mirrored or type(call.args[0]) is type(call.args[1]):
+        is_swapped = is_mirrored
     elif scope.value(left) is call.args[0] or scope.value(right) is call.args[1]:
         is_swapped = False
     elif scope.value(right) is call.args[0] or scope.value(left) is call.args[1]:
@@ -98,16 +96,13 @@ def _in_the_calls_order(
 
 
 def _item(node: ast.expr, index: int, length: int) -> ast.expr | None:
-    """In a list that is written out, or at the written-out end of a sum of lists."""
+    """Returns an item of a list that is written out, also at either end of a sum of lists."""
     match node:
         case ast.List(items) | ast.Tuple(items):
-            if not any(isinstance(item, ast.Starred) for item in items[: index + 1]):
+            if _are_plain(items[: index + 1]):
                 return items[index] if index < len(items) else None
             last = items[index - length :]
-            is_plain = length - index <= len(items) and not any(
-                isinstance(i, ast.Starred) for i in last
-            )
-            return last[0] if is_plain else None
+            return last[0] if length - index <= len(items) and _are_plain(last) else None
         case ast.BinOp(ast.List(items), ast.Add()) if index < len(items):
             return _item(ast.List(items), index, length) if _are_plain(items) else None
         case ast.BinOp(_, ast.Add(), ast.List(items)) if length - index <= len(items):
@@ -162,7 +157,5 @@ def _is_its_base(value: object, tensor: Tensor) -> bool:
 
 def _holds(value: object, tensor: Tensor) -> bool:
     parts: Any = value if type(value) in (list, tuple) else entries_of(value).values()
-    return any(
-        _is_its_base(part, tensor)
-        for part in (tensors_of(value) if isinstance(value, nn.Module) else parts)
-    )
+    parts = tensors_of(value) if isinstance(value, nn.Module) else parts
+    return any(_is_its_base(part, tensor) for part in parts)

@@ -1,4 +1,4 @@
-"""What the names in the user's code hold right now, found without running any of that code."""
+"""Finds what the names in the user's code hold right now, without running any of that code."""
 
 import ast
 import inspect
@@ -18,7 +18,7 @@ _DEVICE_OWNERS = ("Accelerator", "TrainingArguments", "PartialState")
 
 
 class Scope:
-    """One running frame of the user's."""
+    """Looks up the values of expressions in one running frame of the user's."""
 
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.file = frame, frame.f_code.co_filename
@@ -57,12 +57,9 @@ class Scope:
         yield from (code for name, value in held if (code := _as_device(name, value, device)))
         modules = [(ast.unparse(p), m) for p in parts if isinstance(m := self.value(p), nn.Module)]
         yield from (code for name, module in modules if (code := _of_module(name, module, device)))
-        yield from (
-            f"{name}.device" for name, value in held if _is_on(value, device) and name[0] != "_"
-        )
-        yield from (
-            c for n, v in held if isinstance(v, nn.Module) and (c := _of_module(n, v, device))
-        )
+        yield from (f"{n}.device" for n, value in held if _is_on(value, device) and n[0] != "_")
+        modules = [(name, value) for name, value in held if isinstance(value, nn.Module)]
+        yield from (code for name, module in modules if (code := _of_module(name, module, device)))
 
 
 def _item(owner: Any, key: Any) -> object:
@@ -103,11 +100,8 @@ def _as_device(name: str, value: Any, device: torch.device) -> str | None:
 def _of_module(name: str, module: nn.Module, device: torch.device) -> str | None:
     if _is_on(tensor_tables_of(module)[0].get("weight"), device):
         return f"{name}.weight.device"
-    return (
-        f"next({name}.parameters()).device"
-        if _is_on(next(module.parameters(), None), device)
-        else None
-    )
+    is_there = _is_on(next(module.parameters(), None), device)
+    return f"next({name}.parameters()).device" if is_there else None
 
 
 def root_of(tensor: Tensor) -> Tensor:

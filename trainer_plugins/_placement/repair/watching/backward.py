@@ -46,7 +46,11 @@ def notice_module_hook(
 
 
 class UserFunctions:
-    """Runs the `backward` of each of the user's autograd Functions under the mode."""
+    """Runs the `backward` of each of the user's autograd Functions under the mode.
+
+    It also moves a returned gradient that is not on its input's device, which autograd would
+    refuse.
+    """
 
     _defined = 0  # counted, since listing the subclasses at each step is slow
 

@@ -26,7 +26,7 @@ from .compiled import is_tracing
 from .mode import Probe, RepairMode, run_under, swap_mode
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
-_MOST_CHANGES = 3  # to what the user's code reads, after which proofs cost more than they save
+_MAX_CHANGES = 3  # to what the user's code reads, after which proofs cost more than they save
 _UNCLEAN = "its first call needed a repair, or ran code that is not proved"
 _UNSAFE_ARGUMENTS = "its call has tensors on two devices, or an argument that may hold code"
 
@@ -46,7 +46,7 @@ class Bypasses:
         pending = [(root, False) for root in roots][::-1]
         while pending:
             module, is_inside_bypass = pending.pop()
-            _drop_anothers_bypass(module)
+            _drop_a_copied_bypass(module)
             if module in visited or isinstance(vars(module).get(COMPILED_CALL), Bypass):
                 continue
             visited.add(module)
@@ -75,8 +75,8 @@ class Bypasses:
 
     def _try(self, module: nn.Module, own_parts: list[nn.Module]) -> bool:
         try:
-            if own_parts and self.changes.get(module, 0) >= _MOST_CHANGES:
-                raise Unconfined(f"what its code reads has changed {_MOST_CHANGES} times")
+            if own_parts and self.changes.get(module, 0) >= _MAX_CHANGES:
+                raise Unconfined(f"what its code reads has changed {_MAX_CHANGES} times")
             reach = trust.reach_of(module, own_parts) if own_parts else None
         except Unconfined as reason:
             _say_why_it_is_watched(module, reason)
@@ -97,8 +97,8 @@ def _say_why_it_is_watched(module: nn.Module, reason: object) -> None:
     logger.debug("%s stays watched: %s", type(module).__name__, reason)
 
 
-def _drop_anothers_bypass(module: nn.Module) -> bool:
-    """A copy that was made of a module's __dict__, as for regional compilation, has its bypass."""
+def _drop_a_copied_bypass(module: nn.Module) -> bool:
+    """A copy of a module's __dict__, as regional compilation makes, holds the original's bypass."""
     bypass = vars(module).get(COMPILED_CALL)
     if not isinstance(bypass, Bypass) or bypass.module() is module:
         return False
@@ -114,14 +114,17 @@ def _has_layers(module: nn.Module) -> bool:
 
 def _is_compiled(module: nn.Module) -> bool:
     slot = vars(module).get(COMPILED_CALL)
-    return (
-        COMPILED_CHILD in children_of(module)
-        or (slot.compiled if isinstance(slot, Bypass) else slot) is not None
-    )
+    compiled = slot.compiled if isinstance(slot, Bypass) else slot
+    return COMPILED_CHILD in children_of(module) or compiled is not None
 
 
 class Bypass:
-    """Calls one module unwatched, once a call with the same signature has run clean."""
+    """Calls one module unwatched, once a call with the same signature has run clean.
+
+    `verdicts` remembers the outcome of each signature's first, watched call. `fingerprint` notices
+    a change to the subtree, and `reach` one to what the user's code in it reads. After a change the
+    bypass is installed anew.
+    """
 
     fingerprint: trust.Fingerprint | None = None
     original: nn.Module | None = None  # if the module is one of nn.DataParallel's replicas
@@ -133,7 +136,7 @@ class Bypass:
         self.verdicts = trust.verdicts_for(module)
 
     def forget(self, _: object = None) -> None:
-        """These two refer to the module's attributes, which refer to this bypass."""
+        """Breaks the reference cycles through the module's attributes, so it can be freed."""
         self.fingerprint = self.reach = None
 
     def __reduce__(self) -> tuple[object, ...]:  # for the modules that copy all of their __dict__
@@ -149,7 +152,7 @@ class Bypass:
         if is_tracing():
             return (self.compiled or getattr(module, CALL))(*args, **kwargs)
         caller = sys._getframe(1).f_locals.get("self", module)
-        if caller is not module and _drop_anothers_bypass(caller):
+        if caller is not module and _drop_a_copied_bypass(caller):
             return caller(*args, **kwargs)
         call = self.compiled or getattr(module, CALL)
         mode, position = swap_mode(None)
@@ -167,7 +170,7 @@ class Bypass:
             swap_mode(mode, position)
 
     def _layout(self, module: nn.Module) -> trust.Layout | None:
-        """None if other code may run in the subtree now."""
+        """Returns the devices of the subtree's tensors, or None if other code may run in it now."""
         original = module if self.original is None else self.original
         if self.fingerprint is None or self.fingerprint.has_changed(original):
             return None

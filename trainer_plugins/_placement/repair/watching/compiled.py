@@ -1,4 +1,4 @@
-"""Under torch.compile: break the graph at a mismatch only, and repair that operation eagerly."""
+"""Under torch.compile, breaks the graph at a mismatch only, and repairs that operation eagerly."""
 
 import inspect
 import itertools
@@ -82,9 +82,8 @@ def _outline(value: object) -> object:
 def _stand_in(outline: object) -> Any:
     if isinstance(outline, dict):
         shape = (1,) * outline["dimensions"]
-        return torch.empty(
-            shape, **{key: outline[key] for key in ("dtype", "device", "requires_grad")}
-        )
+        options = {key: outline[key] for key in ("dtype", "device", "requires_grad")}
+        return torch.empty(shape, **options)
     return type(outline)(map(_stand_in, outline)) if isinstance(outline, list | tuple) else outline
 
 

@@ -16,7 +16,7 @@ from ..collectives import WRITTEN
 
 
 def expose_to_modes(patches: Patches) -> None:
-    """Most collectives before torch 2.13, and `pin_memory` where a backend has replaced it."""
+    """Wraps most collectives before torch 2.13, and a backend's own `pin_memory`."""
     names = WRITTEN.keys() - {"isend", "irecv"}  # P2POp compares those two by identity
     collectives = [(torch.distributed, name) for name in names]
     for owner, name in (*collectives, (torch.Tensor, "pin_memory")):

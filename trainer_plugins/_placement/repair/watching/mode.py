@@ -1,4 +1,4 @@
-"""The torch function mode that watches every call, and how it is switched on and off."""
+"""Defines the torch function mode that watches every call, and switches it on and off."""
 
 import sys
 from collections.abc import Callable, Container
@@ -36,7 +36,7 @@ _LOOK_EVERY = 101  # calls; a prime, so that it falls on another call in each st
 
 
 class Probe(NamedTuple):
-    """A call under which to look out for user code, other than the `confined`."""
+    """A module's first call, during which we look for user code other than the `confined`."""
 
     frame: FrameType
     confined: Container[CodeType]
@@ -86,10 +86,8 @@ class RepairMode(TorchFunctionMode):
     def _look_for_user_code(self, probe: Probe) -> None:
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and frame is not probe.frame:
-            if (
-                package_of(frame.f_code.co_filename) not in STOCK
-                and frame.f_code not in probe.confined
-            ):
+            code = frame.f_code
+            if package_of(code.co_filename) not in STOCK and code not in probe.confined:
                 self.user_calls += 1
                 return
             frame = frame.f_back

@@ -19,7 +19,7 @@ _clean_signatures: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDi
 
 
 def run_step(optimizer: Any, step: Method, /, *args: object, **kwargs: object) -> object:
-    """Unwatched, if a step of library code alone has run clean on the same devices."""
+    """Runs the step unwatched, if one of library code alone has run clean on the same devices."""
     if is_tracing() or any((*args, *kwargs.values())):  # a closure is the user's code
         return step(*args, **kwargs)
     mode, position = swap_mode(None)
@@ -41,7 +41,7 @@ def run_step(optimizer: Any, step: Method, /, *args: object, **kwargs: object) -
 
 
 def _signature(optimizer: Any) -> tuple[list[object], list[int]]:
-    """Its hooks, and where its parameters and state are."""
+    """Returns the optimizer's hooks, and the devices of its parameters and state."""
     hooks: Any = *GLOBAL_STEP_HOOKS, *map(getattr, repeat(optimizer), STEP_HOOKS, repeat({}))
     parameters = map(itemgetter("params"), optimizer.param_groups)
     states = map(dict.values, filter(dict.__instancecheck__, optimizer.state.values()))

@@ -1,4 +1,4 @@
-"""Which modules can run unwatched: library or confined code, seen to run clean on such inputs."""
+"""Decides which modules can run unwatched: library or confined code that has run clean."""
 
 import gc
 import weakref
@@ -30,9 +30,7 @@ class Signature(NamedTuple):
     """What two calls of a module must share for one to vouch for the other."""
 
     training: bool
-    arguments: frozenset[
-        tuple[object, object]
-    ]  # by key, the devices of tensors and the types of others
+    arguments: frozenset[tuple[object, object]]  # by key: a tensor's device, or a value's type
     layout: Layout
 
     def devices(self) -> set[str]:
@@ -175,9 +173,7 @@ class Fingerprint:
     def layout(self, module: nn.Module) -> Layout:
         """Where the subtree's tensors are now."""
         if self._layout[0] != (moves := _moves):
-            tables: list[Any] = [
-                t for part in (module, *self._descendants) for t in tensor_tables_of(part)
-            ]
+            tables: Any = chain.from_iterable(map(tensor_tables_of, (module, *self._descendants)))
             tensors = chain.from_iterable(map(dict.values, tables))
             with without_modes():
                 devices = map(getattr, tensors, repeat("device"), repeat(""))

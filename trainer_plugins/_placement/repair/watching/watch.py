@@ -14,16 +14,10 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from trainer_plugins._core import torch_compat
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.patching import Patches, SharedPatches
-from trainer_plugins._core.torch_compat import (
-    CONVERT_TENSORS,
-    MODULE_CALL,
-    REPLICATE,
-    RUN_BACKWARD,
-    SWAP_TENSOR,
-)
 
 from ..foreign import explain_foreign_kernel
 from ..optimizers import checked_states, place_state
@@ -39,12 +33,8 @@ from .mode import RepairMode, active_mode, run_under, swap_mode
 from .stepping import run_step
 
 # Assignment, `.to()` and functional_call change a module's tensors through these.
-_MOVERS = (
-    (nn.Module, "register_parameter"),
-    (nn.Module, "register_buffer"),
-    CONVERT_TENSORS,
-    SWAP_TENSOR,
-)
+_MOVERS = [(nn.Module, "register_parameter"), (nn.Module, "register_buffer")]
+_MOVERS += torch_compat.CONVERT_TENSORS, torch_compat.SWAP_TENSOR
 # These visit every parameter, and take any mix of devices.
 _OVER_ALL_GRADIENTS = (
     (Optimizer, "zero_grad"),
@@ -93,11 +83,11 @@ class Watch:
             run_under(None, self._install_bypasses, list(models))
 
     def step_aside_in_what_runs(self) -> None:
-        """The same for a script that names no models or optimizers: find them as they run."""
+        """The same for a script that names no models or optimizers: they are found as they run."""
         met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
         def look_for_a_model() -> None:
-            calls = [frame for frame in frames() if frame.f_code is MODULE_CALL]
+            calls = [frame for frame in frames() if frame.f_code is torch_compat.MODULE_CALL]
             if calls and not is_compiling() and (model := owner_of(calls[-1])) not in met:
                 met.add(model)
                 self._bypasses.install([model])
@@ -134,11 +124,11 @@ def _leave_forked_workers_alone() -> None:
 
 
 def _install(patches: Patches) -> None:
-    patches.wrap(*RUN_BACKWARD, _backward)
+    patches.wrap(*torch_compat.RUN_BACKWARD, _backward)
     patches.wrap(type(torch.autograd.Function), "__init__", UserFunctions.notice_definition)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
     patches.wrap(nn.Module, "zero_grad", _unwatched)
-    patches.wrap(*REPLICATE, rebind_in_replica)
+    patches.wrap(*torch_compat.REPLICATE, rebind_in_replica)
     patches.wrap(nn.DataParallel, "parallel_apply", _parallel_apply)
     for name in HOOK_REGISTRATIONS:
         patches.wrap(nn.Module, name, notice_module_hook)
@@ -190,9 +180,8 @@ def _unwatched(original: Function, *args: object, **kwargs: object) -> object:
 
 def _has_torch_function(original: Callable[..., bool], tensors: object) -> bool:
     """nn.TransformerEncoder and its parts leave their fast path under a mode, changing results."""
-    if is_tracing() or not sys._getframe(2).f_globals.get("__name__", "").startswith(
-        "torch.nn.modules"
-    ):
+    caller = "" if is_tracing() else sys._getframe(2).f_globals.get("__name__", "")
+    if not caller.startswith("torch.nn.modules"):
         return original(tensors)
     return bool(run_under(None, original, tensors))
 

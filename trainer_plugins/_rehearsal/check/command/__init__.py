@@ -1,1 +1,1 @@
-"""The side of `check` that runs in the command: it starts the runs, decides and fixes."""
+"""Runs in the command's own process: it starts the runs, decides and fixes."""

@@ -1,4 +1,4 @@
-"""`check --fix`: tries the safe edits in another run, and writes those that it proves."""
+"""Implements `check --fix`: it tries the safe edits in another run, and writes the proven ones."""
 
 import dataclasses
 import os
@@ -14,7 +14,7 @@ from trainer_plugins._core.frames import package_of
 from . import proof, source_files
 from .verdict import Verdict
 
-_MOST_TRIALS = 8  # an edit can fail, or uncover another finding
+_MAX_TRIALS = 8  # an edit can fail, or uncover another finding
 _UNREPEATABLE = (
     "the job's numbers differ from run to run, so only edits on the faulty lines are made, which "
     "do what the repairs did. Seed all its generators for more"
@@ -31,10 +31,8 @@ class Change:
     new: dict[Path, bytes] = dataclasses.field(default_factory=dict)
 
     def patch(self) -> bytes:
-        parts = (
-            source_files.patch(short_path(str(p)), self.old[p], new) for p, new in self.new.items()
-        )
-        return b"".join(parts)
+        files = ((short_path(str(path)), self.old[path], new) for path, new in self.new.items())
+        return b"".join(source_files.patch(*file) for file in files)
 
 
 def plan_change(
@@ -69,7 +67,7 @@ def plan_change(
 def _fitting(
     path: Path, content: bytes, pairs: list[tuple[Finding, Edit]], say: Say
 ) -> list[tuple[Finding, Edit]]:
-    """By halves, since each try compiles the whole file."""
+    """Returns the edits with which the file still compiles. It searches by halves, for speed."""
     try:
         source_files.edited(path, content, [edit for _, edit in pairs])
     except (ValueError, SyntaxError) as error:
@@ -99,7 +97,7 @@ def fix(run: Callable[[dict[Path, bytes]], Verdict], say: Say) -> Verdict:
     written: dict[Path, bytes] = {}
     since, verdict = time.time(), run({})
     control: Verdict | None = None  # a second run of the same files
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         findings = [f for old in verdict.report.findings if (f := _without(old, failed))]
         change = plan_change(findings, since, said.append, written)
         if verdict.is_interrupted or not change.findings:
@@ -131,7 +129,7 @@ def fix(run: Callable[[dict[Path, bytes]], Verdict], say: Say) -> Verdict:
 
 
 def _without(finding: Finding, failed: set[Edit]) -> Finding | None:
-    """With the fallback of each edit that has failed, if each has one."""
+    """Returns the finding with the fallback of each failed edit, or None if one has no fallback."""
     edits = [edit.fallback if edit in failed else edit for edit in finding.edits]
     is_left = edits and all(edit and edit not in failed for edit in edits)
     return dataclasses.replace(finding, edits=list(filter(None, edits))) if is_left else None

@@ -14,7 +14,7 @@ from ...sandbox.effects import Effects
 from ..measurement import Measurement
 from ..messages import Branches, Coverage, Departed, Error, Found, Passed, Waiting
 
-_PATIENCE_SECONDS = 8  # for ranks that all wait
+_WAIT_SECONDS = 8  # for ranks that all wait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ def findings_in(folder: RunFolder) -> list[Finding]:
 
 def deadlock_in(folder: RunFolder) -> list[Finding]:
     """A finding for each rank, if all have waited for a while, as they do in different groups."""
-    waits = [wait for wait in folder.read(Waiting) if time.time() - wait.since > _PATIENCE_SECONDS]
+    waits = [wait for wait in folder.read(Waiting) if time.time() - wait.since > _WAIT_SECONDS]
     stuck = {wait.finding.ranks[0]: wait.finding for wait in waits}
     if not stuck or len(stuck) < waits[0].ranks:
         return []

@@ -12,7 +12,7 @@ _TOLERANCE = 1e-4  # of the sum of a result's magnitudes
 
 
 def not_ended(edited: list[Finding], before: Verdict, after: Verdict) -> list[Finding]:
-    """Edits keep every line's number, so a finding that remains has the same key."""
+    """Returns the edited findings that are still there. Edits keep line numbers, and so keys."""
     endings = [f and (f.cause, f.status, f.lines[-1:]) for f in (before.failure, after.failure)]
     if after.failure and endings[0] != endings[1]:  # the run may not have reached their lines
         lines = after.failure.lines
@@ -23,7 +23,7 @@ def not_ended(edited: list[Finding], before: Verdict, after: Verdict) -> list[Fi
 
 
 def with_other_numbers(edited: list[Finding], before: Verdict, after: Verdict) -> list[Finding]:
-    """Those of the line where the runs first differ. What follows differs because of it."""
+    """Returns the findings of the line where the two runs' numbers first differ."""
     lines = {line for finding in edited for line in _lines_of(finding)}
     if (first := _first_difference(before.numbers, after.numbers, {LOSSES, *lines})) is None:
         return []
@@ -37,7 +37,7 @@ def _suspects(edited: list[Finding], likeliest: Collection[Finding] = ()) -> lis
 
 
 def edits_elsewhere(finding: Finding) -> list[Edit]:
-    """Those that are not on its faulty line."""
+    """Returns the finding's edits that are not on its faulty line."""
     file, line = finding._users_line
     return [e for e in finding.edits if e.fallback or e.file != file or e.end_line < line]
 

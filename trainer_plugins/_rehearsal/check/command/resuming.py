@@ -1,4 +1,4 @@
-"""The command's part of --resume: the files of the first checkpoint, and the second verdict."""
+"""Copies the files of the first checkpoint for --resume, and joins both launches' verdicts."""
 
 import dataclasses
 import time
@@ -11,7 +11,7 @@ from ..messages import Departed, Numbers, Paused, Saved
 from .gathering import Reported
 from .verdict import Verdict, joined
 
-_PATIENCE_SECONDS = 10  # for the other ranks to pause, which separate copies of a job never do
+_WAIT_SECONDS = 10  # for the other ranks to pause, which separate copies of a job never do
 _IN_THE_SECOND = "in the second launch, "
 
 
@@ -29,7 +29,7 @@ class FirstCheckpoint:
 
     def copy_if_paused(self) -> None:
         paused = self._folder.read(Paused)
-        is_late = any(time.time() > each.since + _PATIENCE_SECONDS for each in paused)
+        is_late = any(time.time() > each.since + _WAIT_SECONDS for each in paused)
         if paused and (len(paused) >= paused[0].ranks or is_late):
             self._copy()
             self.is_final = paused[0].is_final
@@ -75,15 +75,12 @@ def of_both_launches(first: Verdict, second: Verdict) -> Verdict:
     """The coverage is the first launch's, and the ending the second's."""
     both = joined(first, second)
     measured = [each.memory for each in (first, second) if each.memory]
-    again = {
-        (*key[:2], f"{key[2]} again"): samples for key, samples in second.numbers.samples.items()
-    }
+    again = {(*key[:2], f"{key[2]} again"): value for key, value in second.numbers.samples.items()}
+    coverage = dataclasses.replace(first.coverage, resumed=second.coverage.resumed, relaunched=True)
     both = dataclasses.replace(
         second,
         report=both.report,
-        coverage=dataclasses.replace(
-            first.coverage, resumed=second.coverage.resumed, relaunched=True
-        ),
+        coverage=coverage,
         notes=tuple(dict.fromkeys((*first.notes, *second.notes))),
         stand_ins=both.stand_ins,
         effects=both.effects,

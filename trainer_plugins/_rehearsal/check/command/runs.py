@@ -1,10 +1,10 @@
-"""The runs of a check: one, or under `--gpu` one at full size and one shrunk, and any reruns."""
+"""Makes the runs of a check: one, or under `--gpu` one at full size and one shrunk, and reruns."""
 
-import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainer_plugins._core.findings.finding import UNTRACED, Finding
@@ -12,9 +12,9 @@ from trainer_plugins._core.patching import Patches
 
 from ...failures import Cause, Failure, JobError
 from ...folder import RunFolder
+from ...launch.cleanup import workspace
 from ...launch.command_line import CommandLine
-from ...launch.keeper import workspace
-from ...launch.launchers import MOST_RANKS
+from ...launch.launchers import MAX_RANKS
 from ...launch.member import Member
 from ...launch.processes import Output, cpu_seconds_in, launch
 from ...sandbox.permissions import Permissions
@@ -40,8 +40,14 @@ _NOTHING_TO_SHRINK = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Check:
+    """Runs one command line as often as it takes to reach a verdict.
+
+    The calls nest. `run` makes one or two searches for faults. A search runs the job, and runs it
+    again to settle an error or to trace a NaN. Under --resume, each such run is two launches.
+    """
+
     command: CommandLine
     settings: Settings
     permissions: Permissions
@@ -57,9 +63,9 @@ class Check:
             drafts = {path: folder / str(number) for number, path in enumerate(contents)}
             for path, draft in drafts.items():
                 draft.write_bytes(contents[path])
-            settings = dataclasses.replace(self.settings, keeps_numbers=True, drafts=drafts)
+            settings = replace(self.settings, keeps_numbers=True, drafts=drafts)
             command = self.command.edited(contents)
-            return dataclasses.replace(self, command=command, settings=settings).run()
+            return replace(self, command=command, settings=settings).run()
 
     def run(self) -> Verdict:
         with workspace() as root:
@@ -77,13 +83,11 @@ class Check:
                 return full_size.with_notes(_NOT_SHRUNK)
             self.screen.announce("running shrunk, for faults")
             ranks = self.settings.ranks
-            ranks = ranks if (ranks or 0) <= MOST_RANKS else DEFAULT_DEVICES
+            ranks = ranks if (ranks or 0) <= MAX_RANKS else DEFAULT_DEVICES
             is_small = memory is not None and memory.is_affordable
-            settings = dataclasses.replace(
-                self.settings,
-                shrink=True,
-                ranks=ranks,
-                shrinks_own_configs=self.settings.shrink or not is_small,
+            shrinks_all = self.settings.shrink or not is_small
+            settings = replace(
+                self.settings, shrink=True, ranks=ranks, shrinks_own_configs=shrinks_all
             )
             # Standard output then has the script's own figures once, and at full size.
             output = Output.HIDDEN if self.screen.output is Output.HIDDEN else Output.ON_STDERR
@@ -94,7 +98,7 @@ class Check:
         self, root: Path, settings: Settings, output: Output, known: Iterable[Finding] = ()
     ) -> Verdict:
         """A shrunk model first has few layers. A new fault counts once it shows with all."""
-        shallow = dataclasses.replace(settings, is_shallow=settings.shrink)
+        shallow = replace(settings, is_shallow=settings.shrink)
         verdict = self._run_traced(root, shallow, output, math.inf)
         keys = {finding._key for finding in known}
         is_news = any(not f.repaired and f._key not in keys for f in verdict.report.findings)
@@ -111,20 +115,19 @@ class Check:
             "running at full size, for memory; losses and other values mean nothing"
         )
         steps = max(self.settings.steps, STEPS_FOR_MEMORY)
-        settings = dataclasses.replace(self.settings, is_full_size=True, shrink=False, steps=steps)
         # The values are made up, so a rerun with more steps would settle nothing.
-        settings = dataclasses.replace(settings, settle_seconds=0)
+        settings = replace(
+            self.settings, is_full_size=True, shrink=False, steps=steps, settle_seconds=0
+        )
         return self._look_for_faults(root, settings, self.screen.output)
 
     def _settle(self, first: Verdict, root: Path, settings: Settings, output: Output) -> Verdict:
         def run_again(rerun: Rerun, seconds: float, words: str) -> Verdict:
             self.screen.announce(f"running again {words}, to see whether an error is the job's")
-            return self._run_traced(
-                root, dataclasses.replace(settings, rerun=rerun), output, seconds
-            )
+            return self._run_traced(root, replace(settings, rerun=rerun), output, seconds)
 
         settled = settle(first, run_again, settings.settle_seconds)
-        return dataclasses.replace(settled, numbers=first.numbers)
+        return replace(settled, numbers=first.numbers)
 
     def _run_traced(
         self, root: Path, settings: Settings, output: Output, seconds: float
@@ -133,9 +136,7 @@ class Check:
         if verdict.is_interrupted or all(f.operation != UNTRACED for f in verdict.report.findings):
             return verdict
         self.screen.announce("running again, to find the operation that makes a NaN")
-        traced = self._run_once(
-            root, dataclasses.replace(settings, traces_nans=True), output, seconds
-        )
+        traced = self._run_once(root, replace(settings, traces_nans=True), output, seconds)
         return traced if traced.is_interrupted else joined(verdict, traced)
 
     def _run_once(self, root: Path, settings: Settings, output: Output, seconds: float) -> Verdict:
@@ -159,9 +160,9 @@ class Check:
                 return first.with_notes(_NO_CHECKPOINT)
             folder = checkpoint.folder_for_the_second_launch()
         except JobError as error:
-            return dataclasses.replace(first, failure=error.failure)
+            return replace(first, failure=error.failure)
         self.screen.announce("launching again, on the files of the first checkpoint")
-        settings = dataclasses.replace(settings, earlier_files=checkpoint.files.files)
+        settings = replace(settings, earlier_files=checkpoint.files.files)
         second = self._launch(folder, settings, output, seconds - first.cpu_seconds)
         return of_both_launches(
             first.with_its_sure_findings() if is_for_the_second else first, second
@@ -200,6 +201,4 @@ class Check:
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
         reported = gather(folder, failure, deadlock)
         verdict = decide(marked_as_second(reported) if settings.earlier_files else reported)
-        return dataclasses.replace(
-            verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values())
-        )
+        return replace(verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values()))

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from trainer_plugins._core.findings.finding import counted
 
 from ...failures import Cause
-from ..messages import Departure, Rerun
-from .verdict import Doubt, Verdict, joined
+from ..messages import CUTS, Departure, Rerun
+from .verdict import Unsettled, Verdict, joined
 
-_REMOVABLE = (Departure.EVALUATION, Departure.JUMP, Departure.STEPS)  # the cheapest first
 _RUNS = {
     Departure.EVALUATION: "with whole evaluations",
     Departure.JUMP: "with whole evaluations and no jumps",
@@ -26,7 +25,7 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
     """The reruns share `seconds` of CPU time. The findings are those of all runs together."""
     doubts, without, tried = list(filter(None, [verdict.doubt])), frozenset[Departure](), []
     while seconds > 0 and (kind := _next_to_remove(doubts, without)):
-        without = frozenset(_REMOVABLE[: _REMOVABLE.index(kind) + 1])
+        without = frozenset(CUTS[: CUTS.index(kind) + 1])
         rerun = Rerun(without, tuple(doubt.place for doubt in doubts))
         again = run_again(rerun, seconds, _RUNS[kind])
         if again.is_interrupted:
@@ -52,17 +51,19 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
     return verdict.left_with(dataclasses.replace(doubt, tried=tuple(tried))).with_notes(*notes)
 
 
-def _next_to_remove(doubts: list[Doubt], without: frozenset[Departure]) -> Departure | None:
+def _next_to_remove(doubts: list[Unsettled], without: frozenset[Departure]) -> Departure | None:
     before = {kind for doubt in doubts for kind in doubt.kinds}
-    return next((kind for kind in _REMOVABLE if kind in before - without), None)
+    return next((kind for kind in CUTS if kind in before - without), None)
 
 
-def _still_open(doubts: list[Doubt], again: Verdict, without: frozenset[Departure]) -> list[Doubt]:
+def _still_open(
+    doubts: list[Unsettled], again: Verdict, without: frozenset[Departure]
+) -> list[Unsettled]:
     """A run that skips an error's place cannot clear it, unless it is the real run up to there."""
     has_finished = again.failure is None and not again.coverage.stopped
     return [
         doubt
         for number, doubt in enumerate(doubts)
         if number not in again.passed
-        if not (has_finished and doubt.kinds.intersection(_REMOVABLE) <= without)
+        if not (has_finished and doubt.kinds.intersection(CUTS) <= without)
     ]

@@ -67,9 +67,8 @@ def _edited_notebook(content: bytes, edits: Iterable[Edit]) -> bytes:
             if source == cell["source"]:
                 break
         if number in by_cell:
-            new = _with_lines(
-                text[key.end() : position], _edited_lines("".join(source), by_cell[number])
-            )
+            lines = _edited_lines("".join(source), by_cell[number])
+            new = _with_lines(text[key.end() : position], lines)
             text, position = text[: key.end()] + new + text[position:], key.end() + len(new)
     return text.encode()
 
@@ -79,10 +78,8 @@ def _with_lines(source: str, lines: list[str]) -> str:
     pieces = iter(lines if len(_JSON_STRING.findall(source)) > 1 else ["".join(lines)])
 
     def replace(old: re.Match[str]) -> str:
-        new = next(pieces, "")
-        return (
-            old[0] if json.loads(old[0]) == new else json.dumps(new, ensure_ascii=old[0].isascii())
-        )
+        is_same = json.loads(old[0]) == (new := next(pieces, ""))
+        return old[0] if is_same else json.dumps(new, ensure_ascii=old[0].isascii())
 
     result = _JSON_STRING.sub(replace, source)
     if "".join(json.loads(result)) != "".join(lines):
@@ -114,11 +111,8 @@ def _require(content: bytes, expected: bytes) -> None:
 
 
 def patch(name: str, old: bytes, new: bytes) -> bytes:
-    sides = (io.BytesIO(content).readlines() for content in (old, new))
+    before, after = (io.BytesIO(content).readlines() for content in (old, new))
     names = (os.fsencode(f"{side}/{name.lstrip('/')}") for side in "ab")
-    lines = difflib.diff_bytes(
-        difflib.unified_diff, next(sides), next(sides), next(names), next(names)
-    )
-    return b"".join(
-        x if x.endswith(b"\n") else x + b"\n\\ No newline at end of file\n" for x in lines
-    )
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, next(names), next(names))
+    unended = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)

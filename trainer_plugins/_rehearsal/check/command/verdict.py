@@ -37,7 +37,7 @@ class Status(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Doubt:
+class Unsettled:
     """An error, or an exit status, that came after we had departed from the real run."""
 
     raised: Failure
@@ -89,7 +89,7 @@ class Verdict:
     numbers: Numbers = dataclasses.field(default_factory=lambda: Numbers({}))
     branches: Branches = dataclasses.field(default_factory=lambda: Branches.of_all([]))
     ending: object = None  # tells one error or exit from another
-    doubt: Doubt | None = None
+    doubt: Unsettled | None = None
     passed: frozenset[int] = frozenset()  # of the places that a rerun was given
     cpu_seconds: float = 0
 
@@ -103,12 +103,12 @@ class Verdict:
             return Status.UNCHECKED
         return Status.FOUND if self.report.findings else Status.CLEAN
 
-    def has(self, doubt: Doubt) -> bool:
+    def has(self, doubt: Unsettled) -> bool:
         """Whether this run has ended as the doubted one did."""
         return self.ending == _ending(doubt.raised, doubt.error)
 
-    def left_with(self, doubt: Doubt) -> "Verdict":
-        """Once no more reruns are to be made."""
+    def left_with(self, doubt: Unsettled) -> "Verdict":
+        """Returns the verdict for an error that no rerun has settled."""
         if doubt.error and doubt.error.is_likely:
             return self.with_the_crash(doubt.raised, doubt.error)
         return dataclasses.replace(self, failure=doubt.failure, doubt=doubt)
@@ -141,16 +141,9 @@ def decide(reported: Reported) -> Verdict:
     if (coverage.stopped or failure) and not (failure and failure.is_consequence):
         # A rank has gone for a reason of its own, so those that wait for it are not at fault.
         findings = tuple(finding for finding in findings if finding.operation != RANK_GONE)
-    if any(finding.operation == NOT_FINITE for finding in findings):
-        # The rank on which a NaN began has named its line, and the others only received it.
-        findings = tuple(finding for finding in findings if finding.operation != UNTRACED)
     report, ignored = _merged(findings), _merged(reported.ignored).findings
-    has_run = (
-        coverage.used_device
-        or coverage.saved
-        or any(f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored))
-    )
-    if failure is None and not has_run:
+    has_run = any(f.kind not in (Kind.MEMORY, Kind.LEARNING) for f in (*findings, *ignored))
+    if failure is None and not (has_run or coverage.used_device or coverage.saved):
         failure = Failure(Cause.ENVIRONMENT, _NOTHING_RAN)
     failure = failure and _in_the_light_of(report.findings, failure)
     if doubt and failure and failure.cause is not Cause.FAULT:
@@ -175,6 +168,9 @@ def decide(reported: Reported) -> Verdict:
 def _merged(findings: Iterable[Finding]) -> Report:
     """Where one rank has found the row behind a fault, the others' findings join its own."""
     findings, report = list(findings), Report()
+    if any(finding.operation == NOT_FINITE for finding in findings):
+        # The rank on which a NaN began has named its line, and the others only received it.
+        findings = [finding for finding in findings if finding.operation != UNTRACED]
     with_a_row = {finding._line_key: finding for finding in findings if finding.subject}
     for finding in findings:
         known = finding if finding.subject else with_a_row.get(finding._line_key, finding)
@@ -184,6 +180,7 @@ def _merged(findings: Iterable[Finding]) -> Report:
 
 
 def _in_the_light_of(findings: list[Finding], failure: Failure) -> Failure:
+    """Returns the failure to report, given what the findings already explain."""
     # Under `check`, a generator on the wrong device is replaced, and the job goes on.
     is_fatal = any(
         f.outcome not in (Outcome.REPAIRED, Outcome.SILENT) and f.kind != Kind.GENERATOR
@@ -203,7 +200,7 @@ def _ending(failure: Failure, error: Error | None) -> object:
     return error.finding._line_key, error.finding.problem.partition(":")[0]
 
 
-def _doubt_in(reported: Reported) -> Doubt | None:
+def _doubt_in(reported: Reported) -> Unsettled | None:
     """None if the job has not failed, or if nothing that we did can be the cause."""
     failure, error = reported.failure, reported.error
     if failure is None or reported.is_error_ignored or not (error or failure.cause is Cause.EXIT):
@@ -213,7 +210,7 @@ def _doubt_in(reported: Reported) -> Doubt | None:
         departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
     if error and error.is_likely:
         departures = [each for each in departures if each.kind in error.suspects]
-    doubt = Doubt(failure, error, tuple(departures))
+    doubt = Unsettled(failure, error, tuple(departures))
     return doubt if doubt.suspects else None
 
 
@@ -240,15 +237,12 @@ def _on_the_disk(ran: Coverage) -> str:
 
 
 def joined(first: Verdict, other: Verdict) -> Verdict:
-    """`first`, with all that only the other run has seen."""
+    """Returns `first`, with the findings and effects that only the other run has seen."""
     known = {finding._line_key for finding in first.report.findings}
     more = (finding for finding in other.report.findings if finding._line_key not in known)
-    findings = [*first.report.findings, *more]
-    if any(finding.operation == NOT_FINITE for finding in findings):
-        findings = [finding for finding in findings if finding.operation != UNTRACED]
     return dataclasses.replace(
         first,
-        report=_merged(findings),
+        report=_merged([*first.report.findings, *more]),
         stand_ins=tuple(dict.fromkeys((*other.stand_ins, *first.stand_ins))),
         effects=first.effects.joined(other.effects),
         not_installed=tuple(sorted({*first.not_installed, *other.not_installed})),
@@ -257,14 +251,14 @@ def joined(first: Verdict, other: Verdict) -> Verdict:
 
 
 def of_both_runs(shrunk: Verdict, full_size: Verdict) -> Verdict:
-    """Where both runs of --gpu have a word on a fault, the one with real values counts."""
+    """Joins the two runs of --gpu. Where both have found a fault, the one with values counts."""
     steps = max(shrunk.coverage.steps, full_size.coverage.steps)
     planned = full_size.coverage.planned_steps or shrunk.coverage.planned_steps
+    at_full_size = full_size.failure and full_size.failure.reworded("at full size, {}")
     disk = {name: getattr(full_size.coverage, name) for name in _DISK}
     both = dataclasses.replace(
         joined(shrunk, full_size),
-        failure=shrunk.failure
-        or (full_size.failure and full_size.failure.reworded("at full size, {}")),
+        failure=shrunk.failure or at_full_size,
         doubt=shrunk.doubt if shrunk.failure else full_size.doubt,
         coverage=dataclasses.replace(shrunk.coverage, steps=steps, planned_steps=planned, **disk),
         notes=tuple(dict.fromkeys((*full_size.notes, *shrunk.notes))),

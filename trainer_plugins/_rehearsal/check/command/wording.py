@@ -9,7 +9,7 @@ from trainer_plugins._core.notes import Note
 from ..messages import Coverage
 from .verdict import Status, Verdict
 
-_MOST_BRANCHES = 12  # in the note. The stored report has them all.
+_MAX_BRANCHES = 12  # in the note. The stored report has them all.
 
 
 def conclusion(verdict: Verdict) -> str:
@@ -33,7 +33,8 @@ def _outcome(verdict: Verdict) -> str:
         words = f"{found} found" if findings else "no device mismatches found, and no other fault"
         if not (verdict.memory and verdict.memory.fits):
             return words
-        return f"{words}; it fits{' for the rows that were seen' * verdict.memory.has_unseen_rows}"
+        limit = " for the rows that were seen" if verdict.memory.has_unseen_rows else ""
+        return f"{words}; it fits{limit}"
     if verdict.status is Status.FOUND:
         return f"{found} found; {failure.message}"
     if verdict.doubt:
@@ -47,8 +48,10 @@ def coverage(verdict: Verdict) -> str:
     steps = counted(ran.steps, "step")
     if ran.planned_steps >= ran.steps > 0:
         steps = f"{ran.steps:,} of {ran.planned_steps:,} steps"
+    if ran.later_steps:
+        steps += f" and {ran.later_steps:,} later"
     facts = (
-        steps + f" and {ran.later_steps:,} later" * bool(ran.later_steps),
+        steps,
         bool(ran.rows) and _rows(ran),
         counted(ran.ranks, "rank"),
         ran.shrunk and ("shrunk to few layers" if ran.is_shallow else "shrunk"),
@@ -72,9 +75,8 @@ def coverage(verdict: Verdict) -> str:
         ran.ranks == 1 and "--ranks 2",
         ran.shrunk and not verdict.memory and "no --shrink",
     )
-    return _joined(
-        ". For more: ", (_joined("; ", parts), not verdict.failure and _joined(", ", flags))
-    )
+    more = not verdict.failure and _joined(", ", flags)
+    return _joined(". For more: ", (_joined("; ", parts), more))
 
 
 def _branches_not_run(verdict: Verdict) -> list[str]:
@@ -99,7 +101,7 @@ def notes(verdict: Verdict, *, with_details: bool) -> list[str]:
     """Without the details, these are the notes that the user can act on."""
     all_notes = [*verdict.notes, *verdict.effects.notes()]
     if branches := _branches_not_run(verdict):
-        all_notes.append(Note(f"not reached: {listed(branches, _MOST_BRANCHES)}", is_a_detail=True))
+        all_notes.append(Note(f"not reached: {listed(branches, _MAX_BRANCHES)}", is_a_detail=True))
     return [note.message for note in all_notes if with_details or not note.is_a_detail]
 
 

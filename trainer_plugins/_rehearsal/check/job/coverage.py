@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sized
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainer_plugins._core.foreign import TrainingArguments
 from trainer_plugins._core.patching import Patches
@@ -21,8 +21,7 @@ _has_capped: set[str] = set()  # the arguments that change the count of steps
 
 def cap(args: TrainingArguments, name: str, value: int) -> None:
     """Change a trainer's argument, and remember the real run's."""
-    written = as_written(args).get(name, getattr(args, name))
-    vars(args)[_CAPPED] = vars(args).get(_CAPPED, {}) | {name: (written, value)}
+    vars(args)[_CAPPED] = vars(args).get(_CAPPED, {}) | {name: (real_value(args, name), value)}
     _has_capped.update({name} - {"save_total_limit"})
     setattr(args, name, value)
 
@@ -35,6 +34,11 @@ def as_written(args: TrainingArguments) -> dict[str, int]:
     """The real run's values of the arguments that we have changed, and the job has not since."""
     capped = vars(args).get(_CAPPED, {}).items()
     return {name: written for name, (written, ours) in capped if getattr(args, name) == ours}
+
+
+def real_value(args: TrainingArguments, name: str) -> Any:
+    """Returns an argument as the real run would have it."""
+    return as_written(args).get(name, getattr(args, name))
 
 
 class RankInGroup(NamedTuple):

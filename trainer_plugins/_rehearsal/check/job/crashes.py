@@ -18,30 +18,25 @@ _NETWORK = (
 )
 # torch and the libraries in Rust pass these on in the system's words, and with no number.
 _OUT_OF_ROOM = [os.strerror(getattr(errno, name)) for name in ("ENOMEM", "ENOSPC", "EROFS")]
-_ADVICE = (
-    (
-        "metric_for_best_model",
-        "set metric_for_best_model to one of the metrics that evaluation returns",
+_ADVICE = {
+    "metric_for_best_model": "set metric_for_best_model to a metric that evaluation returns",
+    "No such file or directory|does not exist": (
+        "make the folder before writing into it, or correct the path"
     ),
-    (
-        "No such file or directory|does not exist",
-        "make the folder before writing into it, or correct the path",
-    ),
-    ("No module named", "install that package, here and on the GPU's machine"),
-)
+    "No module named": "install that package, here and on the GPU's machine",
+}
 
 
 def is_about_this_machine(error: BaseException, *, has_learnt: bool) -> bool:
-    """As with the network, or with data or a package that a laptop may lack from the start."""
+    """Whether it is about the network, memory or disk, or a file or package missing early on."""
     is_lacking = isinstance(error, OSError | ImportError) and not has_learnt
-    is_local = (
-        isinstance(e, ConnectionError | PermissionError | MemoryError) for e in _chain(error)
-    )
-    return is_lacking or any(is_local) or any(words in str(error) for words in _OUT_OF_ROOM)
+    local = ConnectionError | PermissionError | MemoryError
+    is_local = any(isinstance(part, local) for part in _chain(error))
+    return is_lacking or is_local or any(words in str(error) for words in _OUT_OF_ROOM)
 
 
 def came_from_a_client(error: BaseException) -> bool:
-    """Of the network, which the GPU's machine may see otherwise."""
+    """Whether a network client has raised it. The GPU's machine may get another answer."""
     stack = (frame for part in _chain(error) for frame, _ in traceback.walk_tb(part.__traceback__))
     return any(f.f_globals.get("__name__", "").partition(".")[0] in _NETWORK for f in stack)
 
@@ -62,13 +57,16 @@ def as_finding(evidence: Evidence) -> Finding:
 
 def _unwritable_metric(evidence: Evidence, problem: str) -> Explanation | None:
     """A trainer writes every metric that it has logged into each checkpoint."""
-    for frame, _ in reversed(evidence.frames()) if "JSON serializable" in evidence.text else ():
-        scope = locals_of(frame)
-        logs = getattr(scope.get("self"), "log_history", None) or [scope.get("metrics")]
-        for name, value in (item for log in logs if isinstance(log, dict) for item in log.items()):
-            try:
-                json.dumps(value)
-            except TypeError:
-                fix = f"return {name} as a number or a list, with .item() or .tolist()"
-                return Explanation(f"the metric {name} cannot be saved: {problem}", [], fix)
+    if "JSON serializable" in evidence.text:
+        for frame, _ in reversed(evidence.frames()):
+            scope = locals_of(frame)
+            logs = getattr(scope.get("self"), "log_history", None) or [scope.get("metrics")]
+            for name, value in (
+                item for log in logs if isinstance(log, dict) for item in log.items()
+            ):
+                try:
+                    json.dumps(value)
+                except TypeError:
+                    fix = f"return {name} as a number or a list, with .item() or .tolist()"
+                    return Explanation(f"the metric {name} cannot be saved: {problem}", [], fix)
     return None

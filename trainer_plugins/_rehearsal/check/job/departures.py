@@ -1,4 +1,4 @@
-"""What we have done differently from the real run, and what a rerun may still do."""
+"""Records what we have done differently from the real run, and what a rerun may still do."""
 
 import time
 
@@ -26,6 +26,7 @@ class Departures:
 
     @property
     def has_learnt(self) -> bool:
+        """Whether a backward pass has run, in this launch or the first one of --resume."""
         return self._coverage.now.trained or self.is_relaunched
 
     def places_in(self, file: str) -> dict[int, int]:

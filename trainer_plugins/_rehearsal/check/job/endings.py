@@ -16,13 +16,13 @@ from trainer_plugins._core.patching import is_a_wrappers_error
 
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
-from ..messages import Departure, Error, Place
+from ..messages import CUTS, Departure, Error, Place
 from . import crashes, later
 from .coverage import has_capped
 from .fault_log import FaultLog
 from .faults.evidence import Evidence
 from .later.loop import Loop
-from .later.reading import is_training_call
+from .later.reading import is_in_a_trainer
 from .later.steering import Steering
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from .rows.reader import Rows
 
 _A_CUT_EVALUATION = frozenset({Departure.EVALUATION})
-_CUTS = _A_CUT_EVALUATION | {Departure.JUMP, Departure.STEPS}
 
 
 class Endings:
@@ -49,11 +48,7 @@ class Endings:
         if "torch" not in sys.modules and not isinstance(error, ImportError):
             return failure
         importlib.import_module("torch")  # first, since that sets the simulator up
-        from trainer_plugins.simulator._interface import (
-            as_simulator_error,
-            has_made_up_text,
-            is_a_gap,
-        )
+        from trainer_plugins.simulator import _interface as simulator
 
         stack, departures = list(traceback.walk_tb(error.__traceback__)), self._steering.departures
         details = "".join(
@@ -71,9 +66,9 @@ class Endings:
             self._log.store(fatal)
             message = "the run stopped at one that cannot be repaired, so there may be more"
             return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
-        if limit := as_simulator_error(error):
+        if limit := simulator.as_simulator_error(error):
             return Failure(Cause.SIMULATOR, str(limit))
-        if is_a_gap(error) or is_a_wrappers_error(error) or _is_the_steerings(stack):
+        if simulator.is_a_gap(error) or is_a_wrappers_error(error) or _is_a_steering_error(stack):
             message = (
                 f"our simulator failed with {type(error).__name__} at the last line above. "
                 "That says nothing about the script on a GPU: please report it"
@@ -84,15 +79,15 @@ class Endings:
             return failure
         finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
         if crashes.came_from_a_client(error):  # The Hub's also tells of a missing local folder.
-            return self._post(failure, finding, stack, _CUTS, may_be_a_crash=False)
+            return self._post(failure, finding, stack, frozenset(CUTS), may_be_a_crash=False)
         if has_capped():
             departures.record(Departure.WEIGHTS, "capped the trainer's batches")
-        if has_made_up_text():
+        if simulator.has_made_up_text():
             departures.record(Departure.TEXT, "made up the generated text")
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         suspects = frozenset(Departure)
-        if any(is_training_call(frame) for frame, _ in stack):  # A trainer supports any length.
+        if is_in_a_trainer(stack):  # A trainer supports any length.
             suspects -= {Departure.STEPS}
         return self._post(failure, finding, stack, suspects)
 
@@ -101,7 +96,7 @@ class Endings:
         from .rows.blame import blame, failing_batch
 
         # No ordinary batch has passed a line that the loop's count has just led to.
-        if self.rows is None or self._steering.questions.has_turned or finding.subject:
+        if self.rows is None or self._steering.comparisons.has_turned or finding.subject:
             return None
         if (batch := failing_batch(self.rows, stack)) is None:
             return None
@@ -127,14 +122,12 @@ class Endings:
     ) -> Failure:
         steering, place = self._steering, Place()
         nest = [(loop, iteration) for loop, iteration in steering.latest if loop.holds(stack)]
-        is_in_a_cut = steering.is_in_a_cut(stack) or any(is_training_call(f) for f, _ in stack)
+        is_in_a_cut = steering.is_in_a_cut(stack) or is_in_a_trainer(stack)
         for frame, line in stack:
             code = frame.f_code
             # The statement around a lambda has run long before the lambda does.
-            if package_of(code.co_filename) is None and code.co_name not in (
-                "<lambda>",
-                "<genexpr>",
-            ):
+            is_deferred = code.co_name in ("<lambda>", "<genexpr>")
+            if package_of(code.co_filename) is None and not is_deferred:
                 place = Place(code.co_filename, line, steering.moment(nest), is_in_a_cut)
         place = place._replace(is_relaunched=steering.departures.is_relaunched)
         failure = dataclasses.replace(failure, time=time.time())  # after all its departures
@@ -144,7 +137,7 @@ class Endings:
         return failure
 
 
-def _is_the_steerings(stack: "Stack") -> bool:
-    """The only code of the job's that the steering runs is the iterator of a `for`."""
+def _is_a_steering_error(stack: "Stack") -> bool:
+    """Whether our steering has raised. Of the job's code, it runs only a `for`'s iterator."""
     ours = (f for f, _ in stack if f.f_globals.get("__name__", "").startswith(later.__name__))
     return any(frame.f_code is not Loop.items.__code__ for frame in ours)

@@ -25,7 +25,7 @@ class Evaluations:
         self._on_evaluate, self._trained = on_evaluate, set[int]()
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._add_group)
-        patches.on_undo(register_module_forward_pre_hook(self._before_forward).remove)
+        patches.enter(register_module_forward_pre_hook(self._before_forward))
 
     def _add_group(
         self, original: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: object

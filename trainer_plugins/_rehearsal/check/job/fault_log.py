@@ -62,18 +62,16 @@ class FaultLog:
         if not any(error is known for errors in self._errors.values() for known in errors):
             with without_modes():
                 tensors = list(Call(print, arguments, {}).tensors().values())
-                self._diagnose(
-                    Evidence(error, _text(error), tensors, list(frames(sys._getframe(2))))
-                )
+                callers = list(frames(sys._getframe(2)))
+                self._diagnose(Evidence(error, _text(error), tensors, callers))
 
     @contextlib.contextmanager
     def waiting(self, operation: str) -> Iterator[None]:
         """Let the command see where this rank waits."""
         import torch.distributed as dist
 
-        words = Explanation(
-            "", [], "make the ranks send, receive and use their groups in one order"
-        )
+        fix = "make the ranks send, receive and use their groups in one order"
+        words = Explanation("", [], fix)
         finding = finding_at(Site.of_caller(), Kind.HANG, operation, words, repaired=False)
         finding.ranks, key = [dist.get_rank()], (os.getpid(), threading.get_ident())
         self._folder.post(Waiting(time.time(), dist.get_world_size(), finding), key)
@@ -99,9 +97,8 @@ class FaultLog:
     def explain_fatal(self, error: BaseException) -> Finding | None:
         """The finding behind the error that ends the script. It may quote another thread's."""
         text = _text(error)
-        known = next(
-            (f for quoted, f in reversed(self._by_text.items()) if quoted and quoted in text), None
-        )
+        quoted = (f for words, f in reversed(self._by_text.items()) if words and words in text)
+        known = next(quoted, None)
         if known is not None and "Traceback of TorchScript" in text:
             self.withdraw(known)  # the simulator saw only the Python line that called it
             words = Explanation(known.problem, known.operands, known.fix)

@@ -56,10 +56,8 @@ def without_weights(download: Method, *args: object, **kwargs: Any) -> object:
     """Stands in for `snapshot_download`, whose folder the job then gives to `from_pretrained`."""
     if kwargs.get("repo_type") in (None, "model"):
         ignored = kwargs.get("ignore_patterns") or []
-        kwargs["ignore_patterns"] = [
-            *([ignored] if isinstance(ignored, str) else ignored),
-            *_WEIGHTS,
-        ]
+        ignored = [ignored] if isinstance(ignored, str) else ignored
+        kwargs["ignore_patterns"] = [*ignored, *_WEIGHTS]
         detail("snapshot_download() leaves out the model's weights")
     return download(*args, **kwargs)
 

@@ -7,24 +7,24 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from trainer_plugins._core.torch_compat import nodes_behind
-from trainer_plugins._sanity.rules.values import fingerprints, looking
+from trainer_plugins._sanity.rules.values import fingerprints, inspecting
 from trainer_plugins.simulator._interface import has_blanks
 
 _WATCHED = 4  # of the tensors that get a gradient
 
 
 class HandUpdates:
-    """A write through `.data` leaves no mark on a tensor, so this compares the values."""
+    """Compares a few weights' values between passes, since a write to `.data` leaves no mark."""
 
     def __init__(self) -> None:
         self._watched: list[weakref.ref[Tensor]] = []
         self._before: dict[int, int] = {}
 
     def has_stepped(self, roots: Iterable[object]) -> bool:
-        """Since the backward pass before the one that starts from `roots`."""
+        """Whether a weight has changed since the last pass. The next one starts from `roots`."""
         if has_blanks():
             return False
-        with looking():
+        with inspecting():
             tensors = [tensor for each in self._watched if (tensor := each()) is not None]
             now = fingerprints(tensors)
             has_changed = any(self._before.get(key, value) != value for key, value in now.items())

@@ -19,34 +19,29 @@ from trainer_plugins._core.foreign import Method, Trainer
 from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import plays_all_ranks
-from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn, stand_ins_for
 from trainer_plugins._sanity.rules.files import Files
 from trainer_plugins._sanity.rules.labels import LARGE_SHARE
 from trainer_plugins._sanity.rules.monitor import Monitor
 from trainer_plugins._sanity.rules.not_finite import NotFinite
-from trainer_plugins._sanity.rules.reading import Reading
 from trainer_plugins._sanity.rules.replicas import Replicas
-from trainer_plugins._sanity.rules.schedule import Known, Schedule, know
-from trainer_plugins._sanity.rules.subject import Context
+from trainer_plugins._sanity.rules.rule import Context
+from trainer_plugins._sanity.rules.schedule import Schedule, WatchedScheduler, watch_scheduler
 from trainer_plugins._sanity.rules.tracer import Tracer
-from trainer_plugins._sanity.rules.values import looking, own_part
+from trainer_plugins._sanity.rules.values import inspecting, own_part
 from trainer_plugins._sanity.rules.weights import LOADED_AT
-from trainer_plugins.simulator._interface import (
-    has_blanks,
-    has_made_up_text,
-    has_replaced_attention,
-    refusal,
-)
+from trainer_plugins.simulator import _interface as simulator
 
 from ...folder import RunFolder
 from ..messages import Departure, Part, Settings
-from .coverage import CoverageLog, as_written, has_capped
+from .coverage import CoverageLog, has_capped, real_value
 from .fault_log import FaultLog
 from .later.steering import Steering
 from .rows.blame import blame_a_value
 from .rows.origins import dropped_from
 from .rows.passes import Pass
 from .rows.reader import Rows
+from .rows.rereading import Rereading
 
 
 class Learning(Context):
@@ -67,14 +62,13 @@ class Learning(Context):
         log: FaultLog,
         steering: Steering,
     ) -> None:
-        self._steering = steering
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
-        self._folder, self._numbers = folder, itertools.count()
+        self._steering, self._folder, self._numbers = steering, folder, itertools.count()
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
         self._own = self._monitor = self._new_monitor(None)
         self._own.stays = (NotFinite, Files)
         self._watching, self._process = Patches(), os.getpid()
-        self._schedulers: dict[int, Known] = {}
+        self._schedulers: dict[int, WatchedScheduler] = {}
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
 
@@ -84,27 +78,26 @@ class Learning(Context):
         return monitor
 
     def has_values(self) -> bool:
-        return not has_blanks()
+        return not simulator.has_blanks()
 
     def has_real_values(self) -> bool:
-        is_changed = self._coverage.now.shrunk or has_capped() or has_made_up_text()
+        is_changed = self._coverage.now.shrunk or has_capped() or simulator.has_made_up_text()
         return self.has_values() and not (is_changed or self._settings.card)
 
     def has_real_attention(self) -> bool:
-        return not has_replaced_attention()
+        return not simulator.has_replaced_attention()
 
     def planned_steps(self) -> int:
         return self.own_loops_steps() if self._monitor is self._own else self._planned
 
     def accumulation_steps(self, trainer: Trainer) -> int:
-        name = "gradient_accumulation_steps"
-        return as_written(trainer.args).get(name, getattr(trainer.args, name))
+        return real_value(trainer.args, "gradient_accumulation_steps")
 
     def random_numbers(self) -> int:
         return self._draws.count
 
-    def read_again(self, loader: object) -> Reading:
-        return Reading(loader)
+    def read_again(self, loader: object) -> Rereading:
+        return Rereading(loader)
 
     def post(self, key: str, own: peers.Shared) -> list[peers.Shared] | None:
         """Goes through the folder, since the job may have destroyed its process group by now."""
@@ -136,7 +129,7 @@ class Learning(Context):
             "torch.optim.lr_scheduler:LRScheduler.step": self._step_a_scheduler,
             "torch.nn.parallel.distributed:DistributedDataParallel.__init__": self._construct_ddp,
         }
-        return [StandIn(*row) for row in table.items()]
+        return stand_ins_for(table)
 
     def install(self, patches: Patches) -> None:
         patches.enter(register_module_forward_hook(self._after_call, with_kwargs=True))
@@ -231,7 +224,7 @@ class Learning(Context):
         self, original: Method, scheduler: object, *args: object, **kwargs: object
     ) -> None:
         original(scheduler, *args, **kwargs)
-        self._schedulers[id(scheduler)] = known = know(scheduler, Site.of_caller())
+        self._schedulers[id(scheduler)] = known = watch_scheduler(scheduler, Site.of_caller())
         self._own[Schedule].known.append(known)
 
     def _step_a_scheduler(
@@ -266,11 +259,13 @@ def _refuse_an_emptied_set(original: Method, trainer: Trainer) -> object:
     """The sampler would raise too, without naming the cause."""
     if (dropped := dropped_from(trainer.train_dataset)) and not len(trainer.train_dataset):
         limit = f"max_length={getattr(trainer.args, 'max_length', None)}"
-        problem = (
-            f"the trainer has dropped all {dropped:,} rows: none has its answer within {limit}"
+        raise simulator.refusal(
+            f"the trainer has dropped all {dropped:,} rows: none has its answer within {limit}",
+            "labels",
+            kind=Kind.LEARNING,
+            fix="raise max_length, or shorten the prompts",
+            error_type=ValueError,
         )
-        fix = "raise max_length, or shorten the prompts"
-        raise refusal(problem, "labels", kind=Kind.LEARNING, fix=fix, error_type=ValueError)
     return original(trainer)
 
 
@@ -283,7 +278,7 @@ def _load_an_adapter(original: Method, *args: object, **kwargs: object) -> objec
 def _to_zeros(original: Method, *args: object, **kwargs: object) -> nn.Module:
     """What a script leaves unfilled would hold this machine's garbage, which proves nothing."""
     module = original(*args, **kwargs)
-    with looking():
+    with inspecting():
         is_deep = bool(kwargs.get("recurse", True))
         for tensor in (*module.parameters(is_deep), *module.buffers(is_deep)):
             own_part(tensor).zero_()

@@ -28,7 +28,7 @@ from .evaluations import Evaluations
 from .hand_updates import HandUpdates
 from .later import lightning
 from .later.loop import Loop
-from .later.reading import is_ready_for_the_end, is_training_call
+from .later.reading import is_in_a_trainer, is_ready_for_the_end
 from .later.steering import Steering
 from .rows.passes import Pass, PassPlan, Stack, is_making_a_batch
 from .rows.queues import Queues
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
-_MOST_CHEAP_STEPS, _MOST_STEPS_ON_RANKS = 1000, 10
+_MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS = 1000, 10
 
 
 @dataclasses.dataclass
@@ -88,7 +88,7 @@ class Loops:
 
     def install(self, patches: Patches) -> None:
         self._evaluations = Evaluations(patches, self._on_evaluate, self._on_forward)
-        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
         self._queues.install(patches)
         tick = StandIn("torch.optim.lr_scheduler:LRScheduler.step", self._tick)
@@ -97,9 +97,7 @@ class Loops:
     def restart(self) -> None:
         self._steps = self._backwards = self.planned_steps = 0  # at least so many, if known
         self._done_at: tuple[float, int] | None = None  # the work and steps at which --steps ended
-        self._iteration_at = (
-            self._progress()
-        )  # the same when a training loop last began an iteration
+        self._iteration_at = self._progress()  # when a training loop last began an iteration
         self._by_optimizer.clear()
         self._hand_updates = HandUpdates()
 
@@ -115,7 +113,7 @@ class Loops:
             return original(iterator)
 
     def _on_evaluate(self) -> None:
-        if not (self._coverage.now.evaluated or _is_in_a_trainer()):  # which says so itself
+        if not (self._coverage.now.evaluated or is_in_a_trainer()):  # which says so itself
             self._coverage.update(evaluated=True)
 
     def _on_forward(self) -> None:
@@ -130,7 +128,7 @@ class Loops:
     def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
         self._departures.has_started = True
         self._coverage.update(trained=True)
-        if not _is_in_a_trainer():
+        if not is_in_a_trainer():
             if not self._by_optimizer and self._hand_updates.has_stepped(roots):
                 self._steering.on_step()
                 self._count_a_step()
@@ -141,15 +139,15 @@ class Loops:
         return original(roots, *args, **kwargs)
 
     def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
-        if _is_in_a_trainer():
+        if is_in_a_trainer():
             return
         self._steering.on_step()
         self._hand_updates = HandUpdates()  # This update is accounted for.
         self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
         # Of two optimizers that take turns, as in a GAN, one counts.
-        if optimizer is next(iter(self._by_optimizer)) or self._by_optimizer[optimizer] > max(
-            count for other, count in self._by_optimizer.items() if other is not optimizer
-        ):
+        first, *_ = self._by_optimizer
+        others = (count for other, count in self._by_optimizer.items() if other is not optimizer)
+        if optimizer is first or self._by_optimizer[optimizer] > max(others):
             self._count_a_step()
 
     def _count_a_step(self) -> None:
@@ -169,17 +167,14 @@ class Loops:
         for outer in nest[-2:-1]:
             if outer.length < math.inf and (exit < math.inf or not outer.site.has_exit):
                 iterations *= outer.length
-        return (
-            int(min(iterations, exit) / (inner.pace.stride or 1))
-            if min(iterations, exit) < math.inf
-            else 0
-        )
+        iterations = min(iterations, exit)
+        return int(iterations / (inner.pace.stride or 1)) if iterations < math.inf else 0
 
     def _progress(self) -> tuple[float, int]:
         return work_so_far(), self._steps or self._backwards
 
     def _has_spent(self, work: float, steps: int, since: tuple[float, int] | None) -> bool:
-        """Ranks do different work, and so must go by their steps."""
+        """Whether that much work is done since then. Ranks differ in work, and so go by steps."""
         if since is None:
             return False
         if peers.has_peers():
@@ -201,10 +196,9 @@ class Loops:
         if self._has_more():
             self._done_at = work - _CHEAP_STEPS, steps
         since = max(self._done_at, self._iteration_at)
-        is_endless = self._has_spent(_TO_BE_STOPPED, _MOST_STEPS_ON_RANKS, since)
-        is_endless &= (
-            steps > self._iteration_at[1] + 2
-        )  # Else one iteration of the user's is that long.
+        is_endless = self._has_spent(_TO_BE_STOPPED, _MAX_STEPS_ON_RANKS, since)
+        # With fewer steps than this, a single iteration of the user's loop is simply slow.
+        is_endless &= steps > self._iteration_at[1] + 2
         if is_endless and self._departures.may_leave_loops and not lightning.running_trainer():
             self._stop()
 
@@ -264,12 +258,12 @@ class Loops:
 
     def _are_steps_cheap(self, start: _Start) -> bool:
         is_first = start.steps < self._settings.steps
-        if not (self._settings.takes_cheap_steps and is_first) or self._steps >= _MOST_CHEAP_STEPS:
+        if not (self._settings.takes_cheap_steps and is_first) or self._steps >= _MAX_CHEAP_STEPS:
             return False
         return not self._has_spent(_CHEAP_STEPS, 0, self._done_at)
 
     def _reach(self, current: Pass, start: _Start) -> float:
-        """The batches that the user's loops read from one pass."""
+        """Returns how many batches the user's loops would read from one pass in the real run."""
         loops = [loop for loop in start.loops or () if loop.frame]
         reach = 1.0 if loops else math.inf
         for loop in loops:
@@ -307,7 +301,7 @@ class Loops:
 
 
 def _reads_an_older_generator(loop: Loop) -> bool:
-    """Whether one is running now that lasts from each iteration of the loop to the next."""
+    """Whether a generator is running that was made before the loop's current iteration."""
     names = loop.frame.f_globals | locals_of(loop.frame) if loop.frame else {}
     running = (n for n, value in names.items() if type(value) is GeneratorType and value.gi_running)
     return not set(running) <= set(loop.site.bound)
@@ -315,7 +309,3 @@ def _reads_an_older_generator(loop: Loop) -> bool:
 
 def _skipped(current: Pass) -> float:
     return max(min(current.length, current.plan.reach) - current.count - len(current.tail or ()), 0)
-
-
-def _is_in_a_trainer() -> bool:
-    return any(map(is_training_call, frames()))

@@ -1,4 +1,4 @@
-"""What each Python process under `check` does: simulate, repair as it goes, and report."""
+"""Sets up each Python process under `check`: it simulates, repairs as it goes, and reports."""
 
 import ast
 import atexit
@@ -139,13 +139,8 @@ class CheckedProcess:
         trainers = TrainerRehearsal(*parts, resuming)
         self.loops = loops = Loops(*parts, is_taken=trainers.owns, stop=self._stop_endless_loop)
         rows.drivers += trainers, self.loops
-        stand_ins = [
-            *resuming.stand_ins(),
-            *sizing,
-            *self._cutting(trainers),
-            *self._shrinking(rows, trainers),
-        ]
-        stand_ins += *zero_config.STAND_INS, *origins.STAND_INS
+        stand_ins = [*resuming.stand_ins(), *sizing, *self._cutting(trainers)]
+        stand_ins += *self._shrinking(rows, trainers), *zero_config.STAND_INS, *origins.STAND_INS
         patches.set_environment(REHEARSAL, "1")
         if not settings.is_full_size:  # where no tensor of any size has values
             self._learning = trainers.learning = Learning(
@@ -168,10 +163,10 @@ class CheckedProcess:
         if self._learning is not None:
             self._learning.install(patches)
         if settings.keeps_numbers and not settings.is_full_size:
-            from .witness import Witness
+            from .checksums import Checksums
 
-            (witness := Witness(self._folder)).install(patches)
-            self._at_the_end.append(witness.finish)
+            (checksums := Checksums(self._folder)).install(patches)
+            self._at_the_end.append(checksums.finish)
 
     def _sizing(
         self, patches: Patches, rows: "Rows"
@@ -196,7 +191,7 @@ class CheckedProcess:
         adjust = shrink.cap_arguments if settings.shrink else None
         resumes = not settings.is_full_size
         # At full size the last step comes after the cut, so that it can have the largest batch.
-        steps = settings.steps - settings.is_full_size
+        steps = settings.steps - 1 if settings.is_full_size else settings.steps
         return ShortRun(steps, scratch, adjust, progress, resumes=resumes).stand_ins()
 
     def _shrinking(self, rows: "Rows", trainers: "TrainerRehearsal") -> list[StandIn]:

@@ -1,4 +1,4 @@
-"""The job's part of --resume: it notices a checkpoint being written, and being read again.
+"""Notices in the job that a checkpoint is written, or is read again, for --resume.
 
 A checkpoint may be several files, written by several ranks. It is whole once the job comes to its
 next optimizer step, so each rank pauses there while the command copies the files.
@@ -16,16 +16,20 @@ from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import plays_all_ranks
-from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn
+from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn, stand_ins_for
 
 from ...folder import RunFolder
 from ..messages import Paused, Saved, Settings
 from .coverage import CoverageLog
-from .later.reading import is_training_call
+from .later.reading import is_in_a_trainer
 
 
 class Resuming:
-    """Weights alone count as the first checkpoint only until one with an optimizer comes."""
+    """Notices the job's saves and loads, and pauses the job at its first checkpoint.
+
+    A file of weights alone counts as that checkpoint only until one with an optimizer's state
+    comes.
+    """
 
     def __init__(self, settings: Settings, folder: RunFolder, coverage: CoverageLog) -> None:
         self._folder, self._coverage = folder, coverage
@@ -41,7 +45,7 @@ class Resuming:
         if self._earlier_files is not None:
             table |= {"torch:load": self._load, "safetensors.torch:load_file": self._load}
             table[FROM_PRETRAINED] = self._from_pretrained
-        return [StandIn(*row) for row in table.items()]
+        return stand_ins_for(table)
 
     def install(self, patches: Patches) -> None:
         if self.wants_a_checkpoint:
@@ -50,7 +54,7 @@ class Resuming:
     def _save(self, original: Function, /, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         # A trainer tells of its checkpoints itself.
-        if not (_is_pickling() or any(map(is_training_call, frames()))):
+        if not (_is_pickling() or is_in_a_trainer()):
             self.on_save(has_an_optimizer=any(map(_holds_an_optimizer, (*args, *kwargs.values()))))
         return result
 
@@ -104,6 +108,7 @@ def _is_pickling() -> bool:
 def _holds_an_optimizer(value: object, depth: int = 3) -> bool:
     if isinstance(value, Mapping) and "param_groups" in value:
         return True
+    if not (depth and isinstance(value, Mapping | list | tuple)):
+        return False
     parts = value.values() if isinstance(value, Mapping) else value
-    is_a_container = depth and isinstance(value, Mapping | list | tuple)
-    return bool(is_a_container) and any(_holds_an_optimizer(part, depth - 1) for part in parts)  # type: ignore[attr-defined]
+    return any(_holds_an_optimizer(part, depth - 1) for part in parts)

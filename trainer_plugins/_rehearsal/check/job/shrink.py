@@ -20,13 +20,8 @@ BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS, _DEPTH = 64, 2, 2
 _SMALL_ENOUGH = 256  # the width up to which a model that the job builds itself is left as it is
 _WIDTHS = (
-    "hidden_size",
-    "n_embd",
-    "d_model",
-    "dim",
-    "embed_dim",
-    "out_hidden_size",
-    "word_embed_proj_dim",
+    *("hidden_size", "n_embd", "d_model", "dim", "embed_dim"),
+    *("out_hidden_size", "word_embed_proj_dim"),
 )
 _HEAD_COUNTS = (
     *("num_attention_heads", "num_heads", "n_head", "n_heads"),
@@ -141,9 +136,8 @@ def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
     for name in sizes.keys() & _HEAD_COUNTS:
         setattr(config, name, min(sizes[name], _HEADS))
     if heads and "num_key_value_heads" in sizes:
-        config.num_key_value_heads = (
-            min(heads, _HEADS) if sizes["num_key_value_heads"] == heads else 1
-        )
+        is_grouped = sizes["num_key_value_heads"] != heads
+        config.num_key_value_heads = 1 if is_grouped else min(heads, _HEADS)
 
 
 def _generate(original: Function, model: object, *args: object, **kwargs: Any) -> object:

@@ -16,10 +16,10 @@ from trainer_plugins._core import peers
 from trainer_plugins._core.foreign import Trainer, TrainerControl, TrainerState
 from trainer_plugins._core.ranks import launched_ranks, real_ranks
 
-from ...cut.evaluation import WHOLE_UP_TO, evaluation_strategy
+from ...cut.evaluation import WHOLE_UP_TO, FirstBatches, evaluation_strategy
 from ...cut.trainers import Progress
 from ..messages import Departure, Settings
-from .coverage import CoverageLog, as_written, cap, real_steps
+from .coverage import CoverageLog, as_written, cap, real_steps, real_value
 from .later import checkpoints
 from .later.jumps import Jumps
 from .later.steering import Steering
@@ -34,22 +34,24 @@ if TYPE_CHECKING:
 # From the second on, each batch runs beside what the one before has left in memory.
 EVALUATED_AT_FULL_SIZE = 2
 _ENDS_A_BATCH = ("on_substep_end", "on_step_end")
-_numbers = itertools.count()  # of the runs, which every rank makes in the same order
 
 
+@dataclasses.dataclass
 class _Run:
-    """One call of `train()`."""
+    """One call of `train()`. It first takes `steps` steps, where the real run takes `planned`."""
 
-    def __init__(self, trainer: Trainer, steps: int, planned: int, jumps: Jumps) -> None:
-        self.jumps = jumps
-        self.trainer, self.steps, self.planned = trainer, steps, planned
-        self.key = f"run {next(_numbers)}"
-        self.current: Pass | None = None
-        self.taken = self.consumed = 0  # steps of the run, and batches of the epoch
-        self.head = 0  # batches of the epoch after which the first steps are done
-        self.has_epochs = False  # PPO's loop fires no such event, and is left as it is
-        self.growth: Growth | None = None
-        self.later: list[bool] | None = None  # for each batch after those: whether it is unusual
+    trainer: Trainer
+    steps: int
+    planned: int
+    jumps: Jumps
+    key: int = dataclasses.field(default_factory=itertools.count().__next__)  # alike on all ranks
+    current: Pass | None = None
+    taken: int = 0  # steps of the run
+    consumed: int = 0  # batches of the epoch
+    head: int = 0  # batches of the epoch after which the first steps are done
+    has_epochs: bool = False  # PPO's loop fires no such event, and is left as it is.
+    growth: "Growth | None" = None
+    later: list[bool] | None = None  # for each batch after the head: whether it is unusual
 
 
 class TrainerRehearsal(Progress):
@@ -75,9 +77,8 @@ class TrainerRehearsal(Progress):
         self._watch_growth = watch_growth
         self._run: _Run | None = None
         self._evaluation = Departure.EVALUATION  # what a cut of the current one counts as
-        self._expected: tuple[object, PassPlan, float] | None = (
-            None  # a data set, its first batches
-        )
+        # The data set of the next pass, that pass's plan, and the batches that run before its cut.
+        self._expected: tuple[object, PassPlan, float] | None = None
         self._heads: weakref.WeakKeyDictionary[Pass, float] = weakref.WeakKeyDictionary()
         self._evaluated = 0  # batches of the current evaluation
         self.learning: Learning | None = None
@@ -125,15 +126,16 @@ class TrainerRehearsal(Progress):
                 self.learning.end_step()
         if (run := self._run) is None:
             return
-        run.consumed += event in _ENDS_A_BATCH
-        run.taken += event == "on_step_end"
-        if event in _ENDS_A_BATCH and run.growth:
-            run.growth.tick()
+        if event in _ENDS_A_BATCH:
+            run.consumed += 1
+            if run.growth:
+                run.growth.tick()
         if event == "on_epoch_begin":
             self._begin_epoch(run)
         elif event == "on_step_begin":
             run.jumps.begin_step(may_jump=self._is_past_the_picks(run))
         elif event == "on_step_end":
+            run.taken += 1
             run.jumps.end_step()
         elif event == "on_save":
             self._weigh_checkpoint(run, state)
@@ -166,13 +168,14 @@ class TrainerRehearsal(Progress):
             batches = sys.maxsize
         if self._settings.is_full_size:
             batches, for_all = EVALUATED_AT_FULL_SIZE, False
-        if not isinstance(loader, DataLoader) or getattr(loader, "use_stateful_dataloader", False):
-            if (length_of(loader) or math.inf) > max(batches, WHOLE_UP_TO * for_all):
-                self._departures.record(self._evaluation, "cut an evaluation short")
-            return super().shorten(trainer, loader, batches, for_all=for_all)
-        plan = _plan_for(trainer, loader, is_training=False)
-        self._expect(trainer, loader, plan, max(batches, WHOLE_UP_TO * for_all))
-        return loader
+        if for_all:
+            batches = max(batches, WHOLE_UP_TO)
+        if isinstance(loader, DataLoader) and not getattr(loader, "use_stateful_dataloader", False):
+            self._expect(trainer, loader, _plan_for(trainer, loader, is_training=False), batches)
+            return loader
+        if (length_of(loader) or math.inf) > batches:
+            self._departures.record(self._evaluation, "cut an evaluation short")
+        return FirstBatches(loader, batches)
 
     def on_metric_error(self, error: Exception) -> None:
         raise error
@@ -221,9 +224,7 @@ class TrainerRehearsal(Progress):
             self._departures.record(Departure.STEPS, "stopped the trainer early")
         if any(run.later[run.consumed - run.head :]) or (run.jumps.has_more and run.has_epochs):
             return True
-        passes = as_written(args).get(
-            "gradient_accumulation_steps", args.gradient_accumulation_steps
-        )
+        passes = real_value(args, "gradient_accumulation_steps")
         planned = run.planned or state.max_steps
         skipped = max(planned * passes - run.taken * args.gradient_accumulation_steps, 0)
         if run.growth and (run.growth.needs_more(skipped) or (run.taken == run.steps and skipped)):
@@ -233,9 +234,9 @@ class TrainerRehearsal(Progress):
         return False
 
     def _save_early(self, run: _Run, control: TrainerControl) -> None:
-        """So that the last save has a checkpoint to delete, and a second launch steps to take."""
+        """Saves once more, so that the last save has one to delete and --resume has steps left."""
         args = run.trainer.args
-        limit = as_written(args).get("save_total_limit", args.save_total_limit)
+        limit = real_value(args, "save_total_limit")
         saves = checkpoints.saves_in(args, run.planned)
         if deletes := not self._watch_growth and limit and saves > limit:
             cap(args, "save_total_limit", 1)
@@ -249,7 +250,7 @@ class TrainerRehearsal(Progress):
             self.before_a_batch(current)  # a loader that does not read ahead has not been cut yet
             ranks = current.plan.copies if current.plan.is_dealt_out else 1
             later = [position is not None for position in (current.tail or [])[::ranks]]
-        return max(peers.share(f"{run.key}/later", later, with_all=True), key=len)
+        return max(peers.share(f"run {run.key}/later", later, with_all=True), key=len)
 
     def _is_past_the_picks(self, run: _Run) -> bool:
         return run.later is not None and not any(run.later[run.consumed - run.head :])
@@ -257,14 +258,14 @@ class TrainerRehearsal(Progress):
     def _weigh_checkpoint(self, run: _Run, state: TrainerState) -> None:
         args = run.trainer.args
         if args.should_save and not self._coverage.now.shrunk:
-            limit = as_written(args).get("save_total_limit", args.save_total_limit)
+            limit = real_value(args, "save_total_limit")
             kept = checkpoints.most_kept(args, checkpoints.saves_in(args, run.planned), limit)
             size = checkpoints.size_of(Path(args.output_dir, f"checkpoint-{state.global_step}"))
             self._coverage.update(checkpoint_bytes=size, checkpoints_kept=kept)
 
 
 def _dealt_to(loader: object) -> int:
-    """The ranks that this loader reads for. For a stream, accelerate's first reads for all."""
+    """Returns how many ranks this loader reads for. accelerate's rank 0 reads a stream for all."""
     is_dealing = hasattr(loader, "slice_fn") and not getattr(loader, "split_batches", False)
     return launched_ranks() if is_dealing else 1
 
@@ -276,11 +277,10 @@ def _plan_for(trainer: Trainer, loader: object, *, is_training: bool) -> PassPla
     # GRPO and its kin read a batch at each pass, and generate from only every Nth.
     generations = getattr(args, "steps_per_generation", None) or 0
     repeats = generations * getattr(args, "num_iterations", 1)
+    is_capped = option in written and not repeats
     plan = PassPlan(
         is_training,
-        real_size=written[option] * max(args.n_gpu, 1)
-        if option in written and not repeats
-        else None,
+        real_size=written[option] * max(args.n_gpu, 1) if is_capped else None,
         copies=ranks,
         is_in_lockstep=not is_dealing,
         is_dealt_out=is_dealing or ranks > 1,

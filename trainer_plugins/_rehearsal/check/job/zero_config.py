@@ -11,6 +11,8 @@ _MODULE = "transformers.integrations.deepspeed"
 
 
 class _AsWritten:
+    """Shows a trainer's arguments with the values of the real run."""
+
     def __init__(self, args: TrainingArguments) -> None:
         vars(self).update(as_written(args), _args=args, world_size=real_ranks())
 
@@ -23,15 +25,15 @@ def _compare(original: Method, config: object, args: TrainingArguments, *rest: o
 
 
 def _start(original: Method, trainer: Trainer, num_training_steps: int, **kwargs: object) -> object:
-    steps = num_training_steps and real_steps(
-        trainer.args, trainer.train_dataset, num_training_steps
-    )
+    rows = trainer.train_dataset
+    steps = num_training_steps and real_steps(trainer.args, rows, num_training_steps)
     config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config
     schedule = config.get("scheduler", {}).get("params", {})
-    for name in ("total_num_steps", "warmup_num_steps") if num_training_steps and not steps else ():
-        if schedule.get(name, "auto") != "auto":
-            note(f"DeepSpeed's {name} is not checked, since the real run's steps are not known")
-            schedule[name] = "auto"
+    if num_training_steps and not steps:
+        for name in ("total_num_steps", "warmup_num_steps"):
+            if schedule.get(name, "auto") != "auto":
+                note(f"DeepSpeed's {name} is not checked, since the real run's steps are not known")
+                schedule[name] = "auto"
     return original(trainer, steps or num_training_steps, **kwargs)
 
 

@@ -1,1 +1,1 @@
-"""Where the kernel gives no throw-away view of the files, Python diverts its own writes."""
+"""Diverts Python's own writes, where the kernel gives no throw-away view of the files."""

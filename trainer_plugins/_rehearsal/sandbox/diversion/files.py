@@ -23,6 +23,8 @@ from ..permissions import WRITING, until_uninterrupted
 from .overlay import Overlay
 
 _WRITES = frozenset("wax+")  # in a mode of open()
+_MODES = ((os.O_EXCL, "x"), (os.O_TRUNC, "w"), (WRITING, "+"))  # for the flags of os.open()
+_OF_THE_SAME_NAME = ("listdir", "scandir", "mkdir", "link", "symlink", "getcwd")  # in `_Files`
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
 _EDITORS = ("chmod", "chown", "utime", "setxattr")
 FilePath = str | bytes | os.PathLike[str]
@@ -67,7 +69,7 @@ def locate(overlay: Overlay, path: object, mode: str, dir_fd: int | None = None)
 
 
 class _Diverted:
-    """Like the builtin that it replaces, it does not bind as a method, and pickles by name."""
+    """Replaces a builtin such as `open`. Like that, it binds as no method and pickles by name."""
 
     def __init__(self, path: str, original: Method, around: Function) -> None:
         functools.update_wrapper(self, original)
@@ -111,6 +113,8 @@ class _Entry(os.PathLike[str]):
 
 
 class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
+    """Stands in for the iterator of os.scandir."""
+
     def __init__(self, folder: object, names: list[str]) -> None:
         self._entries = (_Entry(folder, name) for name in names)
 
@@ -154,8 +158,8 @@ class _Files:
     ) -> object:
         if flags & WRITING and flags & os.O_DIRECTORY:  # O_TMPFILE, which makes a nameless file
             return original(self._overlay.copies, flags, *args, **kwargs)
-        how = "x" if flags & os.O_EXCL else "w" if flags & os.O_TRUNC else "+"
-        return self.access(how if flags & WRITING else "r", original, path, flags, *args, **kwargs)
+        how = next(mode for bits, mode in _MODES if flags & bits) if flags & WRITING else "r"
+        return self.access(how, original, path, flags, *args, **kwargs)
 
     def _changed_names(self, path: object) -> list[str] | None:
         with stock_functions():
@@ -174,13 +178,16 @@ class _Files:
         names = self._changed_names(path)
         return self.access("r", original, path) if names is None else _Entries(path, names)
 
+    def _diverted(self, path: object, dir_fd: int | None) -> str | None:
+        """Returns the resolved path, or None for one that the real function may change."""
+        real = _resolved(self._overlay, path, dir_fd, follow=False) if is_path(path) else None
+        return None if real is None or self._overlay.is_free(real) else real
+
     def mkdir(
         self, original: Method, path: str, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> None:
         with stock_functions():
-            if not is_path(path) or self._overlay.is_free(
-                real := _resolved(self._overlay, path, dir_fd, follow=False)
-            ):
+            if (real := self._diverted(path, dir_fd)) is None:
                 return original(path, mode, dir_fd=dir_fd)
             self._overlay.make_folder(real, mode)
 
@@ -188,21 +195,14 @@ class _Files:
         self, is_folder: bool, original: Method, path: str, *, dir_fd: int | None = None
     ) -> None:
         with stock_functions():
-            if not is_path(path) or self._overlay.is_free(
-                real := _resolved(self._overlay, path, dir_fd, follow=False)
-            ):
+            if (real := self._diverted(path, dir_fd)) is None:
                 return original(path, dir_fd=dir_fd)
             self._overlay.remove(real, is_folder=is_folder)
 
     def rmtree(
-        self,
-        original: Method,
-        path: str,
-        ignore_errors: bool = False,
-        *args: object,
-        **kwargs: object,
+        self, original: Method, path: str, ignore_errors: bool = False, *args: Any, **kwargs: Any
     ) -> None:
-        """shutil's own walks by descriptor, which shows no change."""
+        """Replaces shutil's own, which walks by descriptor and so would not see the overlay."""
         if os.path.islink(path) or not os.path.isdir(path):  # it raises, or calls the handler
             return original(locate(self._overlay, path, "l"), ignore_errors, *args, **kwargs)
         is_lenient = ignore_errors or args or any(kwargs.values())
@@ -256,10 +256,7 @@ def divert_python(patches: Patches, overlay: Overlay) -> None:
         **dict.fromkeys(_EDITORS, files.edit),
         **dict.fromkeys(("remove", "unlink"), partial(files.remove, False)),
         **dict.fromkeys(("rename", "replace"), files.rename),
-        **{
-            name: getattr(files, name)
-            for name in ("listdir", "scandir", "mkdir", "link", "symlink", "getcwd")
-        },
+        **{name: getattr(files, name) for name in _OF_THE_SAME_NAME},
         "truncate": partial(files.access, "+"),
         "rmdir": partial(files.remove, True),
         "open": files.open_descriptor,

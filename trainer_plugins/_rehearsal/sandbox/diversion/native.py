@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import owner_and_name
 
 from .files import is_path, locate
 from .overlay import Overlay
@@ -64,13 +65,7 @@ def divert_native_code(patches: Patches, overlay: Overlay) -> None:
 
 
 def _divert(
-    overlay: Overlay,
-    position: int,
-    mode: str,
-    original: Function,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    overlay: Overlay, position: int, mode: str, original: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     if mode == _SECOND:
         mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode", "r")
@@ -88,19 +83,15 @@ def _divert(
 
     if len(args) > position:
         return original(*args[:position], found(args[position]), *args[position + 1 :], **kwargs)
-    return original(
-        *args, **kwargs | {key: found(kwargs[key]) for key in _KEYWORDS if key in kwargs}
-    )
+    paths = {key: found(kwargs[key]) for key in _KEYWORDS if key in kwargs}
+    return original(*args, **kwargs | paths)
 
 
 def _wrap(patches: Patches, path: str, around: Callable[..., object], module: ModuleType) -> None:
-    *parents, name = path.split(".")
-    owner: object = module
-    for parent in parents:
-        owner = getattr(owner, parent, None)
+    owner, name = owner_and_name(module, path)
     if (stock := getattr(owner, name, None)) is not None:  # else this version lacks it
         patches.wrap(owner, name, around)
-        if not parents:  # other modules may have imported it by name already
+        if owner is module:  # other modules may have imported it by name already
             patches.set_in_all_modules(name, stock, getattr(owner, name))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from ...folder import RunFolder
 from ..permissions import NOT_FILES
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 def _error(code: int, path: str) -> OSError:
@@ -24,7 +24,11 @@ def _error(code: int, path: str) -> OSError:
 
 
 class Overlay:
-    """Its methods expect the `os` module to be stock, and take paths from `resolve`."""
+    """Lays the job's changes over the real files, in Python.
+
+    A changed file is a copy under `copies`, at its absolute path. A deleted one has a mark. The
+    methods expect the `os` module to be stock, and take paths that `resolve` has returned.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._workspace = f"{folder.path.parent}/"
@@ -32,9 +36,7 @@ class Overlay:
         roots = map(sysconfig.get_path, ("platlib", "purelib", "stdlib"))
         self._installation = {root: self.copies + os.path.realpath(root) for root in roots}
         # Nobody replaces these folders, and each realpath() of a module's file passes them.
-        self.above_installation = {
-            str(p) for root in self._installation for p in Path(root).parents
-        }
+        self.above_installation = {str(p) for r in self._installation for p in Path(r).parents}
 
     def is_installed(self, path: str) -> bool:
         """Whether it is in Python's installation, and the job has changed nothing there.
@@ -59,7 +61,7 @@ class Overlay:
             elif name in ("", "."):
                 continue
             elif (parts or follow) and islink(link := self.to_read(f"{done}/{name}")):
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise _error(errno.ELOOP, path)
                 target = os.readlink(link)
                 done = "" if target.startswith("/") else done

@@ -1,4 +1,4 @@
-"""With no guard in the kernel, Python itself refuses what it cannot divert."""
+"""Refuses in Python what cannot be diverted, where the kernel gives no guard at all."""
 
 import errno
 import os

@@ -1,1 +1,1 @@
-"""What the kernel enforces, for programs in any language."""
+"""Has the kernel contain the job, which holds for programs in any language."""

@@ -1,4 +1,4 @@
-"""The first process of a job: it raises a guard, then becomes the job's command."""
+"""Runs as the first process of a job: it raises a guard, then becomes the job's command."""
 
 import json
 import os
@@ -43,6 +43,5 @@ def main(guard: Guard | None, folder: RunFolder, channel: socket.socket) -> None
 
 if __name__ == "__main__":
     name, path, descriptor = sys.argv[1:]
-    main(
-        Guard[name] if name else None, RunFolder(Path(path)), socket.socket(fileno=int(descriptor))
-    )
+    channel = socket.socket(fileno=int(descriptor))
+    main(Guard[name] if name else None, RunFolder(Path(path)), channel)

@@ -68,7 +68,9 @@ _BY_NUMBER = {getattr(c, _MACHINE): c for c in _CALLS if getattr(c, _MACHINE, No
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _ASK = 0x7FFF0000, 0x7FC00000
 _SET_FILTER, _WITH_LISTENER = 1, 8
-_WAIT_KILLABLE = 32  # From Linux 5.19: once we have a question, only a fatal signal ends its wait.
+_WAIT_KILLABLE = (
+    32  # From Linux 5.19: once we have a notification, only a fatal signal ends its wait.
+)
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 
 
@@ -99,7 +101,7 @@ def install(*, on_writes: bool) -> list[int]:
         return []
 
 
-class Question(NamedTuple):
+class Notification(NamedTuple):
     """A thread that waits in a call."""
 
     number: int
@@ -108,7 +110,7 @@ class Question(NamedTuple):
     arguments: tuple[int, ...]
 
     @classmethod
-    def receive(cls, listener: int) -> "Question":
+    def receive(cls, listener: int) -> "Notification":
         fcntl.ioctl(listener, _RECEIVE, buffer := bytearray(80))
         number, thread, _, call_number, _, _, *arguments = struct.unpack("QIIiIQ6Q", buffer)
         return cls(number, thread, _BY_NUMBER[call_number], tuple(arguments))

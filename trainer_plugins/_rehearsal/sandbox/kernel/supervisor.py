@@ -17,7 +17,7 @@ from ..effects import Denied, withhold
 from ..elsewhere import ACTORS, READERS, acts_elsewhere
 from ..network import WATCHED, Address, OpenAddresses
 from ..permissions import NOT_FILES, Permissions
-from .seccomp import Question
+from .seccomp import Notification
 from .view import NAME_SERVICES
 
 GO_ON = None
@@ -25,7 +25,7 @@ _TO_THE_PROCESS_GROUP = 4  # a flag of pidfd_send_signal
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
-    """A thread of the command that answers seccomp's questions about the job's system calls.
+    """A thread of the command that answers seccomp's notifications about the job's system calls.
 
     The calling thread waits for each answer. A rule returns the errno that the call is to fail
     with, or `GO_ON` to let it run.
@@ -57,25 +57,27 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         try:
             while events.poll() == [(self._listener, select.POLLIN)]:
                 with contextlib.suppress(FileNotFoundError):  # the thread has gone, or got a signal
-                    question = Question.receive(self._listener)
+                    notification = Notification.receive(self._listener)
                     try:
-                        error = rules.get(question.call.name, self._change)(question)
+                        error = rules.get(notification.call.name, self._change)(notification)
                     except (OSError, ValueError, psutil.Error, struct.error):  # unseen, so denied
                         error = errno.EPERM
-                    question.answer(self._listener, error)
+                    notification.answer(self._listener, error)
         finally:
             os.close(self._listener)  # from now on, the kernel fails each such call
 
-    def _connect(self, question: Question) -> int | None:
-        descriptor = f"/proc/{question.thread}/fd/{question.integer(0)}"
+    def _connect(self, notification: Notification) -> int | None:
+        descriptor = f"/proc/{notification.thread}/fd/{notification.integer(0)}"
         details = Path(descriptor.replace("/fd/", "/fdinfo/")).read_text().split()
         if int(details[details.index("flags:") + 1], 8) & WATCHED:  # Python judges its requests
             return GO_ON
-        pointer = 1 if question.call.name == "connect" else 4
-        address = _address(question.memory(pointer, min(question.integer(pointer + 1), 128)))
+        pointer = 1 if notification.call.name == "connect" else 4
+        address = _address(
+            notification.memory(pointer, min(notification.integer(pointer + 1), 128))
+        )
         if address is None or self._is_open(address):
             return GO_ON
-        process = psutil.Process(question.thread)
+        process = psutil.Process(notification.thread)
         if not isinstance(address, str):
             if self._only_reads(process):
                 return GO_ON
@@ -104,51 +106,50 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         host = None if isinstance(address, str) else address[0].removeprefix("::ffff:")
         withhold(self._folder, f"a connection of `{program}` to {host or address!s}", host)
 
-    def _execute(self, question: Question) -> int | None:
+    def _execute(self, notification: Notification) -> int | None:
         """For a program that is called by its path, and so goes around its stand-in."""
-        path = Path(question.path((None, 0)).removeprefix(str(self._folder.view)))
+        path = Path(notification.path((None, 0)).removeprefix(str(self._folder.view)))
         if path.name not in ACTORS or path.parent == self._folder.programs or not path.is_file():
             return GO_ON
         withhold(self._folder, f"`{path.name}`")
         return errno.EACCES
 
-    def _kill(self, question: Question) -> int | None:
-        return self._signal(question, question.integer(0))
+    def _kill(self, notification: Notification) -> int | None:
+        return self._signal(notification, notification.integer(0))
 
-    def _signal_by_descriptor(self, question: Question) -> int | None:
+    def _signal_by_descriptor(self, notification: Notification) -> int | None:
         """The descriptor is a pidfd, or a folder of /proc, which is what `killall` opens."""
-        descriptor = f"/proc/{question.thread}/fd/{question.integer(0)}"
+        descriptor = f"/proc/{notification.thread}/fd/{notification.integer(0)}"
         if not os.path.lexists(descriptor):  # The call names its own process, or fails.
             return GO_ON
         details = Path(descriptor.replace("/fd/", "/fdinfo/")).read_text()
-        pid = re.search(r"^Pid:\s+(\d+)", details, re.M) or re.search(
-            r"/proc/(\d+)$", os.readlink(descriptor)
-        )
+        in_proc = re.search(r"/proc/(\d+)$", os.readlink(descriptor))
+        pid = re.search(r"^Pid:\s+(\d+)", details, re.M) or in_proc
         if pid is None:  # Its process has ended.
             return GO_ON
-        is_to_its_group = question.integer(3) & _TO_THE_PROCESS_GROUP
-        return self._signal(question, -int(pid[1]) if is_to_its_group else int(pid[1]))
+        is_to_its_group = notification.integer(3) & _TO_THE_PROCESS_GROUP
+        return self._signal(notification, -int(pid[1]) if is_to_its_group else int(pid[1]))
 
-    def _signal(self, question: Question, target: int) -> int | None:
+    def _signal(self, notification: Notification, target: int) -> int | None:
         """`pkill python` would end the user's real training too. A negative target is a group."""
-        is_its_own = os.path.exists(f"/proc/{question.thread}/task/{target}")
+        is_its_own = os.path.exists(f"/proc/{notification.thread}/task/{target}")
         if target == 0 or is_its_own or not os.path.exists(f"/proc/{abs(target)}"):
             return GO_ON
         ours = {process.pid for process in self._folder.processes()}
         if any(os.path.exists(f"/proc/{pid}/task/{target}") for pid in ours):
             return GO_ON
-        if target < -1 and os.getsid(-target) in {*ours, os.getsid(question.thread)}:
+        if target < -1 and os.getsid(-target) in {*ours, os.getsid(notification.thread)}:
             return GO_ON
         if target > 0 and psutil.Process(target).status() == psutil.STATUS_ZOMBIE:
             return GO_ON
         withhold(self._folder, "a signal to another process")
         return 0
 
-    def _change(self, question: Question) -> int | None:
+    def _change(self, notification: Notification) -> int | None:
         """Landlock would deny most of these too, but tell nobody."""
-        name = question.call.name
-        for number, place in enumerate(question.call.changes):
-            if NOT_FILES.match(path := question.path(place)) or not path.startswith("/"):
+        name = notification.call.name
+        for number, place in enumerate(notification.call.changes):
+            if NOT_FILES.match(path := notification.path(place)) or not path.startswith("/"):
                 continue
             parent, last = os.path.split(path.rstrip("/"))
             is_followed = name in ("open", "creat", "edit")
@@ -156,7 +157,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             exists = os.path.lexists(real)
             if NOT_FILES.match(real) or Path(real).is_relative_to(self._folder.path.parent):
                 continue
-            flags = question.integer((place[1] or 0) + 1) if name == "open" else 0
+            flags = notification.integer((place[1] or 0) + 1) if name == "open" else 0
             if name == "creat" or flags & os.O_CREAT:
                 fails_anyway = not os.path.isdir(os.path.dirname(real))
             else:

@@ -22,7 +22,7 @@ _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
 # The folders of the sockets through which libc looks up hosts and users.
 NAME_SERVICES = ("/run/nscd", "/run/systemd/resolve", "/run/systemd/userdb", "/var/lib/sss/pipes")
 _SYSTEM_FOLDERS = ("proc", "sys", "dev", "boot", "efi")  # where systemd has automounts of its own
-_MOST_ENTRIES = 2000  # in a folder that is rebuilt, since each takes a mount
+_MAX_ENTRIES = 2000  # in a folder that is rebuilt, since each takes a mount
 _LARGEST_COPY = 2**20  # bytes, of a file in such a folder
 
 
@@ -75,6 +75,12 @@ def _paths_in_sight() -> list[Path]:
 
 
 class _View:
+    """Builds a new root in which each of the machine's folders lies under an overlay mount.
+
+    The overlays' upper layers are in the run's folder. A folder with a mount below it is rebuilt
+    entry by entry, and one that no overlay can cover is bound read-only.
+    """
+
     def __init__(self, folder: RunFolder, option: str) -> None:
         self._folder, self._option, self._numbers = folder, option, itertools.count()
         self._has_earlier_files = folder.get(Guard) is not None
@@ -122,9 +128,8 @@ class _View:
         self._make_folder(path)
         mount = self._mounts.get(path)
         is_foreign = mount and (mount.fstype == "autofs" or "ro" in mount.opts.split(","))
-        if str(path) in ("/proc", "/sys", "/dev") or (
-            is_foreign and path not in self._above_mounts
-        ):
+        is_special = str(path) in ("/proc", "/sys", "/dev")
+        if is_special or (is_foreign and path not in self._above_mounts):
             self._bind(path, is_read_only=str(path) != "/proc")
         elif path in self._above_mounts:
             self._rebuild(path)
@@ -147,8 +152,8 @@ class _View:
             entries = list(path.iterdir())
         except PermissionError:
             return self._bind(path)
-        if len(entries) > _MOST_ENTRIES:
-            raise OSError(f"{path} has a mount below it, and over {_MOST_ENTRIES} entries")
+        if len(entries) > _MAX_ENTRIES:
+            raise OSError(f"{path} has a mount below it, and over {_MAX_ENTRIES} entries")
         for entry in entries:
             # The job could not use an entry that has gone, or that is closed to us, either.
             with contextlib.suppress(FileNotFoundError, PermissionError, ConnectionError):

@@ -1,4 +1,4 @@
-"""Small packages that take the place of those that need a GPU, installed or not.
+"""Puts small packages in the place of those that need a GPU, whether installed or not.
 
 Each has one flat namespace here, which all its submodules show. One that is not listed comes from
 the real package, if that is installed. Any name imports, and only its use is refused.
@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 
 from trainer_plugins._core.foreign import Function
-from trainer_plugins._core.frames import STOCK, frames, package_of
+from trainer_plugins._core.frames import STOCK, calling_package
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import STOOD_IN_PACKAGES as _PACKAGES
@@ -79,10 +79,10 @@ def offer_flash_attention() -> None:
 
 def _find_spec(original: Function, name: str, *args: object, **kwargs: object) -> object:
     if (name in _PACKAGES or name == "triton") and name not in machine.offered_packages:
-        callers = (package_of(frame.f_code.co_filename) for frame in frames())
-        caller = next(caller for caller in callers if caller != "trainer_plugins")
-        is_hidden = caller in STOCK if name == "triton" or machine.offered_packages else caller
-        if is_hidden:
+        caller = calling_package()
+        # Under `check`, and for Triton, only the stock libraries are misled. Else any library is.
+        is_for_stock_alone = name == "triton" or machine.offered_packages
+        if caller in STOCK or (caller and not is_for_stock_alone):
             return None
     return original(name, *args, **kwargs)
 
@@ -101,6 +101,8 @@ def _is_listed(module: str) -> bool:
 
 
 class _Finder:
+    """Imports a stood-in package or submodule as an empty module that looks its names up here."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, *parts = name.split(".")
         if not _is_listed(name) and (package not in _PACKAGES or is_installed(package)):
@@ -114,9 +116,8 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         version = importlib.metadata.version(module.__name__.partition(".")[0])
-        vars(module).update(
-            __version__=version, __getattr__=functools.partial(_look_up, module.__name__)
-        )
+        look_up = functools.partial(_look_up, module.__name__)
+        vars(module).update(__version__=version, __getattr__=look_up)
 
 
 def _look_up(module: str, name: str) -> object:
@@ -133,6 +134,8 @@ def _look_up(module: str, name: str) -> object:
 
 
 class _Distribution(importlib.metadata.Distribution):
+    """Gives `importlib.metadata` the version of a stood-in package that is not installed."""
+
     def __init__(self, package: str) -> None:
         name, version = package.replace("_", "-"), _PACKAGES[package].version
         self._files = {"METADATA": f"Name: {name}\nVersion: {version}\n", "top_level.txt": package}
@@ -153,6 +156,7 @@ class _Versions:
     def find_distributions(
         self, context: importlib.metadata.DistributionFinder.Context
     ) -> Iterator[_Distribution]:
-        for package in _PACKAGES if context.path == sys.path else ():
-            if (context.name or package).lower().replace("-", "_") == package:
-                yield _Distribution(package)
+        if context.path == sys.path:
+            for package in _PACKAGES:
+                if (context.name or package).lower().replace("-", "_") == package:
+                    yield _Distribution(package)

@@ -1,4 +1,4 @@
-"""Flash attention as SDPA, with its rules: half precision, and everything on one device."""
+"""Runs flash attention as SDPA, with its rules: half precision, and everything on one device."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Liger's kernels as the plain layers. As with its fused loss, labels mean no logits."""
+"""Runs Liger's kernels as the plain layers. As in Liger, a call with labels returns no logits."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trainer_plugins._core.foreign import Method, PreTrainedModel
 
 from ..._memory.meter import Use
-from ..._state import doubt, machine
+from ..._state import add_uncertainty, machine
 from . import announce
 
 # The model types of Liger 0.8.7. It leaves any other as it is.
@@ -24,7 +24,9 @@ _fused: set[type] = set()
 
 def _say() -> None:
     announce("liger_kernel", "runs as the plain layers")
-    doubt("Liger's fused loss is taken to hold no logits, and its other savings are not counted")
+    add_uncertainty(
+        "Liger's fused loss is taken to hold no logits, and its other savings are not counted"
+    )
 
 
 def hold_logits(are_held: bool) -> None:
@@ -93,6 +95,8 @@ class AutoLigerKernelForCausalLM:
 
 
 class LigerFusedLinearCrossEntropyLoss(nn.CrossEntropyLoss):
+    """Computes the logits and their loss in the plain way, and counts no memory for the logits."""
+
     def __init__(
         self,
         ce_weight: Tensor | None = None,

@@ -1,4 +1,4 @@
-"""vLLM's engine: it holds its share of the GPU, and answers with words drawn from the prompt."""
+"""Stands in for vLLM: it holds its share of the GPU, and answers with words from the prompt."""
 
 import collections
 import functools
@@ -15,10 +15,10 @@ from trainer_plugins._core.ranks import rank
 
 from ..._faults import refusal
 from ..._memory.meter import Allocation, Use
-from ..._state import doubt, machine
+from ..._state import add_uncertainty, machine
 from . import announce
 
-_MOST_TOKENS = 8
+_MAX_TOKENS = 8
 # The options of SamplingParams in any version. Those with a range come first.
 _RANGES = {
     **{"n": (1, math.inf), "max_tokens": (1, math.inf), "temperature": (0, math.inf)},
@@ -44,6 +44,8 @@ def _refuse(problem: str, fix: str, error_type: type[Exception] = ValueError) ->
 
 
 class SamplingParams(SimpleNamespace):
+    """Refuses the options that vLLM does not know, or whose values are out of its range."""
+
     def __init__(self, **options: Any) -> None:
         for name, value in options.items():
             if name not in _RANGES and name not in _OTHERS.split():
@@ -56,6 +58,8 @@ class SamplingParams(SimpleNamespace):
 
 
 class LLM:
+    """Stands in for vLLM's engine, and for each object that TRL reaches in it. It runs no model."""
+
     def __init__(
         self,
         model: str,
@@ -66,7 +70,7 @@ class LLM:
     ) -> None:
         announce("vllm", "answers with words drawn from each prompt")
         machine.patches.set(machine, "has_made_up_text", True)
-        doubt("vLLM is counted as the share of the GPU that it is given")
+        add_uncertainty("vLLM is counted as the share of the GPU that it is given")
         self._name, self._share, self._random = model, gpu_memory_utilization, random.Random(rank())
         self._held: Allocation | None = None
         self.max_model_len = max_model_len or sys.maxsize
@@ -123,12 +127,14 @@ class LLM:
         words, most = sorted(set(ids) - barred) or [0], min(params.max_tokens or 16, room)
         outputs = []
         for _ in range(params.n):
-            length = most if machine.full_size else self._random.randint(1, min(most, _MOST_TOKENS))
+            length = most if machine.full_size else self._random.randint(1, min(most, _MAX_TOKENS))
             outputs.append(_Completion(self, self._random.choices(words, k=length), params))
         return SimpleNamespace(prompt=prompt.get("prompt"), prompt_token_ids=ids, outputs=outputs)
 
 
 class _Completion:
+    """One generated answer, with the attributes that TRL reads."""
+
     finish_reason = "length"
 
     def __init__(self, engine: LLM, ids: list[int], params: SamplingParams) -> None:

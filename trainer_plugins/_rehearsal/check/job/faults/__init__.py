@@ -14,8 +14,9 @@ from .evidence import Evidence
 
 def diagnose(evidence: Evidence) -> tuple[Kind, Explanation] | None:
     """The later kinds are the more particular, so the last that explains an error names it."""
-    for kind in () if evidence.is_raised_by_user() else reversed(Kind):
-        has_a_module = importlib.util.find_spec(name := f"{__name__}.{kind.value}")
-        if has_a_module and (explanation := importlib.import_module(name).explain(evidence)):
-            return kind, explanation
+    if not evidence.is_raised_by_user():
+        for kind in reversed(Kind):
+            has_a_module = importlib.util.find_spec(name := f"{__name__}.{kind.value}")
+            if has_a_module and (explanation := importlib.import_module(name).explain(evidence)):
+                return kind, explanation
     return None

@@ -1,4 +1,4 @@
-"""What DDP's reducer refuses. It names parameters by number only."""
+"""Explains what DDP's reducer refuses, with names where the reducer gives parameters' numbers."""
 
 import re
 
@@ -38,10 +38,8 @@ def explain(evidence: Evidence) -> Explanation | None:
 def _names(evidence: Evidence, pattern: re.Pattern[str]) -> str:
     from torch.nn.parallel import DistributedDataParallel
 
-    scopes = (locals_of(frame).values() for frame, _ in reversed(evidence.frames()))
-    wrappers = (
-        v for scope in scopes for v in scope if issubclass(type(v), DistributedDataParallel)
-    )
+    values = (v for frame, _ in reversed(evidence.frames()) for v in locals_of(frame).values())
+    wrappers = (value for value in values if issubclass(type(value), DistributedDataParallel))
     wrapper, numbers = next(wrappers, None), pattern.search(evidence.text)
     if wrapper is None or numbers is None:
         return "some parameters"

@@ -1,9 +1,9 @@
-"""What is known of an error: its text, its frames, and the tensors of the call that raised it."""
+"""Gathers what is known of an error: its text, its frames, and the tensors of its call."""
 
 import dataclasses
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -17,7 +17,7 @@ _QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)', re.MULTILINE)
 
 @dataclasses.dataclass
 class Evidence:
-    """`tensors` is None if the error was seen only when it ended the script."""
+    """An error to explain. `tensors` is None if we saw it only when it ended the script."""
 
     error: BaseException
     text: str  # with the devices named as the user knows them
@@ -26,14 +26,14 @@ class Evidence:
 
     @property
     def summary(self) -> str:
-        """One line. A worker's or a replica's error quotes a traceback, and has it last."""
+        """The error in one line. That of a worker or replica follows a quoted traceback."""
         lines = self.text.strip().splitlines() or [""]
         line = lines[-1] if "Traceback" in self.text else lines[0]
         return re.sub(r"^([\w.]+(Error|Exception): )+|\x1b\[\d*m", "", line)[:300].strip()
 
     @property
     def message(self) -> str:
-        """All of it, but for a traceback that it quotes."""
+        """The whole message, without any traceback that it quotes."""
         text = re.sub(r"(?s).*Traceback.*?\n[\w.]+(Error|Exception): |\x1b\[\d*m", "", self.text)
         return text.strip()
 
@@ -50,13 +50,12 @@ class Evidence:
 
     def explained(self, fix: str, problem: str | None = None) -> Explanation:
         tensors = enumerate((self.tensors or [])[:MAX_OPERANDS])
-        return Explanation(
-            problem or self.summary, [describe(f"args[{i}]", t) for i, t in tensors], fix
-        )
+        operands = [describe(f"args[{number}]", tensor) for number, tensor in tensors]
+        return Explanation(problem or self.summary, operands, fix)
 
-    def first_match(self, causes: Iterable[tuple[str, str]]) -> Explanation | None:
-        """`causes` pairs a pattern of the error's text with the fix."""
-        fix = next((fix for pattern, fix in causes if re.search(pattern, self.text)), None)
+    def first_match(self, causes: Mapping[str, str]) -> Explanation | None:
+        """`causes` has the fix for each pattern of the error's text."""
+        fix = next((fix for pattern, fix in causes.items() if re.search(pattern, self.text)), None)
         return self.explained(fix) if fix else None
 
     def site(self) -> Site:

@@ -1,4 +1,4 @@
-"""An index out of range, which on CUDA is a device-side assert with no line and no value."""
+"""Explains an index out of range, which on CUDA is an assert with no line and no value."""
 
 import re
 
@@ -26,7 +26,8 @@ def explain(evidence: Evidence) -> Explanation | None:
         return None
     values = next((t for t in tensors if t.is_floating_point() and t.dim()), tensors[0])
     is_label = "Target" in evidence.text
-    size = int(match["size"] or values.shape[is_label and values.dim() > 1])
+    classes_at = 1 if is_label and values.dim() > 1 else 0
+    size = int(match["size"] or values.shape[classes_at])
     low, high = (int(bound) for bound in indices[-1].cpu().aminmax())
     value = int(match["value"] or (low if low < 0 else high))
     what = "label" if is_label else "index"

@@ -1,4 +1,4 @@
-"""A model or a process that is set up in a way that cannot train on GPUs."""
+"""Explains a model or a process that is set up in a way that cannot train on GPUs."""
 
 import re
 from pathlib import Path
@@ -13,57 +13,45 @@ _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
 _GPU_ONLY = re.compile(
     r"(?i:deepspeed|fsdp|bitsandbytes|bnb|quantiz|flash.?att|attn_impl|liger|vllm)|ZeRO"
 )
-_CAUSES = (
-    (
-        r"loaded with `device_map|device_ids and output_device arguments only work"
-        r"|on multiple devices in"
-        r"|on a different device than the one you're training",
-        "the cause is the device_map of from_pretrained(). Each rank needs the whole model on "
-        "its own "
-        'GPU: remove it, or pass device_map={"": accelerator.local_process_index}',
+_CAUSES = {
+    r"loaded with `device_map|device_ids and output_device arguments only work"
+    r"|on multiple devices in|on a different device than the one you're training": (
+        "the cause is the device_map of from_pretrained(). Each rank needs the whole model on its "
+        'own GPU: remove it, or pass device_map={"": accelerator.local_process_index}'
     ),
-    (
-        r"expected device meta|modules offloaded to cpu or disk|CPU or disk offload",
-        "the cause is a device_map that offloads layers to the host or the disk, and those "
-        "cannot be trained. Put every layer on a GPU: quantise the model, or shard it with FSDP "
-        "or ZeRO",
+    r"expected device meta|modules offloaded to cpu or disk|CPU or disk offload": (
+        "the cause is a device_map that offloads layers to the host or the disk, and those cannot "
+        "be trained. Put every layer on a GPU: quantise the model, or shard it with FSDP or ZeRO"
     ),
-    (
-        "tf32 requires Ampere",
-        "this GPU has no TF32: turn tf32 off, or take an Ampere card or a later one",
+    "tf32 requires Ampere": (
+        "this GPU has no TF32: turn tf32 off, or take an Ampere card or a later one"
     ),
-    (
-        "invalid device ordinal",
+    "invalid device ordinal": (
         "choose devices from torch.cuda.device_count() or LOCAL_RANK. If the real machine has "
-        "more, check with --devices N",
+        "more, check with --devices N"
     ),
-    (
-        "module must have its parameters and buffers on device"
-        "|must be on the same type of devices|only works? with .* modules",
-        "move the whole model to the wrapper's first device before wrapping it",
+    "module must have its parameters and buffers on device"
+    "|must be on the same type of devices|only works? with .* modules": (
+        "move the whole model to the wrapper's first device before wrapping it"
     ),
-    (
-        "Caught StopIteration in replica",
+    "Caught StopIteration in replica": (
         "a replica of nn.DataParallel has no parameters(): take the device and dtype from the "
-        "input, or launch with torchrun",
+        "input, or launch with torchrun"
     ),
-    (
-        "purely quantized models|cannot cast a bitsandbytes|is not supported for (quantized"
-        "|`?[48]-bit)",
+    "purely quantized models|cannot cast a bitsandbytes"
+    "|is not supported for (quantized|`?[48]-bit)": (
         "quantised weights are frozen and cannot be cast: train adapters on them, and choose "
-        "the dtype in from_pretrained()",
+        "the dtype in from_pretrained()"
     ),
-    (
-        "Cannot flatten integer dtype|Must flatten tensors with uniform",
+    "Cannot flatten integer dtype|Must flatten tensors with uniform": (
         "FSDP joins a module's weights into one tensor, so they need one floating dtype and, "
         "without use_orig_params, one requires_grad. With QLoRA, set bnb_4bit_quant_storage to "
-        "the model's dtype",
+        "the model's dtype"
     ),
-    (
-        "only Tensors of floating point.* can require grad",
-        "quantised weights are frozen: set requires_grad on floating-point parameters only",
+    "only Tensors of floating point.* can require grad": (
+        "quantised weights are frozen: set requires_grad on floating-point parameters only"
     ),
-)
+}
 
 
 def explain(evidence: Evidence) -> Explanation | None:

@@ -1,1 +1,6 @@
-"""Takes a short run to what the real one does after many steps."""
+"""Takes a short run to what the real one does after many steps.
+
+`rewriting.py` adds hooks to the user's code as it loads. Through them `steering.py` learns how each
+counter rises, and `prediction.py` tells it when a comparison will turn. The `Loop` then skips ahead
+to that iteration.
+"""

@@ -1,4 +1,4 @@
-"""How much disk a trainer's checkpoints take, from the first that it writes at full size."""
+"""Works out how much disk a trainer's checkpoints take, from the first one at full size."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ def size_of(checkpoint: Path) -> int:
 
 
 def saves_in(args: TrainingArguments, steps: int) -> int:
-    """Of the real run, or 0 if its steps are not known. "best" is taken to save each time."""
+    """Returns how often the real run saves, or 0 if unknown. "best" is taken to save each time."""
     by_evaluation = args.save_strategy == "best"
     strategy, period = args.save_strategy, args.save_steps
     if by_evaluation:
@@ -24,12 +24,14 @@ def saves_in(args: TrainingArguments, steps: int) -> int:
         return math.ceil(args.num_train_epochs) if args.max_steps <= 0 else 0
     if strategy != "steps" or not period:
         return 0
-    return math.ceil(steps / period if period >= 1 else 1 / period) if steps else 0
+    is_a_share = period < 1  # of the whole run
+    return steps and math.ceil((1 if is_a_share else steps) / period)
 
 
 def most_kept(args: TrainingArguments, saves: int, limit: int | None) -> int:
-    """At one time: a trainer writes the new one before it deletes the oldest."""
+    """Returns the most that exist at once. A trainer saves before it deletes the oldest."""
     if not limit:
         return saves
-    limit += limit == 1 and bool(args.load_best_model_at_end)
+    if limit == 1 and args.load_best_model_at_end:  # The best stays beside the newest.
+        limit = 2
     return min(saves or limit + 1, limit + 1)

@@ -1,4 +1,4 @@
-"""What a job counts as it trains, and what each count would have gained in skipped iterations."""
+"""Follows what a job counts as it trains, and what a count would gain in skipped iterations."""
 
 import dataclasses
 
@@ -46,6 +46,7 @@ class Pace:
     def measure(self, iterations: int, before: Counts, after: Counts) -> None:
         """Only a counter that rises alike in each stride is moved, so no count of bad batches."""
         self.stride = self.stride or iterations
-        for key in before if iterations == self.stride else ():
-            if self.rises.setdefault(key, rise := after[key] - before[key]) != rise:
-                self.rises[key] = 0
+        if iterations == self.stride:
+            for key in before:
+                if self.rises.setdefault(key, rise := after[key] - before[key]) != rise:
+                    self.rises[key] = 0

@@ -3,8 +3,8 @@
 from trainer_plugins._core import peers
 from trainer_plugins._core.foreign import Trainer
 from trainer_plugins._core.frames import is_stock, is_stock_class
-from trainer_plugins._rehearsal.cut.evaluation import evaluation_strategy
 
+from ....cut.evaluation import evaluation_strategy
 from ...messages import Departure
 from .loop import Loop, LoopSite
 from .steering import Steering

@@ -1,4 +1,4 @@
-"""Lightning counts an epoch's batches beforehand, and so has to be told of a shorter one."""
+"""Tells Lightning of a shorter epoch, since it counts an epoch's batches beforehand."""
 
 import math
 from collections.abc import Iterable
@@ -11,21 +11,19 @@ _PACKAGES = ("lightning", "pytorch_lightning")
 
 
 def running_trainer(stack: Iterable[FrameType] = ()) -> Any:
-    theirs = (
-        frame for frame in stack or frames() if package_of(frame.f_code.co_filename) in _PACKAGES
-    )
+    theirs = (f for f in stack or frames() if package_of(f.f_code.co_filename) in _PACKAGES)
     return next((owner for owner in map(owner_of, theirs) if hasattr(owner, "fit_loop")), None)
 
 
 def is_between_batches(stack: list[FrameType]) -> bool:
-    """Whether it is at work on something else, such as an epoch's end or a checkpoint."""
+    """Whether Lightning is at work on no batch, as at an epoch's end or in a checkpoint."""
     codes = (frame.f_code for frame in stack)
     parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount]}
     return running_trainer(stack) is not None and parameters.isdisjoint({"batch", "batch_idx"})
 
 
 def reach_of(trainer: Any) -> float:
-    """The batches of its first epoch that it reads."""
+    """Returns how many batches of the first epoch the trainer reads."""
     if not trainer.training:
         counts = {
             "validate": trainer.num_val_batches,
@@ -38,7 +36,7 @@ def reach_of(trainer: Any) -> float:
 
 
 def shorten(trainer: Any, batches: int) -> None:
-    """Validate after that many, as at an epoch's end, and stop after the next that is validated."""
+    """Has the trainer validate after that many batches, and stop after the next validated epoch."""
     trainer.val_check_batch = batches if trainer.val_check_batch != math.inf else math.inf
     loop, period = trainer.fit_loop, trainer.check_val_every_n_epoch or 1
     if loop.max_epochs in (None, -1) or loop.max_epochs > trainer.current_epoch + period + 1:

@@ -1,4 +1,4 @@
-"""One run of a loop in the user's code, which can skip iterations and can end early."""
+"""Drives one run of a loop in the user's code, so that it can skip iterations or end early."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainer_plugins._core.frames import locals_of
 
 from .counters import Counts, Pace
-from .reading import is_training_call, length_in
+from .reading import is_in_a_trainer, length_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
@@ -41,9 +41,7 @@ class Loop:
 
     pace: Pace | None = None  # set once it is known to train
     feed: "Pass | None" = None
-    counts: tuple[int, Counts] | None = (
-        None  # an iteration that followed a step, and the counts then
-    )
+    counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
     collectives = 0  # that the job had made when it began to train
@@ -78,7 +76,7 @@ class Loop:
         """Whether an error with that traceback arose inside it."""
         lines = range(self.site.first_line, self.site.last_line + 1)
         if self._code is None:  # It is a trainer's.
-            return any(is_training_call(frame) for frame, _ in stack)
+            return is_in_a_trainer(stack)
         is_there = any(frame.f_code is self._code and line in lines for frame, line in stack)
         return is_there and not self.is_exhausted
 
@@ -96,26 +94,24 @@ class Loop:
                     yield from self._repeats(spare)
                     spare = _copied(item) if self.is_fed else _END
                 if self.pace is not None:
-                    if (
-                        index := _index_in(self._shifted(item))
-                    ) is not None and self.site.name != "_":
-                        self.pace.index.add(
-                            index, {self.site: self.iteration}, may_refute=not self.ahead
-                        )
+                    self._note_the_index(self.pace, _index_in(self._shifted(item)))
                     if not self._steering.begin_iteration(self):
                         return
                     item = self._shifted(item)
                 yield item
                 del item
 
+    def _note_the_index(self, pace: Pace, index: int | None) -> None:
+        if index is not None and self.site.name != "_":
+            pace.index.add(index, {self.site: self.iteration}, may_refute=not self.ahead)
+
     def _shifted(self, item: Any) -> Any:
         """The item, with the index that it would have after the iterations that took none."""
         if type(item) is tuple and item:
             return (self._shifted(item[0]), *item[1:])
         pace = self.pace.index.paces.get(self.site, 1) if self.pace else math.nan
-        return (
-            item + round(pace * self.ahead) if type(item) is int and not math.isnan(pace) else item
-        )
+        is_an_index = type(item) is int and not math.isnan(pace)
+        return item + round(pace * self.ahead) if is_an_index else item
 
     def _repeats(self, item: object) -> Iterator[Any]:
         """Runs the later iterations of a cut pass on its latest batch, before its final one."""
@@ -125,9 +121,8 @@ class Loop:
         if self.iteration != feed.head + len(feed.tail) - 1 or feed.lengths:
             return
         self.end = min(self.length, feed.length)
-        while (
-            self._steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1
-        ):
+        steering = self._steering
+        while steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1:
             self.ahead += 1
             yield self._shifted(_copied(item))
             self.iteration += 1
@@ -141,7 +136,7 @@ def _index_in(item: Any) -> int | None:
 
 
 def _copied(item: Any) -> Any:
-    """Its containers are new, since a loop may take a batch's labels out of it."""
+    """Copies a batch's containers, since a loop may take the labels out of its batch."""
     if type(item) in (tuple, list):
         return type(item)(map(_copied, item))
     return copy.copy(item) if hasattr(item, "pop") else item

@@ -2,7 +2,9 @@
 
 import bisect
 import collections
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -38,7 +40,7 @@ class Trend:
         return (self.value + sum(rises)).round(3) if rises else self.value
 
 
-class Question:
+class Comparison:
     """One comparison of the user's, with the trend of each of its variables.
 
     `exit` is the answer at which it ends its loop, if any does. `guards` holds the earlier
@@ -49,10 +51,10 @@ class Question:
     def __init__(self, formula: str, trends: list[Trend], exit: bool | None) -> None:
         self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
         self.answers = collections.Counter[bool]()
-        self.guards: dict[Question, bool] | None = None
+        self.guards: dict[Comparison, bool] | None = None
 
     def answer_at(self, at: Position) -> Any:
-        """The iterations may be arrays, and so the answer is."""
+        """Computes the comparison at those iterations, which may be arrays."""
         import numpy
 
         iterations = {site: numpy.asarray(iteration, float) for site, iteration in at.items()}
@@ -60,8 +62,8 @@ class Question:
         with numpy.errstate(all="ignore"):
             return eval(self._formula, {"v": values, "isin": numpy.isin})
 
-    def ask(self, earlier: dict["Question", bool]) -> bool:
-        """With the values that its trends have just been given."""
+    def ask(self, earlier: dict["Comparison", bool]) -> bool:
+        """Computes the comparison on its variables' latest values, and counts the answer."""
         guards = earlier if self.guards is None else self.guards
         self.guards = {other: was for other, was in guards.items() if earlier.get(other) == was}
         self.answers[answer := bool(self.answer_at({}).all())] += 1
@@ -96,19 +98,17 @@ class Question:
             for site, size in reversed(sizes.items()):
                 count, at[site] = divmod(count, size)
             at[outer] = now[outer] + count
-            return math.prod(
-                (q.answer_at(at) == was for q, was in wanted.items()), start=count >= 0
-            )
+            matches = (each.answer_at(at) == was for each, was in wanted.items())
+            return functools.reduce(operator.and_, matches, count >= 0)
 
-        iterations = (
-            int(min(lengths[outer], FARTHEST)) if outer in moving else min(lengths[outer], 1)
-        )
+        iterations = min(lengths[outer], FARTHEST if outer in moving else 1)
         per_iteration = math.prod(sizes.values())
         count = _first(holds, min(int(iterations) * per_iteration, FARTHEST)) if moving else None
         return None if count is None else now[outer] + count // per_iteration
 
 
 def _first(holds: Callable[[Any], Any], end: int) -> int | None:
+    """Returns the first count below `end` for which `holds` is true, trying many at once."""
     import numpy
 
     far = numpy.geomspace(_NEAR, end - 1, 64).astype(int) if end > _NEAR else numpy.arange(0)

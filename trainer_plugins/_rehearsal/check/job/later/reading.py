@@ -1,29 +1,30 @@
-"""How far a user's loop reads, and whether its code is ready for the end of a loader."""
+"""Tells how far a user's loop reads, and whether its code is ready for the end of a loader."""
 
 import ast
 import math
+import sys
+import traceback
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-import executing
-
 from trainer_plugins._core.frames import PLUMBING, frames, package_of
+from trainer_plugins._core.syntax import called, nodes_around
 
 TRAINERS = ("transformers", "trl")
 _PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
 _PURE = ("len", "int", "min", "max", "range")
 
 
-def called(node: ast.AST | None) -> str | None:
-    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
-
-
-def is_training_call(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "train" and package_of(frame.f_code.co_filename) in TRAINERS
+def is_in_a_trainer(stack: Iterable[tuple[FrameType, int]] | None = None) -> bool:
+    """Whether a trainer's `train()` is on a traceback, or else on the caller's own stack."""
+    stack = traceback.walk_stack(sys._getframe()) if stack is None else stack
+    files = (frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name == "train")
+    return any(package_of(file) in TRAINERS for file in files)
 
 
 def length_in(source: str, names: dict[str, Any]) -> float:
-    """Of what a `for` reads. Infinite if it has none, or if to compute it could have an effect."""
+    """Returns the length of what a `for` reads, or infinity if computing it may have an effect."""
     node = ast.parse(source := f"({source})", mode="eval").body
     if isinstance(node, ast.Call) and node.args and ast.Starred not in map(type, node.args):
         name, arguments = called(node), [*map(ast.unparse, node.args)]
@@ -54,9 +55,7 @@ def is_ready_for_the_end() -> bool | None:
 
 def _calls_a_bare_next(frame: FrameType) -> bool:
     """Whether its line has a `next()` with no default, and no handler for StopIteration."""
-    tree, line = executing.Source.for_frame(frame).tree, frame.f_lineno
-    nodes: Any = ast.walk(tree) if tree else ()
-    around = [n for n in nodes if getattr(n, "lineno", math.inf) <= line <= n.end_lineno]
+    around = nodes_around(frame)
     caught = [h.type for node in around if isinstance(node, ast.Try) for h in node.handlers]
     if any(kind is None or "StopIteration" in ast.unparse(kind) for kind in caught):
         return False

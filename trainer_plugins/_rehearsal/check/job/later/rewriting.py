@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer_plugins._core.findings.finding import short_path
-
-from .reading import called
+from trainer_plugins._core.syntax import called, lines_of
 
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
@@ -23,7 +22,7 @@ def rewrite(tree: ast.Module, file: str, watched: Mapping[int, int]) -> ast.Modu
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     errors: dict[ast.AST, list[int]] = {}
     for error, line in watched.items():
-        holders = (n for n in nodes[::-1] if isinstance(n, ast.stmt) and line in _lines_of(n))
+        holders = (n for n in nodes[::-1] if isinstance(n, ast.stmt) and line in lines_of(n))
         if (statement := next(holders, None)) is not None:
             # A run gets past a `raise` by not coming to it.
             is_guarded = isinstance(statement, ast.Raise) and isinstance(parents[statement], ast.If)
@@ -60,7 +59,7 @@ class _Rewriter(ast.NodeTransformer):
             target = target.elts[0]
         bound = {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
         sources = (ast.unparse(part) if part else "" for part in (head, target))
-        lines = _lines_of(loop)
+        lines = lines_of(loop)
         return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), _has_exit(inside)
 
     def visit_For(self, node: ast.For) -> ast.AST:
@@ -216,7 +215,9 @@ class _Rewriter(ast.NodeTransformer):
         key = repr(f"{self._file} {self._function} {name}")
         key = f"({key}, {HOOKS}.identity({part.id}))" if part is not target else key
         (statement,) = ast.parse(then.format(hooks=HOOKS, key=key, name=name)).body
-        return [node, *[ast.copy_location(new, node) for new in ast.walk(statement)][:1]]
+        for part in ast.walk(statement):
+            ast.copy_location(part, node)
+        return [node, statement]
 
 
 def _has_a_text_key(node: ast.AST) -> bool:
@@ -228,10 +229,6 @@ def _has_exit(nodes: Iterable[ast.AST]) -> bool:
         isinstance(node, ast.Break | ast.Return) or called(getattr(node, "value", node)) == "exit"
         for node in nodes
     )
-
-
-def _lines_of(node: Any) -> range:
-    return range(node.lineno, node.end_lineno + 1)
 
 
 def _hook(name: str, at: ast.AST, *values: Any) -> ast.expr:

@@ -18,24 +18,24 @@ from trainer_plugins._core.notes import detail
 
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
+from .comparisons import Comparisons, Site
 from .counters import Counter, Pace
 from .loop import Loop, LoopSite
-from .prediction import Position, Question
-from .questions import Questions, Site
+from .prediction import Comparison, Position
 
 if TYPE_CHECKING:
     from ..rows.passes import Stack
 
-_MOST_JUMPS = 16  # for questions, in one outermost loop
-_MOST_TRIES = 2  # for one question. With accumulation, the first may fall a step short.
-_MOST_FILLED = 10**6  # items that we add to a list
+_MAX_JUMPS = 16  # for comparisons, in one outermost loop
+_MAX_TRIES = 2  # for one comparison. With accumulation, the first may fall a step short.
+_MAX_FILLED = 10**6  # items that we add to a list
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
-_PATIENCE_SECONDS = (
-    5  # for the other ranks. Without their answer, a loop takes an iteration as it is.
-)
+_WAIT_SECONDS = 5  # for the other ranks. Without their answer, a loop takes its next iteration.
 
 
 class _Thread(threading.local):
+    """Holds the loops that one thread is running."""
+
     def __init__(self) -> None:
         self.loops: list[Loop] = []  # those that are running, outermost first
         self.nest: list[Loop] = []  # those of them that train
@@ -57,13 +57,11 @@ class Steering:
         self.count_collectives: Callable[[], int] = int
         self.branches = Branches(set(), set())
         self.take, self.identity = self.branches.taken.add, id
-        self.latest: list[
-            tuple[Loop, int]
-        ] = []  # the nest and its iterations, when the last iteration began
+        self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self._paces: dict[LoopSite, Pace] = {}
         self._counters: dict[object, Counter] = {}
-        self.questions = Questions()
-        self._tries = collections.Counter[tuple[Question, Loop]]()
+        self.comparisons = Comparisons()
+        self._tries = collections.Counter[tuple[Comparison, Loop]]()
         self._nests = self._jumps = 0
 
     # Hooks
@@ -85,7 +83,7 @@ class Steering:
 
     def see(self, site: Site, number: int, value: Any) -> Any:
         is_heard = self.thread.listens and self.thread.nest
-        if is_heard and (values := self.questions.collect(site, number, value)):
+        if is_heard and (values := self.comparisons.collect(site, number, value)):
             self.ask(site, values)
         return value
 
@@ -107,7 +105,7 @@ class Steering:
         """A list of losses gets an entry for each skipped step, since the job may index it."""
         is_a_history = type(values) is list and isinstance(values[-1], numbers.Real)
         if is_a_history and self.is_behind(key, len(values)):  # type: ignore[arg-type]
-            values += values[-1:] * min(self.catch_up(key), _MOST_FILLED)  # type: ignore[index]
+            values += values[-1:] * min(self.catch_up(key), _MAX_FILLED)  # type: ignore[index]
 
     @contextlib.contextmanager
     def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
@@ -126,12 +124,12 @@ class Steering:
         if loop.pace is not None and loop in self.thread.nest:
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
-            self.questions.begin_iteration()
+            self.comparisons.begin_iteration()
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:
             self._nests, self._jumps = self._nests + 1, 0
-            self.questions, self._counters, self._paces = Questions(), {}, {}
+            self.comparisons, self._counters, self._paces = Comparisons(), {}, {}
             self._tries.clear()
         loop.pace = self._paces.setdefault(loop.site, Pace())
         loop.collectives, self.thread.listens = self.count_collectives(), True
@@ -152,15 +150,15 @@ class Steering:
     def ask(self, site: Site, values: list[object]) -> None:
         indices = {loop.site.name: loop.pace.index for loop in self.thread.nest if loop.pace}
         may_refute = Departure.JUMP not in self.departures.made
-        self.questions.ask(site, values, self._position(), indices, may_refute=may_refute)
+        self.comparisons.ask(site, values, self._position(), indices, may_refute=may_refute)
 
     def begin_iteration(self, loop: Loop, *, must_steer: bool = False) -> bool:
         """Returns whether the iteration is to run. It may have become a later one."""
         assert loop.pace is not None
         loop.pace.is_fed |= loop.feed is not None
         has_stepped, loop.has_stepped = loop.has_stepped, False
-        # A question at the top of the loop is first heard in the iteration after the first step.
-        is_known = has_stepped and loop.pace.stride and (loop.counts or not self.questions)
+        # A comparison at the top of the loop is first heard in the iteration after the first step.
+        is_known = has_stepped and loop.pace.stride and (loop.counts or not self.comparisons)
         if has_stepped:
             counts = {key: each.value + each.owed for key, each in self._counters.items()}
             if loop.counts:
@@ -173,7 +171,7 @@ class Steering:
             loop.end = loop.end if must_steer else loop.length
             if not (goes_on := self.advance(loop)) and not must_steer:
                 self._depart(loop, "ended {} early")
-        self.questions.begin_iteration()
+        self.comparisons.begin_iteration()
         self.latest = [(each, each.iteration) for each in self.thread.nest]
         return goes_on
 
@@ -189,10 +187,8 @@ class Steering:
         if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
             for key, rise in loop.pace.rises.items():
                 self._counters[key].owed += rise * strides
-            loop.iteration, loop.ahead = (
-                loop.iteration + strides * stride,
-                loop.ahead + strides * stride,
-            )
+            loop.iteration += strides * stride
+            loop.ahead += strides * stride
             loop.counts = loop.counts and (loop.iteration, {})
             self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
         return True
@@ -206,22 +202,20 @@ class Steering:
     def _next_target(self, loop: Loop) -> float:
         """The first iteration in which a comparison turns, or the last if the job counts them."""
         assert loop.pace is not None
-        if not self.departures.allows(Departure.JUMP) or self._jumps >= _MOST_JUMPS:
+        if not self.departures.allows(Departure.JUMP) or self._jumps >= _MAX_JUMPS:
             return math.inf
-        now, iterations = self._position(), dict[Question, int]()
-        for question, inside in self.questions.asked_inside(now):
-            if len(question.answers) == 1 and self._tries[question, loop] < _MOST_TRIES:
+        now, iterations = self._position(), dict[Comparison, int]()
+        for comparison, inside in self.comparisons.asked_inside(now):
+            if len(comparison.answers) == 1 and self._tries[comparison, loop] < _MAX_TRIES:
                 lengths = {loop.site: loop.end - loop.iteration}
                 lengths |= {site: self._paces[site].length for site in inside}
-                iteration = question.first_iteration(False in question.answers, now, lengths)
-                iterations |= {} if iteration is None else {question: iteration}
+                iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
+                iterations |= {} if iteration is None else {comparison: iteration}
         if not iterations:
             is_counted = loop.pace.index.at or any(loop.pace.rises.values())
             return loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
         self._jumps, first = self._jumps + 1, min(iterations.values())
-        self._tries.update(
-            (question, loop) for question, iteration in iterations.items() if iteration == first
-        )
+        self._tries.update((each, loop) for each in iterations if iterations[each] == first)
         return first
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
@@ -231,21 +225,18 @@ class Steering:
         if self.count_collectives() == loop.collectives:
             return target, end
         key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
-        least = peers.agree(key, (target, end), _least_of_each, _PATIENCE_SECONDS)
+        least = peers.agree(key, (target, end), _least_of_each, _WAIT_SECONDS)
         return least or (loop.iteration, math.inf)
 
     def iterations_until_exit(self, loop: Loop) -> float:
-        """From its current iteration to one in which a test on a counter ends it."""
+        """Returns how many more iterations run before a test on a counter ends the loop."""
         now = self._position()
         iterations = (
-            question.first_iteration(question.exit, now, {loop.site: math.inf})
-            for question, _ in self.questions.asked_inside({})
-            if question.exit is not None and loop.site in now
+            comparison.first_iteration(comparison.exit, now, {loop.site: math.inf})
+            for comparison, _ in self.comparisons.asked_inside({})
+            if comparison.exit is not None and loop.site in now
         )
-        return min(
-            (iteration - loop.iteration for iteration in iterations if iteration is not None),
-            default=math.inf,
-        )
+        return min((at for at in iterations if at is not None), default=math.inf) - loop.iteration
 
     def is_in_a_cut(self, stack: "Stack") -> bool:
         """Whether an error arose in a loop over a loader, which a run with no jumps still cuts."""
@@ -260,7 +251,7 @@ class Steering:
     def may_hide_code(self) -> bool:
         """Whether a longer run might take a branch that this one has not."""
         is_cut = bool(self.departures.made)
-        return is_cut and self.questions.depend_on_data and bool(self.branches.not_taken)
+        return is_cut and self.comparisons.depend_on_data and bool(self.branches.not_taken)
 
 
 def _least_of_each(parts: list[tuple[float, float]]) -> tuple[float, float]:

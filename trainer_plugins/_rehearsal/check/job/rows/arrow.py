@@ -19,13 +19,12 @@ _UNREACHED = -1
 
 
 def is_in_arrow(dataset: Dataset) -> bool:
-    return (
-        type(dataset).__module__ == "datasets.arrow_dataset" and dataset.format["type"] != "custom"
-    )
+    is_a_table = type(dataset).__module__ == "datasets.arrow_dataset"
+    return is_a_table and dataset.format["type"] != "custom"
 
 
 def stored_rows(dataset: Dataset, rows: ndarray) -> ndarray:
-    """Where those are in the table: a shuffle or a filter leaves the table as it is."""
+    """Returns where those rows are in the table, which a shuffle or a filter does not reorder."""
     mapping = getattr(dataset, ROW_INDICES)
     return rows if mapping is None else mapping.column(0).to_numpy()[rows]
 
@@ -58,7 +57,7 @@ class Columns:
         return numpy.searchsorted(self._ends, places, side="right")
 
     def extremes(self, deadline: float) -> list[int]:
-        """The positions of the batches that hold them."""
+        """Returns the positions of the batches that hold the most extreme rows."""
         best: dict[Trait, list[tuple[float, int]]] = {}
         totals = numpy.zeros(self._batches)  # of the lengths, which a batch with no padding has
         for places, measures in self._chunks():
@@ -75,7 +74,7 @@ class Columns:
         return sorted({*self._positions(places).tolist(), int(totals.argmax())})
 
     def rows_from(self, trait: Trait, least: float) -> tuple[int, int, int] | None:
-        """The first such row, its batch's position, and how many there are."""
+        """Returns the first row with at least that value, its batch's position, and their count."""
         parts = [places[of[trait] >= least] for places, of in self._chunks() if trait in of]
         if not (parts and len(places := numpy.concatenate(parts))):
             return None
@@ -101,10 +100,8 @@ def _measures_of_all(chunk: Any) -> Iterator[tuple[Trait, ndarray]]:
             yield trait, values.astype(float)
             if trait.measure is Measure.LONGEST and trait.detail == 1:
                 first_lengths = values if first_lengths is None else first_lengths
-                yield (
-                    ERROR._replace(column=column, detail="uneven"),
-                    1.0 * (values != first_lengths),
-                )
+                is_uneven = (values != first_lengths).astype(float)
+                yield ERROR._replace(column=column, detail="uneven"), is_uneven
 
 
 def _measures(column: str, array: Any) -> Iterator[tuple[Trait, ndarray]]:
@@ -136,7 +133,7 @@ def _lengths(
 
 
 def _most(values: ndarray, bounds: ndarray, extreme: numpy.ufunc = numpy.maximum) -> ndarray:
-    """For each row. An empty one gets 0."""
+    """Returns each row's extreme value. An empty row gets 0."""
     result, is_filled = numpy.zeros(len(bounds) - 1), bounds[1:] > bounds[:-1]
     if is_filled.any():
         result[is_filled] = extreme.reduceat(values, bounds[:-1][is_filled])

@@ -16,14 +16,17 @@ from .reader import Rows
 from .sources import Stream
 from .traits import ERROR, FEWEST_ROWS, Measure, Trait, Traits, beyond, by_weight
 
-_MOST_SEARCHED = 32  # batches whose rows are read one by one
+_MAX_SEARCHED = 32  # batches whose rows are read one by one
 _AHEAD = 2  # batches that a reader may hold beyond a step's
 _PLAIN_CAUSES = (Measure.ERROR, Measure.FORM, Measure.NOT_FINITE, Measure.FEWEST_ROWS)
 _BY_NUMBER = (Measure.HIGHEST, Measure.LOWEST, Measure.LONGEST)
 
 
-class Culprits(NamedTuple):
-    """`rows` holds the first that the run reaches, or its whole batch if none fails alone."""
+class FaultyRows(NamedTuple):
+    """The rows that have a failing trait. `total` counts them.
+
+    `rows` holds the first one that the run reaches, or its whole batch if no row fails alone.
+    """
 
     rows: list[Any]
     position: int
@@ -103,24 +106,24 @@ def _offset(trait: Trait, value: float, numbers: set[float]) -> int | None:
     return next((offset for offset in offsets if value - offset in numbers), None)
 
 
-def culprits_of(current: Pass, trait: Trait, least: float) -> Culprits | None:
+def faulty_rows(current: Pass, trait: Trait, least: float) -> FaultyRows | None:
     source = current.source
     if source.columns and trait is not ERROR and (found := source.columns.rows_from(trait, least)):
-        return Culprits([found[0]], *found[1:], is_exact=True)
+        return FaultyRows([found[0]], *found[1:], is_exact=True)
     assert current.survey is not None
     positions = current.survey.positions_from(trait, least)
-    known = [position for position in positions if source.rows_at(position)][:_MOST_SEARCHED]
+    known = [position for position in positions if source.rows_at(position)][:_MAX_SEARCHED]
     if not known:
         return None
     by_batch = [_rows_with(source.traits_by_row(position), trait, least) for position in known]
     count = sum(len(rows) or 1 for rows in by_batch) + len(positions) - len(known)
     is_whole = source.seen >= min(source.length or math.inf, current.plan.reach)
     is_exact = is_whole and len(known) == len(positions)
-    return Culprits(by_batch[0][:1] or source.rows_at(known[0]), known[0], count, is_exact)
+    return FaultyRows(by_batch[0][:1] or source.rows_at(known[0]), known[0], count, is_exact)
 
 
 def _rows_with(alone: list[tuple[Any, Traits]], trait: Trait, least: float) -> list[Any]:
-    """If no row has the trait by itself, those that are unlike the others in their batch."""
+    """Returns the rows with the trait, or else those that are unlike the rest of their batch."""
     if found := [row for row, traits in alone if traits.get(trait, -math.inf) >= least]:
         return found
     shapes = [frozenset(_shape(traits).items()) for _, traits in alone]
@@ -162,7 +165,7 @@ def _describe(finding: Finding, current: Pass, given: Delivery, trait: Trait, le
         )
         finding.fix += ". Or leave that batch out, with dataloader_drop_last (drop_last)"
         return
-    found = culprits_of(current, trait, least) or Culprits(given.rows, position, 1, False)
+    found = faulty_rows(current, trait, least) or FaultyRows(given.rows, position, 1, False)
     if not found.rows:
         return
     alone = dict(current.source.traits_by_row(found.position)).get(found.rows[0], {})
@@ -173,5 +176,6 @@ def _describe(finding: Finding, current: Pass, given: Delivery, trait: Trait, le
     finding.problem += (
         f". The cause is {finding.subject}, which {what}. The real run {fate} "
         f"{moment_of(current, found.position)}. Rows like it: {count}"
-        f"{' on this rank' * (peers.has_peers() and not current.plan.is_dealt_out)}"
     )
+    if peers.has_peers() and not current.plan.is_dealt_out:
+        finding.problem += " on this rank"

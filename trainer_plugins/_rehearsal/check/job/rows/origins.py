@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from trainer_plugins._core.foreign import Dataset, Method
-from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.frames import calling_package
 from trainer_plugins._core.stand_ins import StandIn
 
 from .arrow import stored_rows
@@ -32,14 +32,9 @@ def dropped_from(dataset: Dataset) -> int:
     return getattr(dataset, _ORIGIN, RowOrigins(None)).dropped
 
 
-def _is_called_by_trl() -> bool:
-    packages = (package_of(frame.f_code.co_filename) for frame in frames())
-    return next(package for package in packages if package != "trainer_plugins") == "trl"
-
-
 def _choose(original: Method, dataset: Dataset, *args: object, **kwargs: object) -> Dataset:
     result = original(dataset, *args, **kwargs)
-    if _is_called_by_trl() and len(dataset):
+    if calling_package() == "trl" and len(dataset):
         rows, dropped = getattr(dataset, _ORIGIN, None) or RowOrigins(numpy.arange(len(dataset)))
         if rows is not None and len(result):
             by_stored_row = numpy.zeros(len(dataset.data), int)
@@ -51,7 +46,7 @@ def _choose(original: Method, dataset: Dataset, *args: object, **kwargs: object)
 
 def _map(original: Method, dataset: Dataset, *args: object, **kwargs: object) -> Dataset:
     result, origin = original(dataset, *args, **kwargs), getattr(dataset, _ORIGIN, None)
-    if _is_called_by_trl() and len(result) != len(dataset):
+    if calling_package() == "trl" and len(result) != len(dataset):
         setattr(result, _ORIGIN, RowOrigins(None, origin.dropped if origin else 0))
     elif origin and len(result) == len(dataset):
         setattr(result, _ORIGIN, origin)

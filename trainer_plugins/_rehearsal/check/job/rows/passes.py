@@ -1,4 +1,4 @@
-"""One pass over a DataLoader, as the job sees it under `check`.
+"""Gives the job its batches in one pass over a DataLoader.
 
 A pass first gives the job the loader's own batches. Once the job has done enough steps, the pass is
 cut: it surveys the rest of the epoch without the model, picks the batches that stand out, and gives
@@ -17,11 +17,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainer_plugins._core import peers
 
-from .sources import MOST_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
+from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
 from .survey import Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
 
-_MOST_FOLLOWED = 4096  # batches at the start of a pass, whose traits are noted
+_MAX_FOLLOWED = 4096  # batches at the start of a pass, whose traits are noted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,14 +146,17 @@ class Pass:
             self.source.release_the_sampler()
 
     def remeasure(self, batch: object) -> None:
-        """The newest batch, which has been changed."""
+        """Measures the newest batch again, after we have changed it."""
         if self.count == len(self.delivered):
             given = self.delivered[-1]
             traits = self._measure(batch) | {FEWEST_ROWS: given.traits[FEWEST_ROWS]}
             self.delivered[-1] = given._replace(traits=traits)
 
     def on_indices(self, indices: Any, sampler: Iterator[Any]) -> Any:
-        """The sampler's next. Under a cap, the last batch has one row only if the real one has."""
+        """Records the indices that the sampler gives for a batch, and returns those to use.
+
+        With a capped batch size, our last batch has a single row only if the real run's has.
+        """
         self._live_indices = sampler
         if isinstance(self.source, Stream):
             return indices
@@ -180,7 +183,7 @@ class Pass:
             kept, traits = source.take()
             source.kept[self.count] = kept
             self._follow(Delivery(self.count, traits, source.rows_at(self.count)))
-            source.kept.pop(self.count - MOST_KEPT, None)
+            source.kept.pop(self.count - MAX_KEPT, None)
             self._ordinary = self._ordinary or [copy.copy(kept.batch)]
             return _given(kept.batch)
         try:
@@ -190,18 +193,17 @@ class Pass:
         except Exception:
             self._follow(Delivery(self.count, {ERROR: 1}, self._issued_rows()))
             raise
-        if len(self.delivered) < _MOST_FOLLOWED:
+        if len(self.delivered) < _MAX_FOLLOWED:
             rows = self._issued_rows()
-            self._follow(
-                Delivery(self.count, self._measure(batch) | {FEWEST_ROWS: -len(rows)}, rows)
-            )
+            traits = self._measure(batch) | {FEWEST_ROWS: -len(rows)}
+            self._follow(Delivery(self.count, traits, rows))
         return batch
 
     def _issued_rows(self) -> list[Any]:
         return self._issued[self.count] if self.count < len(self._issued) else []
 
     def _follow(self, delivery: Delivery) -> None:
-        if len(self.delivered) == self.count and (self.count < _MOST_FOLLOWED or self.tail):
+        if len(self.delivered) == self.count and (self.count < _MAX_FOLLOWED or self.tail):
             self.delivered.append(delivery)
 
     def traits_before(self, end: int) -> Traits:
@@ -211,14 +213,14 @@ class Pass:
         return ran
 
     def look(self, budget: Budget, ran: Traits) -> Survey:
-        """Go through the epoch, once."""
+        """Surveys the rest of the epoch without the model. It is called once at most."""
         self.survey = Survey(ran)
         if isinstance(self.source, Stream):
             for given in self.delivered:
                 self.survey.add(given.position or 0, given.traits)
         elif (sampler := _at_size(self.loader.batch_sampler, self.plan.real_size)) is not None:
             live = self._live_indices
-            if self.length > _MOST_FOLLOWED and isinstance(live, Generator):
+            if self.length > _MAX_FOLLOWED and isinstance(live, Generator):
                 live.close()  # It holds its own order of all rows, and no more of that is read.
             self.source = self._indexed(IndexLists(), iter(sampler), length_of(sampler))
         else:
@@ -246,6 +248,11 @@ class Pass:
             self._batches = self._deliver(self.tail, room)
 
     def _agree(self, wants_the_last: bool) -> set[int]:
+        """Returns the positions that any rank has picked, and the last batch if it should run.
+
+        If the ranks' loaders differ in length, the longer ones get a step past the shortest one's
+        end. They then wait for that rank, as they would in the real run.
+        """
         plan, source, last = self.plan, self.source, self.source.last_position()
         # With a capped batch size or `dispatch_batches`, a stream's last batch is not the real one.
         is_end_true = isinstance(source, Indexed) or not (
@@ -269,22 +276,25 @@ class Pass:
     def _in_steps(
         self, start: int, positions: list[int], has_a_last_step: bool
     ) -> list[int | None]:
+        """Returns the tail: the batches up to `start`, and then the picks, laid out in steps."""
         plan, tail = self.plan, list[int | None](range(self.count, start))
         for position in positions:
-            tail += [None] * (-plan.copies % plan.step_size) * plan.ends_steps
+            if plan.ends_steps:  # Ordinary batches fill the step up.
+                tail += [None] * (-plan.copies % plan.step_size)
             tail += [position] * plan.copies
-        if has_a_last_step:
-            at = len(tail) - (tail[-1:] == [self.length - 1])
+        if has_a_last_step:  # The epoch's own last batch must stay the last.
+            at = len(tail) - 1 if tail[-1:] == [self.length - 1] else len(tail)
             tail[at:at] = [None] * (-(self.count + at) % plan.step_size + plan.step_size)
         return tail
 
     def _deliver(self, tail: list[int | None], room: float) -> Iterator[object]:
         for position in tail:
             yield self._fetch(position, {} if position is None else self._picks.get(position, {}))
-        for count in () if self.plan.ends else itertools.count(len(tail)):
-            if count >= room:
-                return
-            yield self._fetch(None, {})
+        if not self.plan.ends:
+            for count in itertools.count(len(tail)):
+                if count >= room:
+                    return
+                yield self._fetch(None, {})
 
     def _fetch(self, position: int | None, wanted: Traits) -> object:
         source = self.source
@@ -298,15 +308,14 @@ class Pass:
             else:
                 some = self._within_the_cap(position, wanted) if position is not None else None
                 batch = next(source.read([some or self._issued[0]]))
-            delivery = delivery._replace(
-                traits=self._measure(batch) | {FEWEST_ROWS: -len(rows) or -math.inf}
-            )
+            traits = self._measure(batch) | {FEWEST_ROWS: -len(rows) or -math.inf}
+            delivery = delivery._replace(traits=traits)
         finally:
             self._follow(delivery)
         return batch
 
     def _within_the_cap(self, position: int, wanted: Traits) -> list[Any]:
-        """The rows that make a real batch unusual, and others up to the capped size."""
+        """Returns the rows that make a real batch unusual, and others up to the capped size."""
         rows, size = self.source.rows_at(position), len(self._issued[0])
         if not self.plan.real_size or len(rows) <= size or ERROR in wanted:
             return rows

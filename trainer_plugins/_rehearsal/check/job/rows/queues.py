@@ -14,7 +14,7 @@ from trainer_plugins._core.patching import Patches
 
 from .passes import Pass
 
-_PATIENCE_SECONDS = 1  # for a feeder to mark the end, which its reader may be waiting for
+_WAIT_SECONDS = 1  # for a feeder to mark the end, which its reader may be waiting for
 
 
 class Queues:
@@ -61,7 +61,7 @@ class Queues:
             item, since = self._last[source]
             if passes[-1].has_ended and not cut:
                 break
-            if passes[-1].has_ended and time.monotonic() > since + _PATIENCE_SECONDS:
+            if passes[-1].has_ended and time.monotonic() > since + _WAIT_SECONDS:
                 self._given[cut[0]] += 1
                 return copy.copy(item)
             time.sleep(0.001)

@@ -12,19 +12,11 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainer_plugins._core import peers
+from trainer_plugins._core import peers, upstream
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.stand_ins import StandIn, install
-from trainer_plugins._core.upstream import (
-    FINGERPRINT,
-    LOADER_BEGIN,
-    LOADER_NEXT,
-    LOADER_RESET,
-    NEXT_INDICES,
-    SAMPLER_ITERATOR,
-)
+from trainer_plugins._core.stand_ins import install, stand_ins_for
 
 from ..coverage import CoverageLog
 from .passes import Pass, length_of
@@ -47,6 +39,8 @@ class _Count(NamedTuple):
 
 
 class Driver(Protocol):
+    """Decides when a pass is cut. One does so for trainers, and one for the user's own loops."""
+
     def begin(self, current: Pass) -> None:
         """The job starts a pass."""
 
@@ -77,13 +71,13 @@ class Rows:
 
     def install(self, patches: Patches) -> None:
         stand_ins: dict[str, Method] = {
-            LOADER_BEGIN: self._begin,
-            LOADER_RESET: self._begin_again,
-            NEXT_INDICES: self._next_indices,
-            LOADER_NEXT: self._next_batch,
+            upstream.LOADER_BEGIN: self._begin,
+            upstream.LOADER_RESET: self._begin_again,
+            upstream.NEXT_INDICES: self._next_indices,
+            upstream.LOADER_NEXT: self._next_batch,
             "transformers.modeling_utils:PreTrainedModel.post_init": self._notice_model,
         }
-        install(patches, [StandIn(*row) for row in stand_ins.items()])
+        install(patches, stand_ins_for(stand_ins))
 
     def _notice_model(self, original: Method, model: nn.Module) -> None:
         original(model)
@@ -126,7 +120,7 @@ class Rows:
     def _next_indices(self, original: Callable[[object], object], iterator: object) -> object:
         if (current := vars(iterator).get(_PASS)) is None:
             return original(iterator)
-        return current.on_indices(original(iterator), getattr(iterator, SAMPLER_ITERATOR))
+        return current.on_indices(original(iterator), getattr(iterator, upstream.SAMPLER_ITERATOR))
 
     def _next_batch(self, original: Callable[[object], object], iterator: Iterator[Any]) -> object:
         if (current := vars(iterator).get(_PASS)) is None:
@@ -150,16 +144,14 @@ class Rows:
         return batch
 
     def _read_beside(self, current: Pass) -> list[Pass]:
-        """Those that have given a batch since it last did, and have kept its pace."""
+        """Returns the passes that have given a batch since this one last did, at its pace."""
         since = itertools.takewhile(lambda other: other is not current, reversed(self.recent))
-        others = [other for other in since if other.tail is None and not other.has_ended]
+        others = (other for other in since if other.tail is None and not other.has_ended)
         # Either may be first in an iteration, and accelerate reads a loader one batch ahead.
-        return [
-            other for other in others if current.count and -1 <= other.count - current.count <= 2
-        ]
+        return [o for o in others if current.count and -1 <= o.count - current.count <= 2]
 
     def cut(self, *passes: Pass) -> None:
-        """End their first batches. All go on with the same positions, as rows may be paired."""
+        """Cuts passes that are read together. All get the same positions, as rows may be paired."""
         positions, start = set[int](), max(each.count for each in passes)
         for each in filter(self._is_new, passes):
             began = time.monotonic()
@@ -175,7 +167,7 @@ class Rows:
         plan, loader = current.plan, current.loader
         name = _name_of(current), type(loader.collate_fn), plan.is_training
         known = self._surveyed.setdefault(name, [])
-        identity = getattr(loader.dataset, FINGERPRINT, None) or id(loader.dataset)
+        identity = getattr(loader.dataset, upstream.FINGERPRINT, None) or id(loader.dataset)
         reach = plan.reach if plan.reach < (length_of(loader) or math.inf) else math.inf
         is_known = any(other == identity and reach <= far for other, far in known)
         if is_new := not is_known and len(known) < _MAX_SURVEYS_PER_CALL_SITE and self._limit != 0:
@@ -198,7 +190,7 @@ class Rows:
             self._coverage.update(rows_being_read=rows)
 
     def _count(self, current: Pass) -> None:
-        """In rows of the whole data set, since the other ranks read their shares."""
+        """Updates the rows seen of the pass's data set, counting the other ranks' shares too."""
         source, reach = current.source, current.plan.reach
         size = length_of(current.loader.dataset)
         if isinstance(source, Stream):
@@ -236,4 +228,4 @@ def _name_of(current: Pass, *, trains: bool = False) -> object:
     dataset, place = current.loader.dataset, current.key.rpartition("/")[0]
     is_own_training = (trains or current.plan.is_training) and current.plan.is_own
     identity = (place, type(dataset)) if is_own_training else id(dataset)
-    return getattr(dataset, FINGERPRINT, None) or (identity, length_of(dataset))
+    return getattr(dataset, upstream.FINGERPRINT, None) or (identity, length_of(dataset))

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+import sys
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -25,11 +26,11 @@ from .traits import ERROR, FEWEST_ROWS, Traits
 Measuring = Callable[[object], Traits]
 _ARROW_FROM = 1000  # rows, below which reading each is as quick
 _LONGEST_WALK = 5_000_000  # batches of a sampler, on the way to its last
-MOST_KEPT = 64  # batches of a stream
+MAX_KEPT = 64  # batches of a stream
 
 
 class Budget(NamedTuple):
-    """`batches` is as many as the real run reads. `on_progress` gets the rows so far."""
+    """Limits a survey. `batches` is as many as the real run reads."""
 
     deadline: float
     rows: float
@@ -42,7 +43,13 @@ class Budget(NamedTuple):
 
 
 class OwnLoader(DataLoader[Any]):
-    """One of ours, which is never cut."""
+    """A loader through which we read the job's data. It is never cut."""
+
+
+def own_batches(dataset: Any, **options: Any) -> Iterator[Any]:
+    """The loader gets a generator of its own, so that it draws none of the job's random numbers."""
+    generator = torch.Generator(torch.get_default_device())
+    return iter(OwnLoader(dataset, generator=generator, **options))
 
 
 class IndexLists:
@@ -86,7 +93,7 @@ class Indexed:
         self.columns: Columns | None = None
 
     def _extend(self, count: float) -> bool:
-        """Whether there are that many batches."""
+        """Takes indices from the sampler up to that count. Returns whether it has so many."""
         while len(self._known) < count and not self._far:
             if (indices := next(self._rest, None)) is None:
                 self.length = len(self._known)
@@ -100,32 +107,32 @@ class Indexed:
         if self.columns and self.columns.tell_all and _is_stock(self._loader.collate_fn):
             self.seen, self.rows_seen = int(reached), self._known.ends[int(reached) - 1]
             return
-        positions = itertools.takewhile(
-            lambda p: p < reached and self._extend(p + 1), itertools.count()
-        )
-        for traits in self.traits(map(self._known.__getitem__, positions), workers=os.cpu_count()):
+        for traits in self.traits(self._batches_up_to(reached), workers=os.cpu_count()):
             survey.add(self.seen, traits)
             self.seen, self.rows_seen = self.seen + 1, self._known.ends[self.seen]
             if budget.is_spent(self.rows_seen):
                 break
 
+    def _batches_up_to(self, end: float) -> Iterator[list[Any]]:
+        for position in itertools.count():
+            if position >= end or not self._extend(position + 1):
+                return
+            yield self._known[position]
+
     def _ask_arrow(self, survey: Survey, budget: Budget, reached: float) -> None:
+        """Finds the extreme rows of a large Arrow table without reading each row in Python."""
         loader = self._loader
-        if (
-            not is_in_arrow(loader.dataset)
-            or loader.batch_sampler is None
-            or reached > _LONGEST_WALK
-        ):
+        if not (is_in_arrow(loader.dataset) and loader.batch_sampler is not None):
             return
-        if _ARROW_FROM <= len(loader.dataset) <= budget.rows and self._extend(reached):  # type: ignore[arg-type]
+        is_large = _ARROW_FROM <= len(loader.dataset) <= budget.rows  # type: ignore[arg-type]
+        if is_large and reached <= _LONGEST_WALK and self._extend(reached):
             ends = numpy.array(self._known.ends[: int(reached)])
             rows = numpy.array(self._known.rows)[: ends[-1]]
             if rows.dtype.kind == "i" and rows.ndim == 1 and len(rows) >= _ARROW_FROM:
                 self.columns = Columns(loader.dataset, rows, ends)
                 found = self.columns.extremes(budget.deadline)
-                for position, traits in zip(
-                    found, self.traits(map(self.rows_at, found)), strict=True
-                ):
+                measured = self.traits(map(self.rows_at, found))
+                for position, traits in zip(found, measured, strict=True):
                     survey.add(position, traits)
 
     def last_position(self) -> int | None:
@@ -133,12 +140,11 @@ class Indexed:
         return self.length - 1 if self.length and is_near else None
 
     def walk_to(self, positions: Iterable[int]) -> None:
-        """Take their indices from the sampler, and keep no others. It can be done once."""
+        """Takes these batches' indices from the sampler and keeps no others. It works only once."""
         at = len(self._known)
         for position in sorted(p for p in positions if p >= len(self._known)):
-            if (
-                indices := next(itertools.islice(self._rest, position - at, None), None)
-            ) is not None:
+            indices = next(itertools.islice(self._rest, position - at, None), None)
+            if indices is not None:
                 self._far[position] = as_rows(self._loader, indices)
             at = position + 1
 
@@ -146,7 +152,7 @@ class Indexed:
         self._rest = iter(())
 
     def rows_at(self, position: int) -> list[Any]:
-        """Empty if the sampler has ended before it."""
+        """Returns the batch's indices, or [] if the sampler has ended before it."""
         return self._known[position] if position < len(self._known) else self._far.get(position, [])
 
     def traits_by_row(self, position: int) -> list[tuple[Any, Traits]]:
@@ -173,16 +179,14 @@ class Indexed:
         loader, sampling = self._loader, dict[str, Any](batch_sampler=batches)
         if loader.batch_sampler is None:  # the data set makes its own batches
             sampling = {"sampler": (rows[0] for rows in batches), "batch_size": None}
-        own = OwnLoader(
+        return own_batches(
             loader.dataset,
             collate_fn=collate or loader.collate_fn,
             num_workers=min(loader.num_workers, workers or 1),
             worker_init_fn=loader.worker_init_fn,
             multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator(torch.get_default_device()),
             **sampling,
         )
-        return iter(own)
 
 
 def as_rows(loader: DataLoader[Any], indices: Any) -> list[Any]:
@@ -229,7 +233,7 @@ class Stream:
         self.seen = self.rows_seen = 0
 
     def collate(self, rows: Any) -> object:
-        """The job's collator, noting the rows."""
+        """Calls the job's collator, and keeps the rows that it got."""
         self._rows = [rows] if self._loader.batch_sampler is None else copy.copy(rows)
         return self._collate(rows)
 
@@ -258,7 +262,7 @@ class Stream:
             self._last = kept
             if survey.add(self.seen - 1, traits):
                 self.kept[self.seen - 1] = kept
-            if len(self.kept) > 2 * MOST_KEPT:
+            if len(self.kept) > 2 * MAX_KEPT:
                 self.kept = {p: self.kept[p] for p in survey.holders & self.kept.keys()}
             if ERROR in traits and not kept.rows:  # a generator that has raised is at its end
                 return
@@ -287,9 +291,9 @@ class Stream:
 
 
 def _first_size(batch: object, loader: DataLoader[Any]) -> int | None:
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    first = next(iter(parts), None) if isinstance(batch, Mapping | list | tuple) else batch  # type: ignore[call-overload]
-    is_by_row = (
-        isinstance(first, Sized) and getattr(first, "shape", None) != () and loader.batch_size
-    )
-    return min(len(first), loader.batch_size) if is_by_row else loader.batch_size  # type: ignore[arg-type, type-var]
+    """Returns a batch's rows, going by the length of its first part."""
+    first: Any = batch
+    if isinstance(batch, Mapping | list | tuple):
+        first = next(iter(batch.values() if isinstance(batch, Mapping) else batch), None)
+    has_rows = isinstance(first, Sized) and getattr(first, "shape", None) != ()
+    return loader.batch_size and min(len(first) if has_rows else sys.maxsize, loader.batch_size)

@@ -1,4 +1,4 @@
-"""Which batches of an epoch go beyond those that have run, and in what."""
+"""Remembers which batches of an epoch go beyond those that have run, and in what."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,8 @@ from trainer_plugins._core.notes import note
 
 from .traits import Measure, Trait, Traits, beyond, by_weight
 
-MOST_PICKS = 16
-_MOST_REMEMBERED = 10_000  # batches for each trait, besides those that set a record
+MAX_PICKS = 16
+_MAX_REMEMBERED = 10_000  # batches for each trait, besides those that set a record
 
 
 class Survey:
@@ -35,7 +35,7 @@ class Survey:
         for trait, value in (unusual := beyond(traits, self._ran)).items():
             if is_record := value > self._records.get(trait, (-math.inf,))[0]:
                 self._records[trait], sets_a_record = (value, position), True
-            if is_record or len(self._values[trait]) < _MOST_REMEMBERED:
+            if is_record or len(self._values[trait]) < _MAX_REMEMBERED:
                 self._values[trait][position] = value
         if sets_a_record:
             self._holders = {held: self._holders.get(held, unusual) for held in self.holders}
@@ -47,10 +47,10 @@ class Survey:
         for trait in by_weight(t for t in self._records if t.measure in measures):
             value, first = self._records[trait]
             position = next((p for p in picks if self._holders[p].get(trait) == value), first)
-            if position in picks or len(picks) < MOST_PICKS:
+            if position in picks or len(picks) < MAX_PICKS:
                 picks.setdefault(position, {})[trait] = value
             else:
-                note(f"the batches differ in many ways, and only {MOST_PICKS} unusual ones run")
+                note(f"the batches differ in many ways, and only {MAX_PICKS} unusual ones run")
         return picks
 
     def positions_from(self, trait: Trait, least: float) -> list[int]:

@@ -1,4 +1,4 @@
-"""What sets a batch apart, as numbers. For each trait, a higher number is the more unusual."""
+"""Measures what sets a batch apart. For each trait, a higher number is the more unusual."""
 
 import dataclasses
 import enum
@@ -12,8 +12,8 @@ import torch
 from trainer_plugins._core.torch_compat import without_modes
 from trainer_plugins._sanity.rules.tokens import IGNORED
 
-_MOST_READ = 2**24  # elements of one column, above which only its shape counts
-_MOST_FIELDS = 8  # of a tuple such as (inputs, labels). A longer one is a list of rows.
+_MAX_READ = 2**24  # elements of one column, above which only its shape counts
+_MAX_FIELDS = 8  # of a tuple such as (inputs, labels). A longer one is a list of rows.
 
 
 class Measure(enum.IntEnum):
@@ -91,7 +91,7 @@ def _leaves(value: object, column: str) -> Iterator[tuple[str, object]]:
         yield column, numpy.array([value])
     else:
         are_rows = all(isinstance(item, Mapping | str) for item in value)
-        are_fields = not (column or are_rows) and len(value) <= _MOST_FIELDS
+        are_fields = not (column or are_rows) and len(value) <= _MAX_FIELDS
         for number, item in enumerate(value):
             yield from _leaves(item, f"item {number}" if are_fields else column)
 
@@ -104,7 +104,7 @@ def _kind(leaf: object) -> str:
 
 def _values(leaf: object) -> "numpy.ndarray | None":
     if isinstance(leaf, torch.Tensor):
-        if leaf.layout != torch.strided or leaf.is_meta or not 0 < leaf.numel() <= _MOST_READ:
+        if leaf.layout != torch.strided or leaf.is_meta or not 0 < leaf.numel() <= _MAX_READ:
             return None
         host = leaf.detach().cpu()
         leaf = (host.float() if host.dtype == torch.bfloat16 else host).numpy()
@@ -153,6 +153,8 @@ def _placeholder_ratios(
     count = numpy.isin(ids, list(placeholders)).sum()
     tensors = {column: v for column, v in leaves.items() if isinstance(v, torch.Tensor) and v.ndim}
     media = {c: len(v) for c, v in tensors.items() if "_values" in c or "_features" in c}
-    for column, size in media.items() if media else [("pictures", 0)] * bool(count):
+    if count and not media:
+        media = {"pictures": 0}
+    for column, size in media.items():
         yield Trait(Measure.PLACEHOLDERS, column, "most"), count / max(size, 0.5)
         yield Trait(Measure.PLACEHOLDERS, column, "fewest"), -count / max(size, 0.5)

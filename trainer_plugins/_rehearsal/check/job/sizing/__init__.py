@@ -1,1 +1,1 @@
-"""The run of `check --gpu` that has the job's real sizes, and what is made of its memory."""
+"""Measures the job's memory in the run of `check --gpu` that has its real sizes."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from trainer_plugins._core.findings.finding import counted
 
-from ..rows.blame import culprits_of, moment_of, name_rows
+from ..rows.blame import faulty_rows, moment_of, name_rows
 from ..rows.passes import Pass
 from ..rows.traits import Measure, Trait
 
@@ -18,33 +18,26 @@ class LongestRow(NamedTuple):
 
     def advice(self, fitting: int) -> str | None:
         """`fitting` is the longest that a row of such a batch may be."""
-        longest = culprits_of(self.current, self.trait, self.length)
-        too_long = culprits_of(self.current, self.trait, fitting + 1)
+        longest = faulty_rows(self.current, self.trait, self.length)
+        too_long = faulty_rows(self.current, self.trait, fitting + 1)
         if not (longest and too_long and fitting):
             return None
-        words = (
-            f"the cause is {name_rows(self.current, longest.rows)}, which "
-            f"{self.trait.describe(self.length)}, {moment_of(self.current, longest.position)}: "
-            f"truncate to {fitting:,}"
-        )
-        is_exact = (
-            too_long.is_exact
-            and self.current.traits_before(int(self.current.head))[self.trait] <= fitting
-        )
+        row, what = name_rows(self.current, longest.rows), self.trait.describe(self.length)
+        first = self.current.traits_before(int(self.current.head))[self.trait]
+        about = "" if too_long.is_exact and first <= fitting else "at least "
         return (
-            f"{words}, which cuts {'' if is_exact else 'at least '}{counted(too_long.total, 'row')}"
+            f"the cause is {row}, which {what}, {moment_of(self.current, longest.position)}: "
+            f"truncate to {fitting:,}, which cuts {about}{counted(too_long.total, 'row')}"
         )
 
 
 def longest_row(current: Pass) -> LongestRow | None:
     """None unless a later batch is longer than the first ones."""
     first = current.traits_before(int(current.head)) if current.survey else {}
+    picked = (each for d in current.delivered if d.is_picked for each in d.traits.items())
     longer = [
         (value / first[trait], trait, int(value))
-        for given in current.delivered
-        for trait, value in given.traits.items()
-        if given.is_picked
-        and trait.measure is Measure.LONGEST
-        and value > first.get(trait, value) > 0
+        for trait, value in picked
+        if trait.measure is Measure.LONGEST and value > first.get(trait, value) > 0
     ]
     return LongestRow(current, *max(longer, key=lambda item: item[0])[1:]) if longer else None

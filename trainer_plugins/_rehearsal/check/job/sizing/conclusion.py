@@ -30,7 +30,7 @@ def conclude(
         [_peak(tracker, observer, index) for index in used],
         sorted(tracker.lengths),
         has_unseen_rows,
-        list(tracker.doubts),
+        list(tracker.uncertainties),
     )
     if not measurement.fits:
         _advise(measurement, tracker, observer, longest)

@@ -1,4 +1,4 @@
-"""What a changed job would need: the recorded allocations, played again at other sizes."""
+"""Tells what a changed job would need, by replaying the recorded allocations at other sizes."""
 
 import bisect
 from collections.abc import Callable
@@ -36,19 +36,18 @@ class Forecast:
         for start, end, stage in self._stretches:
             need, is_scaled = needs.get(stage, 0), only in (None, stage)
             for event in gpu.events[start:end]:
-                if event < 0:
-                    if ~event in blocks:
-                        allocator.free(blocks.pop(~event))
-                elif size := int(
-                    gpu.sizes[event] * (scale(event, gpu.uses[event]) if is_scaled else 1)
-                ):
-                    blocks[event] = allocator.allocate(size)
-                    need = max(need, allocator.needed)
+                if event >= 0:
+                    factor = scale(event, gpu.uses[event]) if is_scaled else 1
+                    if size := int(gpu.sizes[event] * factor):
+                        blocks[event] = allocator.allocate(size)
+                        need = max(need, allocator.needed)
+                elif ~event in blocks:
+                    allocator.free(blocks.pop(~event))
             needs[stage] = need
         return needs
 
     def most_that_fits(self, stage: Stage, now: int) -> int:
-        """Of a size that a batch's memory grows with, such as its rows. 0 if none fits."""
+        """Returns the largest batch size or row length below `now` that fits, or 0 if none does."""
 
         def is_too_large(size: int) -> bool:
             def scale(number: int, use: int) -> float:
@@ -59,7 +58,7 @@ class Forecast:
         return bisect.bisect_left(range(1, now), True, key=is_too_large)
 
     def with_checkpointing(self) -> int:
-        """The layers then hold what one of them holds now."""
+        """Returns the need if all layers together held only what one of them holds now."""
         part = 1 / max(self._observer.layer_count, 1)
 
         def scale(number: int, use: int) -> float:

@@ -23,7 +23,7 @@ class _Progress:
 
 
 class Generation(threading.local):
-    """Every sequence gets its full length, as a real one may."""
+    """Ends `generate()` after a few tokens, and counts memory as if it had reached its limit."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -65,10 +65,8 @@ class Generation(threading.local):
             before, now = progress.allocated[-2:]
             progress.skipped = remaining - 1
             for index in now:
-                growth = max(now[index] - before.get(index, 0), 0)
-                progress.held.append(
-                    tracker.hold(index, growth * progress.skipped, Use.ACTIVATIONS)
-                )
+                growth = max(now[index] - before.get(index, 0), 0) * progress.skipped
+                progress.held.append(tracker.hold(index, growth, Use.ACTIVATIONS))
         is_done = len(progress.allocated) > _MEASURED or remaining <= 0
         return torch.full(ids.shape[:1], is_done, device=ids.device)
 

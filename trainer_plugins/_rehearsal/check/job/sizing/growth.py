@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 
-from trainer_plugins.simulator._interface import Tracker, Use, doubt
+from trainer_plugins.simulator._interface import Tracker, Use, add_uncertainty
 
 _TO_NOTICE, _TO_BE_SURE = 3, 16  # batches. What outlasts so many is taken to stay.
 _WORTH_A_LOOK = 0.01  # of the card
@@ -33,22 +33,28 @@ class Growth:
 
     def extend(self, skipped: float) -> None:
         """Hold what the skipped batches would leave, for as long as the others' leavings stay."""
-        for index, number, size in self._left_behind() if len(self._moments) > _TO_BE_SURE else ():
-            if skipped == math.inf:
-                doubt(f"a loop of unknown length keeps {size:,} bytes of each batch on the GPU")
-            else:
-                held = self._tracker.hold(index, size * skipped, Use.KEPT)
-                self._tracker.gpu(index).companions[number] = held
+        if len(self._moments) > _TO_BE_SURE:
+            for index, number, size in self._left_behind():
+                if skipped == math.inf:
+                    add_uncertainty(
+                        f"a loop of unknown length keeps {size:,} bytes of each batch on the GPU"
+                    )
+                else:
+                    held = self._tracker.hold(index, size * skipped, Use.KEPT)
+                    self._tracker.gpu(index).companions[number] = held
 
     def _left_behind(self) -> list[tuple[int, int, int]]:
         """For each GPU where every batch has left something: one allocation, and the usual size."""
         moments, found = self._moments[1:-1], []
-        for index in moments[0] if len(moments) > 1 else ():
-            gpu = self._tracker.gpu(index)
-            held, starts = gpu.held(moments[0][index]), [moment[index] for moment in moments]
-            by_batch = [held.intersection(gpu.events[a:b]) for a, b in itertools.pairwise(starts)]
-            if all(by_batch):
-                sizes = [sum(gpu.sizes[number] for number in numbers) for numbers in by_batch]
-                largest = max(by_batch[-1], key=gpu.sizes.__getitem__)
-                found.append((index, largest, int(statistics.median(sizes))))
+        if len(moments) > 1:
+            for index in moments[0]:
+                gpu = self._tracker.gpu(index)
+                held, starts = gpu.held(moments[0][index]), [moment[index] for moment in moments]
+                by_batch = [
+                    held.intersection(gpu.events[a:b]) for a, b in itertools.pairwise(starts)
+                ]
+                if all(by_batch):
+                    sizes = [sum(gpu.sizes[number] for number in numbers) for numbers in by_batch]
+                    largest = max(by_batch[-1], key=gpu.sizes.__getitem__)
+                    found.append((index, largest, int(statistics.median(sizes))))
         return found

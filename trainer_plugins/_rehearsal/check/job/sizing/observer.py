@@ -10,13 +10,8 @@ from torch import nn
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
+from trainer_plugins._core import torch_compat
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import (
-    running_backward_node,
-    tensor_tables_of,
-    tensors_in,
-    without_modes,
-)
 from trainer_plugins.simulator._interface import Tracker, Use, allocation_on_device
 
 OUTSIDE_LOOPS = "the script"
@@ -48,13 +43,10 @@ class Observer:
         self._layer_start: dict[int, int] = {}
 
     def install(self, patches: Patches) -> None:
-        for handle in (
-            modules.register_module_forward_pre_hook(self._before_forward),
-            modules.register_module_forward_hook(self._after_forward),
-            optimizers.register_optimizer_step_pre_hook(self._before_step),
-            optimizers.register_optimizer_step_post_hook(self._after_step),
-        ):
-            patches.on_undo(handle.remove)
+        patches.enter(modules.register_module_forward_pre_hook(self._before_forward))
+        patches.enter(modules.register_module_forward_hook(self._after_forward))
+        patches.enter(optimizers.register_optimizer_step_pre_hook(self._before_step))
+        patches.enter(optimizers.register_optimizer_step_post_hook(self._after_step))
 
     def begin(self, stage: Stage) -> None:
         for index in list(self._tracker.gpus):
@@ -76,7 +68,7 @@ class Observer:
         if isinstance(module, nn.Embedding) and args:
             self._tracker.notice_tokens(module.num_embeddings, args[0].shape)
         if module in self._layers:
-            self.checkpoints |= running_backward_node() is not None
+            self.checkpoints |= torch_compat.running_backward_node() is not None
             self._layer_start = {i: len(gpu.events) for i, gpu in self._tracker.gpus.items()}
 
     def _meet(self, model: nn.Module) -> None:
@@ -84,9 +76,8 @@ class Observer:
             self._tracker.default_use = Use.ACTIVATIONS
         for part in model.modules():
             self._seen.add(part)
-            self._tracker.label(
-                (t for table in tensor_tables_of(part) for t in table.values()), Use.WEIGHTS
-            )
+            for table in torch_compat.tensor_tables_of(part):
+                self._tracker.label(table.values(), Use.WEIGHTS)
         sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
         trained = sum(size for size, is_trained in sizes if is_trained)
         self.trains_a_small_part |= 0 < trained < sum(size for size, _ in sizes) / 5
@@ -96,18 +87,19 @@ class Observer:
 
     def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
         if module in self._layers and torch.is_grad_enabled():
-            with without_modes():
-                outputs = [allocation_on_device(tensor) for tensor in tensors_in(output)]
+            with torch_compat.without_modes():
+                outputs = list(map(allocation_on_device, torch_compat.tensors_in(output)))
             for index, start in self._layer_start.items():
                 gpu = self._tracker.gpu(index)
                 kept = {made.number for made in outputs if made and made.gpu is gpu}
                 self.recomputable[index] |= gpu.held(start) - kept
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = torch_compat.parameters_of(optimizer)
         self._tracker.label(parameters, Use.WEIGHTS)
         self._tracker.label((parameter.grad for parameter in parameters), Use.GRADIENTS)
-        self._tracker.label(tensors_in(list(optimizer.state.values())), Use.OPTIMIZER_STATE)
+        state = torch_compat.tensors_in(list(optimizer.state.values()))
+        self._tracker.label(state, Use.OPTIMIZER_STATE)
         self._tracker.default_use = Use.OPTIMIZER_STATE
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:

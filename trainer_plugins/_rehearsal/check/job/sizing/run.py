@@ -1,4 +1,4 @@
-"""One process's part of the full-size run."""
+"""Sets up one process's part of the full-size run, and posts its measurement."""
 
 import os
 
@@ -10,9 +10,9 @@ from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
-from trainer_plugins._rehearsal.folder import RunFolder
 from trainer_plugins.simulator._interface import Tracker, Use
 
+from ....folder import RunFolder
 from ...messages import Coverage
 from ..from_config import from_config_alone, without_weights
 from ..rows.passes import Pass
@@ -36,7 +36,7 @@ class FullSizeRun:
         rows.on_batch.append(self._on_batch)
         self._parameters = {True: 0, False: 0}  # by whether a model of transformers holds them
         self._observer.install(patches)
-        patches.on_undo(register_module_parameter_registration_hook(self._count).remove)
+        patches.enter(register_module_parameter_registration_hook(self._count))
 
     def stand_ins(self) -> list[StandIn]:
         parts = self._trainers, Generation(self._tracker)
@@ -61,9 +61,8 @@ class FullSizeRun:
 
     def _on_batch(self, current: Pass, batch: object) -> None:
         stage, size = self._observer.stage, current.first_size
-        if not self._trainers.is_running and (
-            stage.name == OUTSIDE_LOOPS or size > stage.batch_size
-        ):
+        is_a_new_stage = stage.name == OUTSIDE_LOOPS or size > stage.batch_size
+        if is_a_new_stage and not self._trainers.is_running:
             self._observer.begin(Stage("a loop", batch_size=size))
         if current.tail and (longest := longest_row(current)):
             self._longest[self._observer.stage] = longest

@@ -9,16 +9,20 @@ import torch
 from trainer_plugins._core.foreign import Method, Trainer
 from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins._core.torch_compat import tensors_in
-from trainer_plugins._rehearsal.cut.evaluation import is_too_large
-from trainer_plugins.simulator._interface import Allocation, Tracker, Use, doubt
+from trainer_plugins.simulator._interface import Allocation, Tracker, Use, add_uncertainty
 
+from ....cut.evaluation import is_too_large
 from ..coverage import cap
 from ..trainers import EVALUATED_AT_FULL_SIZE as _BATCHES
 from .observer import Observer, Stage
 
 
 class Trainers:
-    """Evaluation's skipped batches are counted as memory that no tensor holds."""
+    """Marks a trainer's training and evaluation as stages of the run.
+
+    An evaluation runs two batches. We hold memory for the results that its other batches would
+    gather.
+    """
 
     def __init__(self, tracker: Tracker, observer: Observer) -> None:
         self._tracker, self._observer = tracker, observer
@@ -29,10 +33,8 @@ class Trainers:
         self.is_running = self.finds_its_batch_size = False
 
     def stand_ins(self) -> list[StandIn]:
-        trainer, container = (
-            "transformers.trainer:Trainer",
-            "transformers.trainer_pt_utils:EvalLoopContainer",
-        )
+        trainer = "transformers.trainer:Trainer"
+        container = "transformers.trainer_pt_utils:EvalLoopContainer"
         return [
             StandIn(f"{trainer}.train", self._train),
             StandIn(f"{trainer}.evaluation_loop", self._evaluate),
@@ -66,7 +68,7 @@ class Trainers:
         dataset, settings = getattr(loader, "dataset", None), trainer.args
         rows = self._rows = len(dataset) if isinstance(dataset, Sized) else 0
         if not rows:
-            doubt("the evaluation set has no length, and may gather more logits")
+            add_uncertainty("the evaluation set has no length, and may gather more logits")
         batches = len(loader) if rows else _BATCHES
         gathered = min(batches, settings.eval_accumulation_steps or batches)
         is_by_batch = getattr(settings, "batch_eval_metrics", False)
@@ -84,12 +86,9 @@ class Trainers:
         sizes = self._sizes.setdefault(id(container), [])
         sizes.append(sum(tensor.nbytes for tensor in tensors))
         size = max(self._skipped - max(len(sizes) - _BATCHES, 0), 0) * max(sizes)  # all are padded
-        allocate = functools.partial(
-            self._tracker.hold, torch.cuda.current_device(), size, Use.PREDICTIONS
-        )
-        held = self._held.get(id(container))
-        if held is None or container.do_nested_concat:  # joining copies all that it has gathered
-            self._held[id(container)] = allocate()
+        if id(container) not in self._held or container.do_nested_concat:  # Joining copies it all.
+            index = torch.cuda.current_device()
+            self._held[id(container)] = self._tracker.hold(index, size, Use.PREDICTIONS)
         original(container, results)
 
     def _unload(self, original: Method, container: Any) -> None:

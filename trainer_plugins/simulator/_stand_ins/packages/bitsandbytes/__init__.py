@@ -1,17 +1,12 @@
-"""bitsandbytes in plain torch: its names, all in one namespace."""
+"""Stands in for bitsandbytes with plain torch. All its names are in this one namespace."""
 
+# ruff: noqa: F401
 from torch import nn
 
-from .eight_bits import Int8Params as Int8Params
-from .eight_bits import Linear8bitLt as Linear8bitLt
-from .eight_bits import int8_vectorwise_dequant as int8_vectorwise_dequant
-from .four_bits import Linear4bit as Linear4bit
-from .four_bits import Params4bit as Params4bit
-from .four_bits import QuantState as QuantState
-from .four_bits import dequantize_4bit as dequantize_4bit
-from .four_bits import quantize_4bit as quantize_4bit
-from .optimizers import GlobalOptimManager as GlobalOptimManager
-from .optimizers import optimizer_named as __getattr__  # noqa: F401
+from .eight_bits import Int8Params, Linear8bitLt, int8_vectorwise_dequant
+from .four_bits import Linear4bit, Params4bit, QuantState, dequantize_4bit, quantize_4bit
+from .optimizers import GlobalOptimManager
+from .optimizers import optimizer_named as __getattr__
 
 features = {"multi_backend"}
 supported_torch_devices = {"cuda"}

@@ -1,4 +1,4 @@
-"""One weight to a byte, with a scale for each row."""
+"""Quantises to one weight in a byte, with a scale for each row."""
 
 import functools
 from typing import Any
@@ -46,6 +46,8 @@ class _State:
 
 
 class Linear8bitLt(nn.Linear):
+    """Stands in for bitsandbytes' 8-bit layer. Each pass dequantises the weights and multiplies."""
+
     def __init__(
         self,
         input_features: int,

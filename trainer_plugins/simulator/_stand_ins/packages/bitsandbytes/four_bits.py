@@ -1,4 +1,4 @@
-"""Two weights to a byte, in bitsandbytes' layout, so that its checkpoints load."""
+"""Quantises to two weights in a byte, in bitsandbytes' layout, so that its checkpoints load."""
 
 import dataclasses
 import functools
@@ -33,13 +33,8 @@ class QuantState:
     def as_dict(self, packed: bool = True) -> dict[str, Tensor]:
         settings = {"quant_type": self.quant_type, "blocksize": self.blocksize, "shape": self.shape}
         text = json.dumps(settings | {"dtype": str(self.dtype).removeprefix("torch.")}).encode()
-        return {
-            "absmax": self.absmax,
-            "quant_map": self.code.clone(),
-            f"quant_state.bitsandbytes__{self.quant_type}": torch.tensor(
-                [*text], dtype=torch.uint8
-            ),
-        }
+        key, stored = f"quant_state.bitsandbytes__{self.quant_type}", torch.tensor([*text]).byte()
+        return {"absmax": self.absmax, "quant_map": self.code.clone(), key: stored}
 
     @classmethod
     def from_dict(cls, qs_dict: dict[str, Tensor], device: torch.types.Device) -> "QuantState":
@@ -51,9 +46,8 @@ class QuantState:
             levels = parts["nested_quant_map"][absmax.long()]
             absmax = levels * scales[: len(absmax)] + settings["nested_offset"]
         layout = torch.Size(settings["shape"]), getattr(torch, settings["dtype"])
-        return cls(
-            absmax, parts["quant_map"], *layout, settings["quant_type"], settings["blocksize"]
-        )
+        blocks = settings["quant_type"], settings["blocksize"]
+        return cls(absmax, parts["quant_map"], *layout, *blocks)
 
 
 def quantize_4bit(
@@ -127,6 +121,8 @@ class Params4bit(Quantised):
 
 
 class Linear4bit(nn.Linear):
+    """Stands in for bitsandbytes' 4-bit layer. Each pass dequantises the weights and multiplies."""
+
     def __init__(
         self,
         input_features: int,

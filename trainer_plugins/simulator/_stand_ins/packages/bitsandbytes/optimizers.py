@@ -1,4 +1,4 @@
-"""Each of bitsandbytes' optimizers as AdamW, with its state at the real size."""
+"""Runs each of bitsandbytes' optimizers as AdamW, with its state at the real size."""
 
 import functools
 import types
@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer_plugins.simulator._state import doubt, machine
+from trainer_plugins.simulator._state import add_uncertainty, machine
 
 from .weights import say
 
+_STATES = {"AdEMAMix": 3, "Adam": 2, "LAMB": 2}  # tensors for each parameter. The others have one.
+
 
 class _Optimizer(torch.optim.AdamW):
+    """Steps as AdamW. At full size it only allocates the state that its subclass's name implies."""
+
     def __init__(
         self, params: Any, lr: float = 1e-3, *args: object, weight_decay: float = 0, **options: Any
     ) -> None:
@@ -24,13 +28,11 @@ class _Optimizer(torch.optim.AdamW):
         is_half = any(p.dtype == torch.float16 for g in groups if isinstance(g, list) for p in g)
         super().__init__(params, lr, eps=1e-3 if is_half else 1e-8, weight_decay=weight_decay)
         name = type(self).__name__
-        self._state_count = (
-            3 if "AdEMAMix" in name else 2 if "Adam" in name or "LAMB" in name else 1
-        )
+        self._state_count = next((count for kind, count in _STATES.items() if kind in name), 1)
         self._has_bytes = "8bit" in name or options.get("optim_bits") == 8
         self.args = types.SimpleNamespace(optim_bits=8 if self._has_bytes else 32)
         if name.startswith("Paged") or options.get("is_paged"):
-            doubt(
+            add_uncertainty(
                 "a paged optimizer's state is not counted: it spills to the host, at a cost in time"
             )
             self._state_count = 0
@@ -47,9 +49,8 @@ class _Optimizer(torch.optim.AdamW):
         """8-bit state has a float32 scale for each 256 elements."""
         is_wide = parameter.numel() < 4096 or GlobalOptimManager.keeps_32_bits(parameter)
         width = 1 + 4 / 256 if self._has_bytes and not is_wide else 4
-        return parameter.new_empty(
-            int(self._state_count * parameter.numel() * width / 4), dtype=torch.float32
-        )
+        size = self._state_count * parameter.numel() * width
+        return parameter.new_empty(int(size / 4), dtype=torch.float32)
 
 
 class GlobalOptimManager:
@@ -75,8 +76,7 @@ class GlobalOptimManager:
 
 @functools.cache
 def optimizer_named(name: str) -> type:
-    if not name.removeprefix("Paged").startswith(
-        ("Adam", "AdEMAMix", "Lion", "RMSprop", "SGD", "LAMB", "LARS", "Adagrad")
-    ):
+    kinds = *_STATES, "Lion", "RMSprop", "SGD", "LARS", "Adagrad"
+    if not name.removeprefix("Paged").startswith(kinds):
         raise AttributeError(name)
     return type(name, (_Optimizer,), {"__module__": __name__})

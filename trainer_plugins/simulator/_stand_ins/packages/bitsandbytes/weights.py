@@ -1,4 +1,4 @@
-"""What weights of four bits and of eight have in common."""
+"""Holds what weights of four bits and of eight have in common."""
 
 import copy
 from collections.abc import Callable

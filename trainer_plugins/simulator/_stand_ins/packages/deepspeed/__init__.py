@@ -1,5 +1,6 @@
-"""DeepSpeed with nothing sharded or offloaded: its names, all in one namespace."""
+"""Stands in for DeepSpeed, and shards nothing. All its names are in this one namespace."""
 
+# ruff: noqa: F401
 import argparse
 import logging
 import types
@@ -7,29 +8,29 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ReduceOp as ReduceOp
-from torch.distributed import all_gather as all_gather
-from torch.distributed import all_reduce as all_reduce
-from torch.distributed import barrier as barrier
-from torch.distributed import broadcast as broadcast
-from torch.distributed import get_rank as get_rank
-from torch.distributed import get_world_size as get_world_size
-from torch.distributed import is_initialized as is_initialized
+from torch.distributed import (
+    ReduceOp,
+    all_gather,
+    all_reduce,
+    barrier,
+    broadcast,
+    get_rank,
+    get_world_size,
+    is_initialized,
+)
 
 from trainer_plugins._core.ranks import local_rank, rank
 
-from .engine import DeepSpeedEngine as DeepSpeedEngine
-from .engine import initialize as initialize
-from .optimizers import DeepSpeedCPUAdagrad as DeepSpeedCPUAdagrad
-from .optimizers import DeepSpeedCPUAdam as DeepSpeedCPUAdam
-from .optimizers import DeepSpeedCPULion as DeepSpeedCPULion
-from .optimizers import FusedAdam as FusedAdam
-from .optimizers import FusedLamb as FusedLamb
+from .engine import DeepSpeedEngine, initialize
+from .optimizers import (
+    DeepSpeedCPUAdagrad,
+    DeepSpeedCPUAdam,
+    DeepSpeedCPULion,
+    FusedAdam,
+    FusedLamb,
+)
 from .schedules import SCHEDULES
-from .zero import GatheredParameters as GatheredParameters
-from .zero import Init as Init
-from .zero import ZeroParamStatus as ZeroParamStatus
-from .zero import init_distributed as init_distributed
+from .zero import GatheredParameters, Init, ZeroParamStatus, init_distributed
 
 DEEPSPEED_ENVIRONMENT_NAME = ".deepspeed_env"
 VALID_LR_SCHEDULES = list(SCHEDULES)
@@ -65,7 +66,7 @@ def log_dist(message: str, ranks: Iterable[int] = (), level: int = logging.INFO)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:
-    log_dist(f"{message}: {torch.cuda.memory_allocated():,} bytes", [0] * force)
+    log_dist(f"{message}: {torch.cuda.memory_allocated():,} bytes", [0] if force else [])
 
 
 def clone_tensors_for_torch_save(item: dict[str, Tensor]) -> dict[str, Tensor]:

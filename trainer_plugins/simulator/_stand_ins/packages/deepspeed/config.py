@@ -78,10 +78,8 @@ def _against_the_record(path: str, value: Any, allowed: object) -> Iterator[str]
             if key in allowed:
                 yield from _against_the_record(f"{path}.{key}", item, allowed[key])
             elif item != "auto":
-                close = "".join(
-                    f" (is it {k}?)" for k in difflib.get_close_matches(key, allowed, 1)
-                )
-                yield f"{who} has no setting {path}.{key}{close}"
+                hints = (f" (is it {k}?)" for k in difflib.get_close_matches(key, allowed, 1))
+                yield f"{who} has no setting {path}.{key}{''.join(hints)}"
     elif isinstance(allowed, dict):
         yield f"{who} takes a section for {path}, and not {value!r}"
     elif isinstance(allowed, list) and str(value) not in map(str, allowed):
@@ -95,8 +93,9 @@ def _is_on(config: Config, section: str) -> bool:
 
 
 def weights_dtype(config: Config) -> torch.dtype | None:
-    is_bfloat16 = _is_on(config, "bf16") or _is_on(config, "bfloat16")
-    return torch.bfloat16 if is_bfloat16 else torch.float16 if _is_on(config, "fp16") else None
+    if _is_on(config, "bf16") or _is_on(config, "bfloat16"):
+        return torch.bfloat16
+    return torch.float16 if _is_on(config, "fp16") else None
 
 
 def zero_options(config: Config) -> Config:
@@ -117,7 +116,8 @@ def batch_sizes(config: Config) -> tuple[int, int, int]:
     if total is None and micro is None:
         raise refuse("the DeepSpeed config has no batch size", f"set {_BATCH[0]} or {_BATCH[1]}")
     for ranks in (real_ranks(), world_size()):  # accelerate has filled it in for those that run
-        steps = passes if passes is not None else total // micro // ranks if total and micro else 1
+        derived = total // micro // ranks if total and micro else 1
+        steps = derived if passes is None else passes
         size = micro if micro is not None else total // ranks // steps
         if min(size, steps) > 0 and total in (None, math.prod((size, steps, ranks))):
             return size * steps * ranks, size, steps

@@ -1,4 +1,4 @@
-"""`deepspeed.initialize` and its engine: it casts the weights, and averages their gradients."""
+"""Stands in for `deepspeed.initialize` and the engine that it returns."""
 
 import contextlib
 import functools
@@ -29,6 +29,12 @@ _STATES = "mp_rank_00_model_states.pt"
 
 
 class DeepSpeedEngine(nn.Module):
+    """Stands in for DeepSpeed's engine. Every rank holds the whole model.
+
+    It casts the weights, accumulates and averages gradients, and meets the other ranks wherever
+    ZeRO would. At full size, `ZeroMemory` counts the shards that the real engine would hold.
+    """
+
     def __init__(self, model: nn.Module, config: Config) -> None:
         super().__init__()
         self.module, self.config = model, config
@@ -48,8 +54,9 @@ class DeepSpeedEngine(nn.Module):
         self._memory = machine.full_size and ZeroMemory(machine.full_size, self._zero, model)
         torch.cuda.set_device(self.local_rank)
         nn.Module.to(model, self.device)
-        for parameter in model.parameters() if self._has_peers() else ():
-            dist.broadcast(parameter.data, 0)
+        if self._has_peers():
+            for parameter in model.parameters():
+                dist.broadcast(parameter.data, 0)
         if self._zero["stage"] == 3:
             self.optimizer = zero.Gathering(model, self._zero)
 

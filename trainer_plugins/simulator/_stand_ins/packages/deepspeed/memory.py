@@ -1,5 +1,6 @@
-"""What DeepSpeed's ZeRO holds on each GPU, for a model that here runs whole."""
+"""Counts what DeepSpeed's ZeRO would hold on each GPU, for a model that here runs whole."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from trainer_plugins._core.ranks import launched_ranks
 from trainer_plugins.simulator import _private as private
 from trainer_plugins.simulator._memory.meter import Allocation, Use
 from trainer_plugins.simulator._memory.tracking import Tracker
-from trainer_plugins.simulator._state import doubt, machine
+from trainer_plugins.simulator._state import add_uncertainty, machine
 
 # DeepSpeed's defaults, in elements.
 _DEFAULTS = {"reduce_bucket_size": 5e8, "sub_group_size": 1e9, "stage3_prefetch_bucket_size": 5e7}
@@ -18,19 +19,21 @@ _FLOAT32 = 4  # bytes
 
 
 class ZeroMemory:
-    """`options` is the config's "zero_optimization". Make it before the model moves."""
+    """Scales the tracked memory to one rank's shards, and holds ZeRO's buffers when it would.
+
+    `options` is the config's "zero_optimization". Make it before the model moves.
+    """
 
     def __init__(self, tracker: Tracker, options: dict[str, Any], model: nn.Module) -> None:
-        self._tracker, self._options, self._config = (
-            tracker,
-            options,
-            getattr(model, "config", None),
-        )
+        self._tracker, self._options = tracker, options
+        self._config = getattr(model, "config", None)
         self._stage, self._held = int(options.get("stage", 0)), dict[str, Allocation]()
         self._sizes = [parameter.numel() for parameter in model.parameters()]
         self._width = max(parameter.element_size() for parameter in model.parameters())
         self._own_part = self._largest = 0.0  # of the trained parameters, in elements
-        doubt("ZeRO's shards and buffers are computed from its config, since DeepSpeed did not run")
+        add_uncertainty(
+            "ZeRO's shards and buffers are computed from its config, since DeepSpeed did not run"
+        )
         tracker.shares[Use.COMMUNICATION] = 0  # DDP's buckets
         if self._stage == 3:
             tracker.shares[Use.WEIGHTS] = 0 if self._is_offloaded("param") else 1 / launched_ranks()
@@ -40,9 +43,8 @@ class ZeroMemory:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if self._largest or not trained:
             return
-        part = (
-            0 if self._is_offloaded("optimizer") else 1 / (launched_ranks() if self._stage else 1)
-        )
+        shards = launched_ranks() if self._stage else 1
+        part = 0 if self._is_offloaded("optimizer") else 1 / shards
         self._own_part = part * sum(parameter.numel() for parameter in trained)
         self._largest = max(parameter.numel() for parameter in trained)
         self._width = max(parameter.element_size() for parameter in trained)
@@ -100,10 +102,8 @@ class ZeroMemory:
 
     def _at_a_step(self, optimizer: object, args: object, kwargs: object) -> None:
         """A flat copy of the gradients is made, and cast to float32."""
-        group = (
-            min(self._own_part, self._option("sub_group_size"))
-            if self._stage == 3
-            else self._own_part
+        group = min(
+            self._own_part, self._option("sub_group_size") if self._stage == 3 else math.inf
         )
         self._tracker.hold(machine.current, group * (self._width + _FLOAT32), Use.GRADIENTS)
         if self._stage < 3:

@@ -1,4 +1,4 @@
-"""DeepSpeed's optimizers as AdamW, and the wrapper that keeps float32 copies of half weights."""
+"""Runs DeepSpeed's optimizers as AdamW, on float32 copies of half-precision weights."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,18 +7,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer_plugins._core.torch_compat import parameters_of
 from trainer_plugins.simulator._state import machine
 
 from .config import Config, refuse, without_auto, zero_options
 
 
 class FusedAdam(torch.optim.AdamW):
+    """Takes DeepSpeed's arguments, and steps as AdamW."""
+
     def __init__(
         self, params: Iterable[Any], lr: float = 1e-3, *args: object, **options: Any
     ) -> None:
         super().__init__(params, float(lr), weight_decay=options.get("weight_decay", 0))
-        for group in self.param_groups if machine.full_size else ():
-            group["fused"] = True  # which needs no scratch memory
+        if machine.full_size:
+            for group in self.param_groups:
+                group["fused"] = True  # which needs no scratch memory
 
 
 class DeepSpeedCPUAdam(FusedAdam):
@@ -86,7 +90,7 @@ class ZeroOptimizer:
         for weight, master in self._masters:
             master.copy_(weight)  # the script may have loaded others
             master.grad = None if weight.grad is None else weight.grad.float()
-        stepped = [p for group in self.optimizer.param_groups for p in group["params"]]
+        stepped = parameters_of(self.optimizer)
         if machine.full_size:
             self.norm = torch.ones((), device="cuda")
         else:

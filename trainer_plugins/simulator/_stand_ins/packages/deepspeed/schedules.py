@@ -1,4 +1,4 @@
-"""DeepSpeed's schedules, by the arguments that they take. Each warms up and decays in a line."""
+"""Stands in for DeepSpeed's schedules. Each checks its arguments, and is then linear."""
 
 from typing import Any
 
@@ -19,13 +19,15 @@ _ARGUMENTS = {
 
 
 class _Schedule:
+    """Checks its options as the DeepSpeed schedule of its subclass's name does."""
+
     def __init__(self, optimizer: Optimizer, **options: Any) -> None:
         name = type(self).__name__
         required, others = _ARGUMENTS[name]
         taken = options if others is None else f"{required} {others}".split()
-        if wrong := [f"lacks {key}" for key in required.split() if key not in options] + [
-            f"takes no {key}" for key in options if key not in taken
-        ]:
+        wrong = [f"lacks {key}" for key in required.split() if key not in options]
+        wrong += [f"takes no {key}" for key in options if key not in taken]
+        if wrong:
             fix = "correct the scheduler's params in the DeepSpeed config"
             raise refuse(f"DeepSpeed's {name} {' and '.join(wrong)}", fix, TypeError)
         self.optimizer, self._options = optimizer, options

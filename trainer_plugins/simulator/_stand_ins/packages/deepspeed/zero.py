@@ -1,4 +1,4 @@
-"""ZeRO-3's contexts. No weight is sharded, but the ranks must meet where DeepSpeed gathers one."""
+"""Stands in for ZeRO-3's contexts: the ranks meet wherever DeepSpeed would gather a weight."""
 
 import contextlib
 import enum
@@ -71,18 +71,20 @@ def Init(
         dtype = dtype or weights_dtype(config) or torch.float32
     with register_module_parameter_registration_hook(notice):
         yield
-    for owner in built.values() if enabled else ():
-        if not any(parameter.is_meta for parameter in owner.parameters()):
-            cast_weights(owner, dtype)
-            if not machine.full_size:  # there the engine moves it, and counts one rank's part
-                owner.cuda()
-        mark_as_sharded(owner)
+    if enabled:
+        for owner in built.values():
+            if not any(parameter.is_meta for parameter in owner.parameters()):
+                cast_weights(owner, dtype)
+                if not machine.full_size:  # there the engine moves it, and counts one rank's part
+                    owner.cuda()
+            mark_as_sharded(owner)
 
 
 def cast_weights(module: nn.Module, dtype: torch.dtype | None) -> None:
-    for parameter in module.parameters() if dtype else ():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
+    if dtype:
+        for parameter in module.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
 
 
 @contextlib.contextmanager
@@ -102,9 +104,10 @@ def GatheredParameters(
         yield
     finally:
         _set_status(absent, ZeroParamStatus.NOT_AVAILABLE)
-    for parameter in sharded if modifier_rank is not None else ():
-        if not (parameter.is_cpu or parameter.is_meta):
-            dist.broadcast(parameter.data, modifier_rank)
+    if modifier_rank is not None:
+        for parameter in sharded:
+            if not (parameter.is_cpu or parameter.is_meta):
+                dist.broadcast(parameter.data, modifier_rank)
 
 
 def _set_status(parameters: list[Tensor], status: ZeroParamStatus) -> None:

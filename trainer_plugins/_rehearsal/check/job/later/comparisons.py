@@ -1,4 +1,4 @@
-"""The comparisons that the user's code makes while it trains, and how they are answered."""
+"""Follows the comparisons that the user's code makes while it trains."""
 
 import collections
 import math
@@ -6,37 +6,35 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .prediction import Position, Question, Trend
+from .prediction import Comparison, Position, Trend
 
 Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
-_MOST_ASKED = 16  # times in an iteration for which a comparison is followed
-_MOST_LISTED = 1000  # items of a list after `in`
+_MAX_ASKED = 16  # times in an iteration for which a comparison is followed
+_MAX_LISTED = 1000  # items of a list after `in`
 
 
-class Questions:
-    """Keeps a `Question` for each comparison that the training loops make.
+class Comparisons:
+    """Keeps a `Comparison` for each comparison that the training loops make.
 
     A comparison that runs several times in one iteration, as in a helper, counts as several.
     """
 
     def __init__(self) -> None:
-        self._questions: dict[tuple[tuple[Any, ...], Site, int], Question] = {}
+        self._comparisons: dict[tuple[tuple[Any, ...], Site, int], Comparison] = {}
         self._trends: dict[str, Trend] = {}  # the latest of each variable, by its name
         self._values: dict[Site, list[object]] = {}  # of each comparison that is being computed
         self.begin_iteration()
 
     def __bool__(self) -> bool:
-        return bool(self._questions)
+        return bool(self._comparisons)
 
     def begin_iteration(self) -> None:
-        self._asked, self._answers = collections.Counter[Site](), dict[Question, bool]()
-        self.has_turned = (
-            False  # The loops' counts have given a question a new answer in this iteration.
-        )
+        self._asked, self._answers = collections.Counter[Site](), dict[Comparison, bool]()
+        self.has_turned = False  # whether the loops' counts have changed an answer just now
 
     def collect(self, site: Site, number: int, value: object) -> list[object] | None:
         """Takes one variable of a comparison. With the last, it returns them all."""
-        if self._asked[site] >= _MOST_ASKED:
+        if self._asked[site] >= _MAX_ASKED:
             return None
         values = self._values.setdefault(site, [])
         values[number:] = [_as_a_number(value)]
@@ -55,22 +53,22 @@ class Questions:
         *_, formula, names, exit = site
         self._asked[site] += 1
         lists = sum(type(value) is list for value in values)
-        if None in values or lists != formula.startswith("isin"):
+        if None in values or lists != (1 if formula.startswith("isin") else 0):
             return
-        if (key := (tuple(at), site, self._asked[site])) not in self._questions:
+        if (key := (tuple(at), site, self._asked[site])) not in self._comparisons:
             known = (
                 indices.get(name) or self._trend_like(name, values[number], is_first=number == 0)
                 for number, name in enumerate(names)
             )
             trends = [Trend(collections.ChainMap({}, each.paces) if each else {}) for each in known]
-            self._questions[key] = Question(formula, trends, exit)
-        question = self._questions[key]
-        for name, trend, value in zip(names, question.trends, values, strict=True):
+            self._comparisons[key] = Comparison(formula, trends, exit)
+        comparison = self._comparisons[key]
+        for name, trend, value in zip(names, comparison.trends, values, strict=True):
             trend.add(value, at, may_refute=may_refute)
             self._trends[name] = trend
-        self._answers[question] = answer = question.ask(self._answers)
-        is_new = question.answers[answer] == 1 and question.answers[not answer] > 0
-        self.has_turned |= is_new and any(map(question.moves_with, at))
+        self._answers[comparison] = answer = comparison.ask(self._answers)
+        is_new = comparison.answers[answer] == 1 and comparison.answers[not answer] > 0
+        self.has_turned |= is_new and any(map(comparison.moves_with, at))
 
     def _trend_like(self, name: str, value: object, *, is_first: bool) -> Trend | None:
         """A comparison that is seldom reached learns its variable's pace from another's.
@@ -81,15 +79,15 @@ class Questions:
         moving = (trend for trend in equal.values() if is_first and any(trend.paces.values()))
         return equal.get(name) or next(moving, None)
 
-    def asked_inside(self, now: Position) -> Iterator[tuple[Question, tuple[Any, ...]]]:
-        """Each question of those loops, with the further loops inside which it is asked."""
-        for (sites, *_), question in self._questions.items():
+    def asked_inside(self, now: Position) -> Iterator[tuple[Comparison, tuple[Any, ...]]]:
+        """Each comparison of those loops, with the further loops inside which it is asked."""
+        for (sites, *_), comparison in self._comparisons.items():
             if sites[: len(now)] == tuple(now):
-                yield question, sites[len(now) :]
+                yield comparison, sites[len(now) :]
 
     @property
     def depend_on_data(self) -> bool:
-        return any(question.depends_on_data for question in self._questions.values())
+        return any(comparison.depends_on_data for comparison in self._comparisons.values())
 
 
 def _as_a_number(value: Any) -> object:
@@ -98,6 +96,6 @@ def _as_a_number(value: Any) -> object:
         return int(value) if abs(int(value)) < 2**63 else None
     if isinstance(value, numbers.Real):
         return float(value)
-    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MOST_LISTED:
+    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MAX_LISTED:
         return list(value) if all(type(item) is int for item in value) else None
     return math.nan if hasattr(type(value), "shape") else None

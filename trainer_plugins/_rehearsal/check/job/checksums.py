@@ -1,4 +1,4 @@
-"""For --fix: seeds the job and keeps its numbers, so that an edited run can be held to them."""
+"""Seeds the job and sums up its results under --fix, so that an edited run can be compared."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainer_plugins._core.foreign import Function
-from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.frames import users_frame
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import rank
 from trainer_plugins._core.torch_compat import (
@@ -25,11 +25,13 @@ from trainer_plugins._core.torch_compat import (
 from ...folder import RunFolder
 from ..messages import LOSSES, Numbers, Sample
 
-_MOST_CALLS, _MOST_ELEMENTS = 256, 4096  # for each operation of a line; of each result
+_MAX_CALLS, _MAX_ELEMENTS = 256, 4096  # for each operation of a line; of each result
 _MOVES = ("to", "cpu", "cuda", "__get__", "__set__")  # which an edit adds or takes away
 
 
-class Witness(TorchFunctionMode):
+class Checksums(TorchFunctionMode):
+    """Records a checksum of the result of each torch call, under the user's line that made it."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._process = folder, os.getpid()
         self._numbers, self._moments = Numbers({}), itertools.count()
@@ -49,11 +51,9 @@ class Witness(TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        if name not in _MOVES and "empty" not in name:
-            frame = next((f for f in frames() if package_of(f.f_code.co_filename) is None), None)
-            if frame is not None:
-                written = args[:1] if result is None and name.endswith("_") else result
-                self._keep((frame.f_code.co_filename, frame.f_lineno), name, tensors_in(written))
+        if name not in _MOVES and "empty" not in name and (frame := users_frame()):
+            written = args[:1] if result is None and name.endswith("_") else result
+            self._keep((frame.f_code.co_filename, frame.f_lineno), name, tensors_in(written))
         return result
 
     def _backward(
@@ -65,10 +65,10 @@ class Witness(TorchFunctionMode):
     def _keep(self, line: tuple[str, int], operation: str, tensors: list[Tensor]) -> None:
         for tensor in filter(_has_plain_values, tensors[:1]):
             samples = self._numbers.samples.setdefault((line, rank(), operation), [])
-            if len(samples) < _MOST_CALLS:
+            if len(samples) < _MAX_CALLS:
                 with without_modes():
                     flat = tensor.detach().flatten()
-                    part = flat[:: len(flat) // _MOST_ELEMENTS + 1].cpu().double()
+                    part = flat[:: len(flat) // _MAX_ELEMENTS + 1].cpu().double()
                     part = part.nan_to_num(0, 0, 0) * torch.linspace(1, 2, len(part), device="cpu")
                     total, size = float(part.sum()), float(part.abs().sum())
                 samples.append(Sample(next(self._moments), total, size))

@@ -1,4 +1,4 @@
-"""What the tests of learning share: the run that they look at, and the moments at which they do.
+"""Defines what the rules of learning share: the run that they watch, and the events they hear.
 
 A finding describes a mechanism that usually does harm, such as shifted labels. A sound run may have
 any mechanism, so a real run stops only once an outcome confirms the harm, as weights of NaN do.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,14 +19,13 @@ from trainer_plugins._core.findings.ledger import Explanation, finding_at
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.foreign import Trainer
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
+from trainer_plugins._core.torch_compat import COMPILED_CHILD, plain_name
 
-if TYPE_CHECKING:
-    from .reading import Reading
+from .tokens import AllRows
 
 
 class Context:
-    """What differs between a real run and a rehearsal. These answers are those of a real run."""
+    """Answers what differs between a real run and a rehearsal. These defaults are a real run's."""
 
     may_call_the_job = False  # whether we may call a collator or a schedule's function ourselves
 
@@ -46,15 +45,15 @@ class Context:
         return 0
 
     def accumulation_steps(self, trainer: Trainer) -> int:
-        """Of the real run."""
+        """Returns the real run's value, where a rehearsal may have capped the trainer's."""
         return trainer.args.gradient_accumulation_steps
 
     def random_numbers(self) -> int:
         """How many the job has drawn so far, where that is counted."""
         return 0
 
-    def read_again(self, loader: object) -> "Reading | None":
-        """All of a loader's rows, where they may be read."""
+    def read_again(self, loader: object) -> AllRows | None:
+        """Returns all rows of a loader, where we may call the job's collator to read them."""
         return None
 
     def post(self, key: str, own: peers.Shared) -> list[peers.Shared] | None:
@@ -105,7 +104,7 @@ class Run:
     def find(
         self, site: Site, test: str, problem: str, fix: str, subject: str | None = None
     ) -> None:
-        """Each test reports once."""
+        """Reports a finding, unless that test has reported one already."""
         if test not in self._found:
             words = Explanation(problem, [], fix, subject=subject)
             self._found[test] = finding_at(site, Kind.LEARNING, test, words, repaired=False)
@@ -121,7 +120,7 @@ class Run:
         return self.context.post(f"{self.key}/{name}", own)
 
     def option(self, name: str, loader: object) -> Any:
-        """From the collator, a tokenizer, the trainer's arguments or a model's config."""
+        """Looks a setting up in the collator, tokenizer, trainer's arguments and configs."""
         collator = getattr(loader, "collate_fn", None)
         collator = getattr(collator, "data_collator", collator)
         holders = (
@@ -134,8 +133,12 @@ class Run:
         values = (getattr(holder, name, None) for holder in holders)
         return next((value for value in values if value is not None), None)
 
+    def modules(self) -> list[nn.Module]:
+        """Returns the trainer's modules, or else those that have been seen to run."""
+        return list(self.trainer.model.modules() if self.trainer is not None else self.models)
+
     def trained_weights(self) -> list[Tensor]:
-        """The trainer's model's, which may not be the ones that its optimizer holds."""
+        """Returns the trainable weights of the trainer's model. Its optimizer may hold copies."""
         weights = self.trainer.model.parameters() if self.trainer is not None else ()
         return [weight for weight in weights if weight.requires_grad]
 
@@ -156,8 +159,8 @@ class Run:
         return listed(dict.fromkeys(self.names_of(parameters)))
 
 
-class Subject:
-    """Hears of a run's events. It changes nothing, and reports through `run.find`."""
+class Rule:
+    """One rule of learning. It hears of a run's events, and reports through `run.find`."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -174,7 +177,7 @@ class Subject:
     def on_batch(self, batch: object, loader: object) -> None: ...
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], kwargs: Any) -> None:
-        """Under `check` for each module. In a real run, only where a subject has asked."""
+        """Under `check` for each module. In a real run, only where a rule has asked."""
 
     def before_backward(self, roots: list[Tensor]) -> None: ...
 
@@ -205,10 +208,11 @@ def is_a_causal_lm(model: object) -> bool:
     return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
 
+def base_model_of(trainer: Trainer) -> Any:
+    """Returns the trainer's model, without PEFT's wrapper."""
+    return getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+
+
 def plain(name: str) -> str:
-    parts = [part for part in name.split(".") if part not in WRAPPED_CHILDREN]
-    return ".".join(parts[parts[:1] == ["module"] :])
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Returns a parameter's path without the parts that any wrapper adds, DDP's too."""
+    return plain_name(name).removeprefix("module.")

@@ -1,4 +1,4 @@
-"""A process that outlives the command, even after SIGKILL, to end its job and clean up."""
+"""Starts a process that outlives the command, even after SIGKILL, to end its job and clean up."""
 
 import contextlib
 import os

@@ -1,7 +1,7 @@
-"""Reads a loader's rows again. That calls the job's collator, so only `check` does it."""
+"""Reads all rows of a loader in their stored order, for the rules about labels."""
 
 import contextlib
-import itertools
+import operator
 import random
 import time
 from collections.abc import Iterator, Sized
@@ -11,13 +11,15 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset
 
-from .tokens import IGNORED, Tokens, tokens_of
+from trainer_plugins._sanity.rules.tokens import IGNORED, Tokens, tokens_of
+
+from .sources import own_batches
 
 _SECONDS, _AT_ONCE = 20, 16
 
 
-class Reading:
-    """Iterates over batches. Afterwards `is_whole` says whether those were all."""
+class Rereading:
+    """Iterates over the rows in small batches, for 20 s at most. It implements `AllRows`."""
 
     def __init__(self, loader: Any) -> None:
         self._dataset: Any = getattr(loader, "dataset", None)
@@ -27,33 +29,27 @@ class Reading:
         self.is_whole = False
 
     def masker(self) -> str:
-        """What has masked every label."""
-        row = next(self._rows())
+        row = next(own_batches(self._dataset, batch_size=1, collate_fn=operator.itemgetter(0)))
         labels = row.get("labels") if hasattr(row, "get") else None
         if labels is not None and all(label == IGNORED for label in labels):
             return "the data set"
         collator = getattr(self._collate, "data_collator", self._collate)
         return f"the collator {getattr(collator, '__name__', type(collator).__name__)}"
 
-    def _rows(self) -> Iterator[object]:
-        if isinstance(self._dataset, IterableDataset):
-            return iter(self._dataset)
-        return map(self._dataset.__getitem__, range(len(self._dataset)))
-
     def __iter__(self) -> Iterator[Tokens | None]:
         if not self._is_possible:
             return
-        deadline, rows = time.monotonic() + _SECONDS, self._rows()
+        deadline = time.monotonic() + _SECONDS
+        batches = own_batches(self._dataset, batch_size=_AT_ONCE, collate_fn=self._collate)
         while time.monotonic() < deadline:
             with _same_random_state():
                 try:
-                    some = list(itertools.islice(rows, _AT_ONCE))
-                    tokens = tokens_of(self._collate(some)) if some else None
-                except Exception:  # such rows prove nothing here, and are the run's own to meet
+                    tokens = tokens_of(next(batches))
+                except (
+                    Exception
+                ) as error:  # A row that fails proves nothing here: the run meets it.
+                    self.is_whole = isinstance(error, StopIteration)
                     return
-            if not some:
-                self.is_whole = True
-                return
             yield tokens
 
 
