@@ -375,7 +375,7 @@ def test_a_called_function_keeps_the_step_and_a_count_of_bad_batches_is_left_alo
             job.take(a, b)
         """)
     assert [(f["kind"], f["line"]) for f in findings] == [("host", 15)], done.stderr
-    assert "not reached: `if self.bad > 10`" in done.stderr
+    assert "a branch never ran at train.py:17" in done.stdout
 
 
 @slow
