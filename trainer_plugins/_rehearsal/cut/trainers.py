@@ -95,7 +95,7 @@ class ShortRun:
             f"{callbacks}ProgressCallback.on_train_begin": self._show_progress,
             "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
         }
-        for event in _EVENTS:  # SetFit replaces the `call_event` that each of these calls.
+        for event in _EVENTS:  # SetFit 1.2 replaces the `call_event` that each of these calls.
             around = functools.partial(self._at_an_event, event)
             table[f"{callbacks}CallbackHandler.{event}"] = around
         return stand_ins_for(table)

@@ -106,8 +106,12 @@ class MemoryWatch(contextlib.AbstractContextManager["MemoryWatch"]):
         self._thread.join()
 
     def _watch(self) -> None:
+        pids: list[int] = []
+        processes: set[psutil.Process] = set()
         while True:
-            processes = set(self._folder.processes())
+            # The job's processes change only when the machine's do, once its first has the mark.
+            if pids != (pids := psutil.pids()) or not processes:
+                processes = set(self._folder.processes())
             for _ in range(_LOOKS_PER_LISTING):
                 if self._is_over.wait(_SECONDS_BETWEEN_LOOKS):
                     return

@@ -48,7 +48,7 @@ class Containment:
     def install(self, patches: Patches) -> None:
         patches.set_environment("WANDB_MODE", "disabled")
         patches.set_environment("HF_HUB_DISABLE_TELEMETRY", "1")
-        patches.set_environment("DO_NOT_TRACK", "1")  # axolotl's telemetry hangs at exit offline.
+        patches.set_environment("DO_NOT_TRACK", "1")  # Else axolotl 0.19 hangs at its exit.
         logins = [StandIn(target, lambda *args, **kwargs: None) for target in HUB_LOGINS]
         stand_ins.install(patches, logins)  # nobody is there to type a token
         if self.guard is None:

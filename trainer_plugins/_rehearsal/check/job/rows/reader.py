@@ -88,7 +88,7 @@ class Rows:
     def _begin(self, original: Method, iterator: object, loader: DataLoader[Any]) -> None:
         """A subclass may have an `__iter__` of its own, but its iterators all begin here."""
         with Patches() as patches:
-            # fastai gives torch's iterator an object that only looks like a loader.
+            # fastai 2 gives torch's iterator an object that only looks like a loader.
             if isinstance(loader, DataLoader) and not isinstance(loader, OwnLoader):
                 source = self._follow(iterator, loader).source
                 if isinstance(source, Stream) and not loader.num_workers:
