@@ -11,7 +11,10 @@ if importlib.util.find_spec("swift"):
     for name, callback in zip(("losses", "first", "second"), extra_callbacks(), strict=True):
         callbacks_map[name] = lambda args, trainer, callback=callback: callback
 elif importlib.util.find_spec("axolotl"):
+    import torch
     from axolotl.integrations.base import BasePlugin
+
+    torch.manual_seed(0)  # axolotl 0.19 draws the adapter's first weights before it seeds.
 
     sys.modules.pop("triton")  # Hollow CUDA hides it, and axolotl imports it in any case.
 
