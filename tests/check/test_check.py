@@ -296,6 +296,7 @@ def test_shrink_checks_a_large_model_and_caps_the_batch(check, tmp_path):
         kit.trainer(None, model=model, cls=buggy, per_device_train_batch_size=8).train()
         """,
         "--shrink",
+        "-v",
     )
     assert (done.returncode, findings[0]["operands"][0]["shape"]) == (1, [2, 6]), done.stderr
     assert "caps per_device_train_batch_size at 2" in done.stderr

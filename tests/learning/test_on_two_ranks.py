@@ -119,15 +119,25 @@ def scenario_a_callback_on_one_rank_alone_stands_down(device):
         peers.new_key("sanity")
 
 
+RESTARTED = """
+import os, kit, trainer_plugins, torch.distributed as dist
+scale = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+loss = kit.with_loss(lambda _, model, inputs: (model(**inputs).loss * scale).sqrt())
+trainer = kit.trainer(kit.CPU, cls=loss, callbacks=[trainer_plugins.SanityCheckCallback()])
+# torchrun's store outlives the ranks, and gloo (torch 2.13) may dial a dead rank's address in it.
+dist.barrier()
+store = dist.distributed_c10d._get_default_store()
+for key in store.list_keys():
+    if "trainer-plugins" not in key:
+        store.delete_key(key)
+trainer.train()
+"""
+
+
 @pytest.mark.slow
 def test_a_restart_does_not_meet_the_old_notes(tmp_path):
     """The first launch ends in a NaN, and the second is sound."""
-    (tmp_path / "train.py").write_text(
-        "import os, kit, trainer_plugins\n"
-        "scale = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
-        "loss = kit.with_loss(lambda _, model, inputs: (model(**inputs).loss * scale).sqrt())\n"
-        "kit.trainer(kit.CPU, cls=loss, callbacks=[trainer_plugins.SanityCheckCallback()]).train()"
-    )
+    (tmp_path / "train.py").write_text(RESTARTED)
     done = kit.torchrun("--max-restarts=1", "train.py", cwd=tmp_path)
     assert (done.returncode, "no longer finite" in done.stderr) == (0, True), done.stderr
     assert "is off" not in done.stderr
