@@ -34,18 +34,14 @@ STACKS = {
     ],
 }
 _FILES = """
-    ranks/test_collectives base/test_config base/test_upstream
-    hf/test_batches hf/test_ppo hf/test_trainer hf/test_trl
+    ranks/test_collectives core/test_config core/test_upstream
+    trainers/test_batches trainers/test_ppo trainers/test_trainer trainers/test_trl
 """
 INTEGRATION_TESTS = [f"tests/{name}.py" for name in _FILES.split()]
 # transformers 4.26 predates Llama, on which most tests train.
 WITHOUT_LLAMA = [
-    *(
-        "tests/trainers/test_ppo.py",
-        "tests/trainers/test_trainer.py",
-        "tests/core/test_upstream.py",
-    ),
-    *("-k", "ppo or step_1000 or seq2seq or upstream"),
+    *("tests/trainers/test_ppo.py", "tests/trainers/test_trainer.py"),
+    *("tests/core/test_upstream.py", "-k", "ppo or step_1000 or seq2seq or upstream"),
 ]
 DEEPSPEED_NEEDS = ["hjson", "ninja", "py-cpuinfo", "pydantic", "msgpack", "einops"]
 nox.options.sessions = ["stack"]
