@@ -220,6 +220,56 @@ def test_a_trainer_comes_to_its_last_epoch_and_a_skipped_checkpoint_is_no_crash(
 
 
 @slow
+@pytest.mark.exhaustive
+def test_a_run_with_no_jumps_does_not_clear_an_error_that_follows_from_a_count(check):
+    done, findings = check(
+        f"""{LOOP}
+        rates, count = [0.1] * 3, 0
+        for epoch in range(30):
+            for batch in DataLoader(x, 2):
+                step(batch)
+                count += 1
+            optimizer.param_groups[0]["lr"] = rates[count // 9000]
+        """,
+        *("--steps=3", "--settle=15"),
+    )
+    assert (done.returncode, findings, "IndexError" in done.stderr) == (2, [], True), done.stderr
+
+
+@slow
+def test_a_callback_sees_the_epochs_in_the_middle_and_its_count_of_them_is_true(check):
+    done, findings = check("""
+        import kit, transformers
+        class Unfreeze(transformers.TrainerCallback):
+            ended = 0
+            def on_epoch_end(self, args, state, control, model, **kwargs):
+                self.ended += 1
+                assert self.ended == state.epoch
+                if state.epoch == 4:
+                    model.lm_head.weight.detach().numpy()
+        kit.trainer(None, callbacks=[Unfreeze()], max_steps=-1, num_train_epochs=5).train()
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 8)], done.stderr
+    assert "running again" not in done.stderr
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_callback_that_counts_on_the_whole_run_at_its_end_is_not_blamed(check):
+    done, findings = check("""
+        import kit, transformers
+        class Count(transformers.TrainerCallback):
+            steps = 0
+            def on_step_end(self, args, state, control, **kwargs):
+                self.steps = sum([self.steps, 1])
+            def on_train_end(self, args, state, control, **kwargs):
+                assert self.steps == 30
+        kit.trainer(None, callbacks=[Count()], max_steps=30).train()
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@slow
 def test_a_thread_that_fills_a_queue_leaves_nobody_waiting(check):
     done, findings = check(
         f"""{LOOP}

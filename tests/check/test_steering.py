@@ -190,6 +190,13 @@ return count, job.count, job.state['n']"""
         ("if count in (800, 20_000):\n note(count)", [800]),
         ("if 0.5 <= count / 1800 < 0.5001:\n note(count)", [900]),
         ("if count == len(range(9_999)):\n note(count)", [9_999]),
+        ("if count in {800: 'a'}:\n note(count)", [800]),
+        ("rest = count % 900\nif rest == 0:\n note(count)", [900]),
+        ("_, rest = divmod(count, 900)\nif not rest:\n note(count)", [900]),
+        ("phase = count // 900\nif phase == 1:\n note(count)", [900]),
+        ("progress = count / 1800\nif 0.5 <= progress < 0.5001:\n note(count)", [900]),
+        ("match count:\n case 800 | -1:\n  note(count)\n case _:\n  pass", [800]),
+        ("'%d' % count, b'%d' % count, '%d' % count == count", []),
     ],
 )
 def test_a_branch_is_taken_however_it_is_written(statement, taken, run):
@@ -252,6 +259,21 @@ def test_only_what_rises_alike_in_each_step_is_raised(statement, is_raised, run)
     assert (abs(run(loop).result) >= 999) == is_raised
 
 
+@pytest.mark.parametrize("rise", [1, 4, -1])
+def test_a_count_from_itertools_is_raised(rise, run):
+    loop = f"""counter = itertools.count(0, {rise})
+for _ in range(900):
+    step()
+    count = next(counter)
+return count, next(counter)"""
+    assert run(loop).result == run(loop, is_steered=False).result
+
+
+def test_a_case_that_never_ran_is_named(run):
+    done = run("for n in range(99):\n step()\n match 'a':\n  case 'a': pass\n  case 'b': pass")
+    assert done.steering.branches.not_taken == {"`case 'b'` at train.py:13"}
+
+
 def test_a_history_of_numbers_has_an_entry_for_each_iteration(run):
     loop = "for n in range(999):\n step()\n log.append(0.5)\n log[n]"
     assert run(loop).log == [0.5] * 999
@@ -293,6 +315,8 @@ def test_a_steered_run_comes_only_to_states_of_the_real_run_and_misses_no_branch
         "return [1 < wrapped(2) < wrapped(1) < wrapped(9), 0 and wrapped(1), [] or wrapped(())]",
         "return [n for n in wrapped(range(9)) if n % 2 and wrapped(n) > 3]",
         "for n in wrapped([1]):\n pass\nelse:\n return 'else'",
+        "return divmod(*wrapped((7, 2))), divmod(wrapped(7) % 4, wrapped(2)), wrapped(9) // 2 % 3",
+        "match wrapped(1), 2:\n case (0, _) | [-1]: return\n case 1, n if wrapped(n): return n",
         "while wrapped(count) < 2:\n count += 1\nelse:\n return count",
         "text = 'a'\ntext += '%d' % 7 if (n := wrapped(3)) in [3] else ''\nreturn text, n",
         "def f():\n 'doc'\n for n in wrapped([1]):\n  yield n\nreturn f.__doc__, list(f()), dir()",

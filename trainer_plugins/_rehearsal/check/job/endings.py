@@ -87,7 +87,8 @@ class Endings:
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         suspects = frozenset(Departure)
-        if is_in_a_trainer(stack):  # A trainer supports any length.
+        # A trainer supports any length, but a callback at its end may count on the real one.
+        if is_in_a_trainer(stack) and all(f.f_code.co_name != "on_train_end" for f, _ in stack):
             suspects -= {Departure.STEPS}
         return self._post(failure, finding, stack, suspects)
 

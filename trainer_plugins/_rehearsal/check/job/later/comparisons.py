@@ -11,6 +11,7 @@ from .prediction import Comparison, Position, Trend
 Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
 _MAX_ASKED = 16  # times in an iteration for which a comparison is followed
 _MAX_LISTED = 1000  # items of a list after `in`
+_COLLECTIONS = (list, tuple, set, frozenset, range, dict)
 
 
 class Comparisons:
@@ -96,6 +97,6 @@ def _as_a_number(value: Any) -> object:
         return int(value) if abs(int(value)) < 2**63 else None
     if isinstance(value, numbers.Real):
         return float(value)
-    if type(value) in (list, tuple, set, frozenset, range) and len(value) <= _MAX_LISTED:
+    if type(value) in _COLLECTIONS and len(value) <= _MAX_LISTED:
         return list(value) if all(type(item) is int for item in value) else None
     return math.nan if hasattr(type(value), "shape") else None

@@ -9,6 +9,9 @@ from ...messages import Departure
 from .loop import Loop, LoopSite
 from .steering import Steering
 
+_EPOCH_EVENTS = ("on_epoch_begin", "on_epoch_end")
+_MAX_EPOCHS = 10  # whose ends a callback gets to see, besides the last one's
+
 
 class Jumps:
     """The steering sees a trainer's run as one loop, whose iteration is `state.global_step`."""
@@ -21,11 +24,13 @@ class Jumps:
         assert self.loop.pace is not None
         self.loop.pace.index.at = {self.loop.site: 0}  # The job can read the step.
         callbacks = trainer.callback_handler.callbacks
-        self._has_callbacks = not all(is_stock_class(type(each)) for each in callbacks)
+        self._callbacks = [each for each in callbacks if not is_stock_class(type(each))]
+        methods = (getattr(each, name, None) for each in self._callbacks for name in _EPOCH_EVENTS)
+        self._hears_epochs = not all(map(is_stock, methods))
         # A library's own code and schedules support any step, so there is nothing to look for.
         schedule = getattr(trainer.lr_scheduler, "lr_lambdas", None)
         is_own = not (is_stock_class(type(trainer)) and is_stock_class(type(trainer.model)))
-        is_own |= self._has_callbacks or not (schedule and all(map(is_stock, schedule)))
+        is_own |= bool(self._callbacks) or not (schedule and all(map(is_stock, schedule)))
         is_own &= steering.departures.allows(Departure.JUMP)
         self._is_wanted = any(peers.share(peers.new_key("jumps"), is_own, with_all=True))
 
@@ -56,7 +61,20 @@ class Jumps:
             "save_steps": args.save_strategy,
         }
         for name, strategy in strategies.items():
-            if strategy == "steps" and self._has_callbacks:
-                period = max(int(getattr(state, name, getattr(args, name))), 1)
-                site = name, f"v[0] % {period} == 0", ("state.global_step",), None
-                self._steering.ask(site, [state.global_step])
+            if strategy == "steps" and self._callbacks:
+                self._ask(f"v[0] % {max(int(getattr(state, name, getattr(args, name))), 1)} == 0")
+        if self._hears_epochs and self._epochs_per_step:
+            self._end_epochs(round(1 / self._epochs_per_step))
+
+    def _end_epochs(self, steps_per_epoch: int) -> None:
+        """Comes to the ends of two epochs, and to further ones while a branch has not run."""
+        step = self._trainer.state.global_step
+        if self.loop.ahead and step % steps_per_epoch == 0:
+            self._trainer.control.should_epoch_stop = True
+        epoch = step // steps_per_epoch + 1
+        if epoch <= (_MAX_EPOCHS if self._steering.branches.not_taken else 2):
+            self._ask(f"v[0] == {epoch * steps_per_epoch}")
+
+    def _ask(self, formula: str) -> None:
+        site = "trainer", formula, ("state.global_step",), None
+        self._steering.ask(site, [self._trainer.state.global_step])

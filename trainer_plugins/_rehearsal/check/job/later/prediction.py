@@ -22,14 +22,15 @@ class Trend:
         self.at: Position = {}
 
     def add(self, value: Any, at: Position, *, may_refute: bool) -> None:
-        """A value refutes a pace only until the first jump, after which a counter may lag."""
+        """An integer refutes a pace only until the first jump, after which a counter may lag."""
+        may_refute |= type(value) is float
         is_a_number = isinstance(value, int | float) and isinstance(self.value, int | float)
         moved = [site for site in at if at[site] != self.at.get(site, at[site])]
         if is_a_number and moved and all(site in self.paces for site in moved[1:]):
             rise = 0 if value == self.value else value - self.value
             rise -= sum(self.paces[site] * (at[site] - self.at[site]) for site in moved[1:])
             iterations = at[moved[0]] - self.at[moved[0]]
-            pace = rise / iterations if type(value) is int or not rise else math.nan
+            pace = rise / iterations
             if iterations > 0 and not math.isclose(self.paces.setdefault(moved[0], pace), pace):
                 self.paces[moved[0]] = math.nan if may_refute else self.paces[moved[0]]
         self.value, self.at = value, at
@@ -37,7 +38,8 @@ class Trend:
     def value_at(self, at: Position) -> Any:
         moved = (site for site in self.at if site in at and self.paces.get(site))
         rises = [self.paces[site] * (at[site] - self.at[site]) for site in moved]
-        return (self.value + sum(rises)).round(3) if rises else self.value
+        digits = 3 if type(self.value) is int else 12  # A pace such as 1/3 is not exact.
+        return (self.value + sum(rises)).round(digits) if rises else self.value
 
 
 class Comparison:

@@ -13,6 +13,8 @@ from trainer_plugins._core.syntax import called, lines_of
 
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
+_IF_BEHIND = "if {hooks}.is_behind({key}, {name}):"
+_PERIODIC = (ast.Mod, ast.FloorDiv)
 _LONGEST_QUOTE = 80  # letters of a test
 
 
@@ -36,6 +38,8 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, file: str, errors: dict[ast.AST, list[int]]) -> None:
         self._file, self._errors, self._function = file, errors, "<module>"
         self._exits: dict[ast.AST, bool] = {}  # the answer at which a test ends its loop
+        self._tests: set[ast.AST] = set()  # the expressions of which only the truth is used
+        self._compared: set[ast.AST] = set()  # the arithmetic that a comparison's formula holds
 
     def visit(self, node: ast.AST) -> Any:
         new = super().visit(node)
@@ -93,7 +97,7 @@ class _Rewriter(ast.NodeTransformer):
             for value in test.values if is_each_enough else test.values[-1:]:
                 self._find_exits(value, answer)
 
-    def _name_of(self, words: str, test: ast.expr) -> str:
+    def _name_of(self, words: str, test: ast.expr | ast.pattern) -> str:
         quote = ast.unparse(test)
         quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
         return f"{words.format(quote)} at {short_path(self._file)}:{test.lineno}"
@@ -105,12 +109,12 @@ class _Rewriter(ast.NodeTransformer):
         is_an_elif = isinstance(node, ast.If) and [*map(type, node.orelse)] == [ast.If]
         if node.orelse and not is_an_elif:
             names["orelse"] = f"the other side of {names['body']}"
-        node.test = self._as_a_test(node.test)
+        self._tests.add(node.test)
         self.generic_visit(node)
         node.test = _joined(ast.Or(), _hook("reach", node.test, (*names.values(),)), node.test)
         for side, name in names.items():
             if isinstance(code := getattr(node, side), list):
-                code.insert(0, ast.copy_location(ast.Expr(_hook("take", code[0], name)), code[0]))
+                _take(code, name)
             else:
                 setattr(node, side, _joined(ast.Or(), _hook("take", code, name), code))
         return node
@@ -119,27 +123,53 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         """Outside a test, the last operand of `a and b()` is a branch."""
-        *tests, last = node.values
-        name = self._name_of("`{}`", node)
-        node.values[:-1] = map(self._as_a_test, tests)
+        last, name = node.values[-1], self._name_of("`{}`", node)
+        self._tests.update(node.values if node in self._tests else node.values[:-1])
         self.generic_visit(node)
-        if isinstance(last, ast.Call) and not hasattr(node, "is_a_test"):
+        if isinstance(last, ast.Call) and node not in self._tests:
             node.values[0] = _joined(ast.Or(), _hook("reach", node, (name,)), node.values[0])
             node.values[-1] = _joined(ast.Or(), _hook("take", last, name), node.values[-1])
         return node
 
-    def _as_a_test(self, node: Any) -> Any:
-        """A remainder whose truth is used, as in `if not step % 100`, is a comparison with 0."""
-        node.is_a_test = True
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            node.operand = self._as_a_test(node.operand)
-        elif isinstance(node, ast.BoolOp):
-            node.values[-1] = self._as_a_test(node.values[-1])
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
-            return self._observed(node, [node, ast.Constant(0)], ast.NotEq())[0]
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self._tests.add(node.operand)
+        return self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        """`step % 100` and `step // 100` lead somewhere new once they become or stop being 0."""
+        if node in self._compared:
+            self._compared.update((node.left, node.right))
+        elif isinstance(node.op, _PERIODIC):
+            self._compared.add(node)
+            return self._observed(node, [self.visit(node), ast.Constant(0)], ast.NotEq())[0]
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(ast.Name("divmod"), [left, right]) if ast.Starred not in map(
+                type, node.args
+            ):
+                remainder = self.visit(ast.copy_location(ast.BinOp(left, ast.Mod(), right), node))
+                node.args = [remainder.left, remainder.right]
+                return node
+        return self.generic_visit(node)
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        """Each `case` is a branch, and one with a number compares the subject with that."""
+        names = [self._name_of("`case {}`", case.pattern) for case in node.cases]
+        parts = (part for case in node.cases for part in ast.walk(case.pattern))
+        numbers = [n for n in parts if isinstance(n, ast.Constant) and type(n.value) is int]
+        node.subject = self.visit(node.subject)
+        for number in numbers:
+            node.subject = self._observed(number, [node.subject, number], ast.Eq())[0]
+        node.subject = _joined(ast.Or(), _hook("reach", node, (*names,)), node.subject)
+        for case, name in zip(node.cases, names, strict=True):
+            self.generic_visit(case)
+            _take(case.body, name)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self._compared.update((node.left, *node.comparators))
         self.generic_visit(node)
         operands = [node.left, *node.comparators]
         for number, operator in enumerate(node.ops):
@@ -157,7 +187,7 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(part, ast.BinOp) and isinstance(part.op, _ARITHMETIC):
                 left, right = (ast.Name(formula(side)) for side in (part.left, part.right))
                 return f"({ast.unparse(ast.BinOp(left, part.op, right))})"
-            if isinstance(part, ast.Constant):
+            if isinstance(part, ast.Constant) and isinstance(part.value, int | float):
                 return ast.unparse(part)
             variables.append(part)
             return f"v[{len(variables) - 1}]"
@@ -186,8 +216,11 @@ class _Rewriter(ast.NodeTransformer):
         return self._counting(node, node.target) if is_a_sum else self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> object:
-        match node:
-            case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
+        match node.targets, node.value:
+            case [target], ast.Call(ast.Name("next"), [ast.Name(counter)]):
+                then = f"{_IF_BEHIND} {{name}} = {{hooks}}.skip({{key}}, {{name}}, {counter})"
+                return self._counting(node, target, then)
+            case [target], ast.BinOp(left, ast.Add() | ast.Sub()):
                 if ast.unparse(left) == ast.unparse(target):
                     return self._counting(node, target)
         return self.generic_visit(node)
@@ -202,7 +235,7 @@ class _Rewriter(ast.NodeTransformer):
         self,
         node: ast.stmt,
         target: ast.expr,
-        then: str = "if {hooks}.is_behind({key}, {name}): {name} += {hooks}.catch_up({key})",
+        then: str = _IF_BEHIND + " {name} += {hooks}.catch_up({key})",
     ) -> object:
         """Follows the statement with one that makes up for skipped iterations."""
         self.generic_visit(node)
@@ -235,6 +268,10 @@ def _hook(name: str, at: ast.AST, *values: Any) -> ast.expr:
     method = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
     arguments = [v if isinstance(v, ast.expr) else ast.Constant(v) for v in values]
     return ast.copy_location(ast.Call(method, arguments, []), at)
+
+
+def _take(body: list[ast.stmt], name: str) -> None:
+    body.insert(0, ast.copy_location(ast.Expr(_hook("take", body[0], name)), body[0]))
 
 
 def _joined(operator: ast.boolop, hook: ast.expr, value: ast.expr) -> ast.expr:

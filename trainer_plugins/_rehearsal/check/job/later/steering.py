@@ -6,6 +6,7 @@ what they would be in that iteration. The code then takes its own branches, in t
 
 import collections
 import contextlib
+import itertools
 import math
 import numbers
 import sys
@@ -19,7 +20,7 @@ from trainer_plugins._core.notes import detail
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
 from .comparisons import Comparisons, Site
-from .counters import Counter, Pace
+from .counters import Counter, Counts, Pace
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
 
@@ -101,6 +102,12 @@ class Steering:
     def catch_up(self, key: object) -> int:
         return self._counters[key].catch_up()
 
+    def skip(self, key: object, value: int, counter: Iterator[int]) -> int:
+        """Takes from an `itertools.count` what the skipped iterations would have taken."""
+        if type(counter) is not itertools.count or (owed := self.catch_up(key)) > _MAX_FILLED:
+            return value
+        return next(number for number in counter if abs(number - value) >= abs(owed))
+
     def fill(self, key: object, values: object) -> None:
         """A list of losses gets an entry for each skipped step, since the job may index it."""
         is_a_history = type(values) is list and isinstance(values[-1], numbers.Real)
@@ -160,7 +167,7 @@ class Steering:
         # A comparison at the top of the loop is first heard in the iteration after the first step.
         is_known = has_stepped and loop.pace.stride and (loop.counts or not self.comparisons)
         if has_stepped:
-            counts = {key: each.value + each.owed for key, each in self._counters.items()}
+            counts = self._counts()
             if loop.counts:
                 loop.pace.measure(loop.iteration - loop.counts[0], loop.counts[1], counts)
             loop.counts = loop.iteration, counts
@@ -174,6 +181,9 @@ class Steering:
         self.comparisons.begin_iteration()
         self.latest = [(each, each.iteration) for each in self.thread.nest]
         return goes_on
+
+    def _counts(self) -> Counts:
+        return {key: each.value + each.owed for key, each in self._counters.items()}
 
     def advance(self, loop: Loop) -> bool:
         """Jumps to one step before the next one worth running. Returns False if none is left."""
@@ -189,7 +199,7 @@ class Steering:
                 self._counters[key].owed += rise * strides
             loop.iteration += strides * stride
             loop.ahead += strides * stride
-            loop.counts = loop.counts and (loop.iteration, {})
+            loop.counts = loop.counts and (loop.iteration, self._counts())
             self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
         return True
 
@@ -202,10 +212,13 @@ class Steering:
     def _next_target(self, loop: Loop) -> float:
         """The first iteration in which a comparison turns, or the last if the job counts them."""
         assert loop.pace is not None
-        if not self.departures.allows(Departure.JUMP) or self._jumps >= _MAX_JUMPS:
+        # A pass that we have cut must raise its counters in any run, or a low count could pass
+        # where the real one fails.
+        if not (self.departures.allows(Departure.JUMP) or loop.is_fed):
             return math.inf
         now, iterations = self._position(), dict[Comparison, int]()
-        for comparison, inside in self.comparisons.asked_inside(now):
+        asked = self.comparisons.asked_inside(now) if self._jumps < _MAX_JUMPS else ()
+        for comparison, inside in asked:
             if len(comparison.answers) == 1 and self._tries[comparison, loop] < _MAX_TRIES:
                 lengths = {loop.site: loop.end - loop.iteration}
                 lengths |= {site: self._paces[site].length for site in inside}
