@@ -63,6 +63,23 @@ def test_a_checkpoint_that_cannot_be_loaded_is_a_crash_once_a_whole_run_confirms
 
 
 @slow
+def test_a_rerun_stops_at_a_file_of_weights_if_the_job_saves_nothing_better(check):
+    source = """
+        import os, torch
+        model = torch.nn.Linear(4, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if os.path.exists("weights.pt"):
+            model.load_state_dict(torch.load("weights.pt"))
+        for epoch in range(10**4):
+            for batch in torch.utils.data.DataLoader(torch.ones(50, 4)):
+                model(batch.cuda()).sum().backward(), optimizer.step(), optimizer.zero_grad()
+            torch.save({"model": model.state_dict()}, "weights.pt")
+        """
+    done, findings = check(source, "--resume", "--steps=3")
+    assert (done.returncode, kit.lines(findings), "every step" in done.stderr) == (1, [5], True)
+
+
+@slow
 def test_an_error_that_only_our_shorter_epoch_causes_is_cleared(check):
     source = """
         import os, torch

@@ -127,3 +127,28 @@ def test_align_names_a_loss_that_grows_with_the_ranks(tmp_path):
     done = kit.command("align", tmp_path / "train.py")
     assert (done.returncode, "With 2 ranks" in done.stdout) == (1, True), done.stdout + done.stderr
     assert "model_accepts_loss_kwargs = False" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("after_an_epoch", "is_said"),
+    kit.first(
+        2,
+        [
+            ("model.eval()", True),
+            ("model.eval()(x).sum().backward(), model.train(), model[1].eval()", False),
+            ("model.eval(), model.train()", False),
+        ],
+    ),
+)
+def test_a_model_that_an_evaluation_leaves_in_eval_mode_gets_a_note(after_an_epoch, is_said, check):
+    done, _ = check(f"""
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).cuda()
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(8, 4).cuda()
+        for epoch in range(5):
+            for _ in range(500):
+                optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step()
+            {after_an_epoch}
+        """)
+    assert (done.returncode, "eval() mode" in done.stderr) == (0, is_said), done.stderr

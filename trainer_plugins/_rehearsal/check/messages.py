@@ -47,6 +47,7 @@ class Place(NamedTuple):
     moment: Moment = ()
     is_in_a_cut: bool = False  # One of those loops reads a loader, or is a trainer's.
     is_relaunched: bool = False  # It arose in the second launch of --resume.
+    needs_an_optimizer: bool = False  # That launch began from a checkpoint with one's state.
 
 
 class Rerun(NamedTuple):

@@ -42,6 +42,14 @@ class FirstCheckpoint:
         is_better = not self.is_final and any(save.has_an_optimizer for save in saves)
         if saves and (self.files is None or is_better):
             self._copy()
+            self.is_final = is_better
+
+    def noted_in(self, second: Verdict) -> Verdict:
+        """A rerun for the second launch's error then knows at which checkpoint it may stop."""
+        if not (second.doubt and (error := second.doubt.error)):
+            return second
+        error = error._replace(place=error.place._replace(needs_an_optimizer=self.is_final))
+        return dataclasses.replace(second, doubt=dataclasses.replace(second.doubt, error=error))
 
     def _copy(self) -> None:
         self.files, self._departures = self._folder.copy(), self._folder.read(Departed)

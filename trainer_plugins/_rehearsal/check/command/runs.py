@@ -149,7 +149,8 @@ class Check:
 
         def has_done_its_part() -> bool:
             checkpoint.copy_if_paused()
-            return is_for_the_second and checkpoint.is_final
+            is_enough = checkpoint.is_final or not any(p.needs_an_optimizer for p in places)
+            return is_for_the_second and checkpoint.files is not None and is_enough
 
         first = self._launch(folder, settings, output, seconds, has_done_its_part)
         if first.failure or (first.memory and not first.memory.fits):
@@ -164,6 +165,7 @@ class Check:
         self.screen.announce("launching again, on the files of the first checkpoint")
         settings = replace(settings, earlier_files=checkpoint.files.files)
         second = self._launch(folder, settings, output, seconds - first.cpu_seconds)
+        second = checkpoint.noted_in(second)
         return of_both_launches(
             first.with_its_sure_findings() if is_for_the_second else first, second
         )

@@ -20,6 +20,7 @@ from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import plays_all_ranks
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn, stand_ins_for
+from trainer_plugins._sanity.rules.eval_mode import EvalMode
 from trainer_plugins._sanity.rules.files import Files
 from trainer_plugins._sanity.rules.labels import LARGE_SHARE
 from trainer_plugins._sanity.rules.monitor import Monitor
@@ -66,7 +67,7 @@ class Learning(Context):
         self._steering, self._folder, self._numbers = steering, folder, itertools.count()
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
         self._own = self._monitor = self._new_monitor(None)
-        self._own.stays = (NotFinite, Files)
+        self._own.stays = (NotFinite, Files, EvalMode)
         self._watching, self._process = Patches(), os.getpid()
         self._schedulers: dict[int, WatchedScheduler] = {}
         self._planned, self.has_failed = 0, False
