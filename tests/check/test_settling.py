@@ -270,6 +270,13 @@ def test_a_callback_that_counts_on_the_whole_run_at_its_end_is_not_blamed(check)
 
 
 @slow
+def test_an_endless_loop_that_never_uses_the_device_ends_too(check):
+    source = f"{LOOP.replace('.cuda()', '')}\n        while True: step()"
+    done, _ = check(source, "--timeout=60")
+    assert (done.returncode, "nothing ran on the device" in done.stderr) == (2, True), done.stderr
+
+
+@slow
 def test_a_thread_that_fills_a_queue_leaves_nobody_waiting(check):
     done, findings = check(
         f"""{LOOP}

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
-_MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS = 1000, 10
+_MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS, _ON_HOST = 1000, 10, 10
 
 
 @dataclasses.dataclass
@@ -187,7 +187,11 @@ class Loops:
     def _is_due(self) -> bool:
         self._iteration_at = self._progress()
         work = 0 if self._settings.is_full_size else _TO_END_BY_ITSELF
-        return self._has_spent(work, 2, self._done_at) and not self._has_more()
+        # Only the device's work is counted, so a loop on the host goes by its steps.
+        is_long_on_the_host = not counts.kernels and self._steps > self._settings.steps + _ON_HOST
+        return (
+            is_long_on_the_host or self._has_spent(work, 2, self._done_at)
+        ) and not self._has_more()
 
     def _stop_if_endless(self) -> None:
         """Called at each step from the last of --steps on."""
