@@ -172,3 +172,51 @@ def test_a_colab_notebook_makes_its_folders_and_leaves_none(tmp_path):
         pytest.skip("this machine cannot discard what a shell writes")
     assert done.stdout.startswith("not in Colab\n['a', 'best'] False\n"), done.stderr
     assert (done.returncode, (tmp_path / "weights").exists()) == (0, False)
+
+
+FLEX = """
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    layer, attend = torch.nn.Linear(16, 16).cuda(), torch.compile(flex_attention)
+    optimizer, slopes = torch.optim.SGD(layer.parameters(), 0.1), torch.zeros(2).cuda()
+    causal = create_block_mask(lambda b, h, i, j: i >= j, None, None, {length}, {length})
+    for _ in range(3):
+        x = layer(torch.randn(1, 2, {length}, 16).cuda())
+        out = attend(x, x, x, lambda score, b, h, i, j: score + slopes[h], causal)
+        out.square().mean().backward(), optimizer.step(), optimizer.zero_grad()
+"""
+
+
+def test_flex_attention_trains_and_gives_sdpas_numbers(check):
+    done, findings = check(f"""{FLEX.format(length=128)}
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    torch.testing.assert_close(out, expected)
+    """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@pytest.mark.parametrize(("flat_targets", "status"), kit.first(1, [("long", 1), ("int", 0)]))
+def test_ctc_is_deterministic_only_on_cudnn(flat_targets, status, check):
+    done, _ = check(f"""
+        import torch
+        torch.use_deterministic_algorithms(True)
+        x, targets = torch.ones(8, 1, 4).cuda().requires_grad_(), torch.ones(2).{flat_targets}()
+        torch.nn.functional.ctc_loss(x, targets, [8], [2]).backward()
+        """)
+    assert (done.returncode, "ctc_loss_backward" in done.stdout) == (status, bool(status))
+
+
+@pytest.mark.parametrize(
+    "line",
+    kit.first(
+        1, ["torch.from_dlpack(x.detach())", "torch.cond(x > 0, same, same, [x]).backward()"]
+    ),
+)
+def test_what_torch_cannot_do_on_our_device_is_not_the_jobs_crash(line, check):
+    done, findings = check(f"""
+        import torch
+        x, same = torch.ones(()).cuda().requires_grad_(), lambda x: x * 1
+        for batch in torch.utils.data.DataLoader(range(9)):
+            {line}
+        """)
+    assert (done.returncode, findings, "simulator" in done.stderr) == (2, [], True), done.stderr

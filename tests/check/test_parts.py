@@ -225,3 +225,17 @@ def test_a_trainer_evaluates_only_the_first_batches_and_ends_its_metric_there():
     trainer.compute_metrics = metric
     trainer.evaluation_loop(evaluation.FirstBatches(trainer.get_eval_dataloader(), 3), "")
     assert calls == [False, False, True]
+
+
+@pytest.mark.parametrize("name", ["gptj", "codegen", "swin", "mamba2", "trocr"])
+def test_sizes_that_depend_on_the_width_still_fit_in_a_shrunk_model(name):
+    config = transformers.AutoConfig.for_model(name, vocab_size=9, pad_token_id=0)
+    inputs = {"input_ids": torch.ones(1, 4, dtype=torch.long)}
+    if name == "swin":
+        inputs = {"pixel_values": torch.ones(1, 3, 224, 224)}
+    elif name == "trocr":
+        config.cross_attention_hidden_size = config.d_model
+        inputs["encoder_hidden_states"] = torch.ones(1, 4, 64)
+    shrink.shrink_config(config, keep_width=False), shrink._drop_layers(config)
+    kind = transformers.AutoModel if name == "swin" else transformers.AutoModelForCausalLM
+    assert kind.from_config(config)(**inputs)[0].isfinite().all()

@@ -359,3 +359,25 @@ def test_a_rewritten_script_looks_as_it_does_to_python(check, tmp_path):
     outputs = (done.stdout for done in (checked, kit.python(tmp_path / "train.py", cwd=tmp_path)))
     ours, pythons = ([line for line in out.splitlines() if "seen" in line] for out in outputs)
     assert (ours, len(ours)) == (pythons, 3)
+
+
+@slow
+def test_a_loop_of_function_transforms_is_checked(check):
+    done, findings = check(f"""{LOOP}
+        weight = torch.ones(4).cuda()
+        for batch in DataLoader(x, 8):
+            weight = weight - torch.func.grad(lambda w: (batch.cuda() @ w).mean())(weight)
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@slow
+@pytest.mark.exhaustive
+def test_an_error_in_our_reading_of_the_weights_is_ours(check):
+    done, findings = check(f"""{LOOP}
+        step()
+        from trainer_plugins._sanity.rules import values
+        values.own_part = lambda tensor: tensor.view(99)
+        step()
+        """)
+    assert (done.returncode, findings, "please report it" in done.stderr) == (2, [], True)

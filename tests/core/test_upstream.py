@@ -30,6 +30,7 @@ SPANS = {
     "_precompute_ref_logps": ("0.29", "99"),
     "_refresh_oauth_token_if_needed": ("2", "99"),
     "_send_to_device": ("0", "0.20"),
+    "_validate_device": ("2.5", "99"),
 }
 STAND_INS = [*UNDER_DISGUISE, *FOR_CHECK, *ShortRun(1, kit.ROOT, None, Progress()).stand_ins()]
 

@@ -234,3 +234,10 @@ def test_a_product_of_halves_can_give_float32(simulated_device):
         == (torch.mm(x, x, out_dtype=torch.float32) + 1).tolist()
         == [[180001] * 2] * 2
     )
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev, torch.func.hessian])
+def test_a_function_transform_gives_the_cpus_numbers(transform, sim):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3)
+    expected = transform(model)(x)
+    torch.testing.assert_close(transform(model.to(sim))(x.to(sim)).cpu(), expected)

@@ -302,3 +302,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def send_objects_from(patches: Patches, device_for: Function) -> None:
     patches.wrap(torch.distributed.distributed_c10d, "_get_object_coll_device", device_for)
+
+
+def dense_flex_attention(*args: Any, **kwargs: Any) -> object:
+    """Takes the arguments of flex attention's operator, and runs plain operations on them."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    return math_attention(*args, **kwargs)

@@ -24,7 +24,7 @@ _SUMMING_BACKWARD = (
 _NO_REDUCTION, _MAXIMUM = 0, 2  # as ATen numbers a loss's reduction and an embedding bag's mode
 # The kernels with no deterministic form, each with a test of the arguments for which that holds.
 _NOT_DETERMINISTIC: dict[str, Callable[[Mapping[str, Any]], object]] = {
-    **{f"{name}_backward": bool for name in _SUMMING_BACKWARD},
+    **{f"{name}_backward": lambda call: True for name in (*_SUMMING_BACKWARD, "ctc_loss")},
     "nll_loss2d_forward": lambda call: call["reduction"] != _NO_REDUCTION,
     "_embedding_bag_backward": lambda call: call["mode"] == _MAXIMUM,
     # The simulator counts integers, which CUDA can do deterministically, as float64.
@@ -36,8 +36,8 @@ _WIDEST_HEAD = 256  # that flash attention and cuDNN take
 
 
 def require_determinism(op: str, arguments: Mapping[str, Any]) -> None:
-    """For a kernel that runs while deterministic algorithms are on."""
-    is_refused = op in _NOT_DETERMINISTIC and _NOT_DETERMINISTIC[op](arguments)
+    is_asked = torch.are_deterministic_algorithms_enabled() and op in _NOT_DETERMINISTIC
+    is_refused = is_asked and _NOT_DETERMINISTIC[op](arguments)
     if is_refused and not torch.is_deterministic_algorithms_warn_only_enabled():
         raise refusal(
             f"{op} does not have a deterministic implementation on CUDA, but you set "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from trainer_plugins._core.torch_compat import without_modes
+from trainer_plugins._core.torch_compat import is_transformed, without_modes
 
 _SAMPLE = 256  # elements of a tensor that enter its fingerprint one by one
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
@@ -30,7 +30,7 @@ def own_part(tensor: Tensor) -> Tensor:
 
 def is_readable(tensor: Tensor | None) -> bool:
     """Sharding and offloading leave weights that are empty, or whose memory has been freed."""
-    if tensor is None or tensor.is_meta:
+    if tensor is None or tensor.is_meta or is_transformed(tensor):
         return False
     part = own_part(tensor)
     return part.numel() > 0 and part.untyped_storage().nbytes() > 0

@@ -133,8 +133,12 @@ def register_all() -> None:
         for overload in ("dtype", "dtype_out")
         if private.find_operator(f"{name}.{overload}")
     }
-    register_kernels(
-        {"histc": _histc, "record_stream": lambda *args: None, **composites, **products}
-    )
+    others: dict[str, Method] = {
+        "histc": _histc,
+        "record_stream": lambda *args: None,
+        # Forward-mode differentiation asks for zeros with no memory, which we cannot point at.
+        "_efficientzerotensor": functools.partial(run_on_host, aten.zeros.default),
+    }
+    register_kernels(others | composites | products)
     for name, kernel in composites.items():  # autograd then follows the operations inside
         private.register(name, kernel, "AutogradPrivateUse1")

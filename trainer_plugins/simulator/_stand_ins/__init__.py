@@ -6,15 +6,16 @@ import torch
 
 from trainer_plugins._core.patching import Patches
 
-from . import attention, cudnn, devices, kernels, quantisation, sharding, unsupported
+from . import attention, cudnn, devices, flex, kernels, quantisation, sharding, unsupported
 from .packages import hide_gpu_packages
 from .safe_open import stand_in_for_safe_open
 
 ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
-UNDER_DISGUISE = (*ALWAYS, *cudnn.STAND_INS, *unsupported.STAND_INS)
+_AS_ON_CUDA = (*cudnn.STAND_INS, *flex.STAND_INS)
+UNDER_DISGUISE = (*ALWAYS, *_AS_ON_CUDA, *unsupported.STAND_INS)
 # These change a job's numbers and its saved weights, so only `check` has them.
 _BEFORE_THE_REST = (*sharding.STAND_INS, *kernels.STAND_INS)
-FOR_CHECK = (*_BEFORE_THE_REST, *ALWAYS, *quantisation.STAND_INS, *cudnn.STAND_INS)
+FOR_CHECK = (*_BEFORE_THE_REST, *ALWAYS, *quantisation.STAND_INS, *_AS_ON_CUDA)
 
 
 def prepare_libraries(patches: Patches, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Applies cuDNN's rule for recurrent layers, which the CPU's kernels do not have."""
+"""Applies cuDNN's rules for recurrent layers and CTC, which the CPU's kernels do not have."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins._core.torch_compat import tensors_in
 
 from .._faults import refusal
+from .._settings import require_determinism
 
 
 def _refuse_the_backward_pass(gradient: torch.Tensor) -> None:
@@ -31,6 +32,18 @@ def _recur(forward: Method, layer: torch.nn.RNNBase, *args: object, **kwargs: ob
     return output
 
 
-STAND_INS = tuple(
-    StandIn(f"torch.nn.modules.rnn:{name}.forward", _recur) for name in ("RNN", "LSTM", "GRU")
+def _ctc_loss(
+    compute: Method, log_probs: torch.Tensor, targets: torch.Tensor, *args: object, **kwargs: object
+) -> object:
+    """Only cuDNN's kernel is deterministic, and that takes only concatenated int32 targets."""
+    loss = compute(log_probs, targets, *args, **kwargs)
+    fits_cudnn = torch.backends.cudnn.enabled and targets.dtype == torch.int32 and targets.ndim == 1
+    if loss.requires_grad and not (loss.is_cpu or fits_cudnn):
+        loss.register_hook(lambda _: require_determinism("ctc_loss_backward", {}))
+    return loss
+
+
+STAND_INS = (
+    *(StandIn(f"torch.nn.modules.rnn:{name}.forward", _recur) for name in ("RNN", "LSTM", "GRU")),
+    StandIn("torch.nn.functional:ctc_loss", _ctc_loss),
 )

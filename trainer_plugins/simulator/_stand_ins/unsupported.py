@@ -24,6 +24,9 @@ _WAYS_AROUND = {
 }
 # The frameworks that turn Triton kernels on by themselves, and how to stop that.
 _TRITON_OPTIONS = {"axolotl": "set lora_mlp_kernel, lora_qkv_kernel and lora_o_kernel to false"}
+_NAMES_OUR_DEVICE = re.compile(
+    rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'|\b{NAME} device|device type {NAME}\b"
+)
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
     *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
@@ -77,11 +80,14 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
 
 def is_a_gap(error: BaseException) -> bool:
     """Whether `error` comes from something that the simulator lacks, and nobody has foreseen."""
-    if re.search(rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'", str(error)):
+    if _NAMES_OUR_DEVICE.search(str(error)):
         return True
     if type(getattr(error, "obj", None)).__module__.startswith("trainer_plugins.simulator"):
         return True  # an attribute that the real class has
     package, instruction = raised_at(error)
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    if package == "torch" and any("_higher_order_ops" in file for file in files):
+        return True  # Operators such as torch.cond count on Dynamo, which the disguise turns off.
     if package != "trainer_plugins":
         # torch words what it has to tell a user. A bare assertion is about its own state.
         is_bare = isinstance(error, AssertionError) and not error.args

@@ -17,7 +17,7 @@ from trainer_plugins._core.patching import is_a_wrappers_error
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
 from ..messages import CUTS, Departure, Error, Place
-from . import crashes, later
+from . import crashes
 from .coverage import has_capped
 from .fault_log import FaultLog
 from .faults.evidence import Evidence
@@ -30,6 +30,11 @@ if TYPE_CHECKING:
     from .rows.reader import Rows
 
 _A_CUT_EVALUATION = frozenset({Departure.EVALUATION})
+# These modules wrap nothing of the job's, so an error that passes through them is our own.
+_OBSERVERS = (
+    *(f"{__package__}.later", f"{__package__}.hand_updates"),
+    *("trainer_plugins._sanity.rules.rule", "trainer_plugins._sanity.rules.values"),
+)
 
 
 class Endings:
@@ -68,7 +73,7 @@ class Endings:
             return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
         if limit := simulator.as_simulator_error(error):
             return Failure(Cause.SIMULATOR, str(limit))
-        if simulator.is_a_gap(error) or is_a_wrappers_error(error) or _is_a_steering_error(stack):
+        if simulator.is_a_gap(error) or is_a_wrappers_error(error) or _is_an_observers_error(stack):
             message = (
                 f"our simulator failed with {type(error).__name__} at the last line above. "
                 "That says nothing about the script on a GPU: please report it"
@@ -138,7 +143,7 @@ class Endings:
         return failure
 
 
-def _is_a_steering_error(stack: "Stack") -> bool:
-    """Whether our steering has raised. Of the job's code, it runs only a `for`'s iterator."""
-    ours = (f for f, _ in stack if f.f_globals.get("__name__", "").startswith(later.__name__))
+def _is_an_observers_error(stack: "Stack") -> bool:
+    """Whether code has raised that only follows the job. It runs none but a `for`'s iterator."""
+    ours = (f for f, _ in stack if f.f_globals.get("__name__", "").startswith(_OBSERVERS))
     return any(frame.f_code is not Loop.items.__code__ for frame in ours)

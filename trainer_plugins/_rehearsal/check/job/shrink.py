@@ -21,7 +21,7 @@ _WIDTH, _HEADS, _DEPTH = 64, 2, 2
 _SMALL_ENOUGH = 256  # the width up to which a model that the job builds itself is left as it is
 _WIDTHS = (
     *("hidden_size", "n_embd", "d_model", "dim", "embed_dim"),
-    *("out_hidden_size", "word_embed_proj_dim"),
+    *("out_hidden_size", "word_embed_proj_dim", "cross_attention_hidden_size"),
 )
 _HEAD_COUNTS = (
     *("num_attention_heads", "num_heads", "n_head", "n_heads"),
@@ -34,7 +34,8 @@ _INNER_SIZES = {
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
     **dict.fromkeys(("num_experts_per_tok", "experts_per_token"), 2),
-    **dict.fromkeys(("n_group", "topk_group"), 1),
+    **dict.fromkeys(("n_group", "topk_group", "n_groups"), 1),
+    **dict.fromkeys(("rotary_dim", "hidden_size_per_layer_input"), 8),
 }
 # A trainer's arguments, and the most that each keeps.
 _CAPS = {
@@ -124,7 +125,8 @@ def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
         shrink_config(part, keep_width=keep_width)
     for name in sizes.keys() & _INNER_SIZES.keys():
         setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
-    if keep_width:
+    # A model in stages, such as Swin, doubles its width at each, and has heads to match.
+    if keep_width or any(isinstance(vars(config).get(name), list | tuple) for name in _HEAD_COUNTS):
         return
     heads = next((sizes[name] for name in _HEAD_COUNTS if name in sizes), None)
     width = _WIDTH
