@@ -220,3 +220,30 @@ def test_what_torch_cannot_do_on_our_device_is_not_the_jobs_crash(line, check):
             {line}
         """)
     assert (done.returncode, findings, "simulator" in done.stderr) == (2, [], True), done.stderr
+
+
+@pytest.mark.parametrize("options", kit.first(1, ["", "affine=False, track_running_stats=False"]))
+def test_sync_batch_norm_on_two_ranks_gives_the_whole_batchs_numbers(options, check):
+    done, findings = check(
+        f"""
+        import torch, torch.distributed as dist
+        from torch.testing import assert_close
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        assert dist.get_backend() == "nccl"
+        torch.manual_seed(0)
+        x, weights = torch.randn(7, 3, 4, 5) * 2 + 1, torch.randn(7, 3, 4, 5)
+        own = slice(2, 7) if rank else slice(2)
+        whole, synced = torch.nn.BatchNorm2d(3, {options}), torch.nn.SyncBatchNorm(3, {options})
+        part = x[own].cuda().requires_grad_()
+        expected, result = whole(x.requires_grad_()), synced.cuda()(part)
+        (expected * weights).sum().backward(), (result * weights[own].cuda()).sum().backward()
+        assert_close((result.cpu(), part.grad.cpu()), (expected[own], x.grad[own]))
+        assert_close(synced.state_dict(), whole.state_dict(), check_device=False)
+        for ours, theirs in zip(synced.parameters(), whole.parameters()):
+            dist.all_reduce(ours.grad)
+            assert_close(ours.grad.cpu(), theirs.grad)
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr

@@ -241,3 +241,10 @@ def test_a_function_transform_gives_the_cpus_numbers(transform, sim):
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3)
     expected = transform(model)(x)
     torch.testing.assert_close(transform(model.to(sim))(x.to(sim)).cpu(), expected)
+
+
+def test_torchscript_keeps_no_trace_of_a_simulation_that_has_ended():
+    before = dict(torch.jit._builtins._get_builtin_table())
+    with simulate():
+        assert torch.jit._builtins._find_builtin(torch.zeros) == "aten::zeros"
+    assert torch.jit._builtins._get_builtin_table() == before

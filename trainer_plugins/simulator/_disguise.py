@@ -23,6 +23,7 @@ from trainer_plugins._core.patching import Patches
 
 from . import _private as private
 from ._backend import runtime
+from ._backend.collectives import BACKEND
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing
 from ._memory.host import with_blanks_on_the_host
@@ -229,7 +230,14 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.nn.Module, "to", _translating("device", 1))
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _construct_ddp)
     patches.when_imported("torch.distributed.fsdp", functools.partial(_disguise_fsdp, patches))
+    patches.wrap(torch.distributed, "get_backend", _shown_backend)
     patches.wrap(torch, "compile", functools.partial(_compile_nothing, patches))
+
+
+def _shown_backend(original: Method, *args: object, **kwargs: object) -> object:
+    """A job may choose the device for its collectives by this name."""
+    name = original(*args, **kwargs)
+    return "nccl" if name == BACKEND and calling_package() != "torch" else name
 
 
 def _compile_nothing(

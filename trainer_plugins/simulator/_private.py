@@ -124,9 +124,11 @@ def wrap_default_device(patches: Patches, around: Function) -> None:
 
 def wrap_factory(patches: Patches, name: str, around: Function) -> None:
     torch.utils._device._device_constructors()  # caches the real ones, for `with torch.device()`
-    torch.jit._builtins._get_builtin_table()  # the same for TorchScript
+    table = torch.jit._builtins._get_builtin_table()  # the same for TorchScript
     patches.wrap(torch, name, around)
-    torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    # The table goes by id(), which another function may get once our wrapper is gone.
+    table[key := id(getattr(torch, name))] = f"aten::{name}"
+    patches.on_undo(table.pop, key)
 
 
 def wrap_device_index(patches: Patches, around: Function) -> None:

@@ -12,7 +12,8 @@ from trainer_plugins._core.foreign import Method
 from .. import _private as private
 from .. import _rules, _settings
 from .._private import aten
-from .._state import machine
+from .._state import SimulatorError, machine
+from . import sync_batch_norm
 from .kernels import register_kernels, run_on_host
 from .memory import on_host
 
@@ -83,6 +84,11 @@ def _attention(
 ) -> Tensor:
     """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
     _settings.require_an_attention_kernel(query, mask)
+    if is_causal and hasattr(query, "device_mesh"):
+        raise SimulatorError(
+            "Causal attention on a DTensor cannot be simulated. Check the script without context "
+            "parallelism."
+        )
     with private.without_modes(), _with_math_attention():
         tensors = [query, key, value, *([] if mask is None else [mask])]
         _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
@@ -139,6 +145,6 @@ def register_all() -> None:
         # Forward-mode differentiation asks for zeros with no memory, which we cannot point at.
         "_efficientzerotensor": functools.partial(run_on_host, aten.zeros.default),
     }
-    register_kernels(others | composites | products)
+    register_kernels(others | composites | products | sync_batch_norm.KERNELS)
     for name, kernel in composites.items():  # autograd then follows the operations inside
         private.register(name, kernel, "AutogradPrivateUse1")
