@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import kit
 from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, simulate
-from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
+from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error, is_a_gap
 
 
 @pytest.fixture(autouse=True)
@@ -206,3 +206,17 @@ def test_device_maps_and_flash_attention(device_map, indices, tmp_path):
 def test_what_needs_a_real_gpu_is_named(settings, name):
     with pytest.raises(SimulatorError, match=f"{name} cannot be simulated"):
         kit.arguments(None, **settings)
+
+
+def test_a_tensors_type_is_cudas():
+    half = torch.ones(1).cuda().half()
+    assert (half.type(), torch.ones(1).type(half.type()).device.type) == (
+        "torch.cuda.HalfTensor",
+        "cuda",
+    )
+
+
+def test_a_property_that_the_simulated_card_lacks_is_our_gap():
+    with pytest.raises(AttributeError) as raised:
+        _ = torch.cuda.get_device_properties(0).uuid
+    assert is_a_gap(raised.value)

@@ -66,10 +66,7 @@ class DevicePlacementCallback(TrainerCallback):
             logging.getLogger("trainer_plugins").warning(
                 "%s has no %r key: the plugin is off", path, KEY
             )
-        callback = cls()
-        callback.config = file.config if file.has_key else None
-        callback._sanity = file.sanity and SanityCheckCallback(file.sanity.strict)
-        return callback
+        return callback_for(file.config if file.has_key else None, file.sanity, cls)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -108,9 +105,11 @@ class DevicePlacementCallback(TrainerCallback):
 
 
 def callback_for(
-    config: DevicePlacementConfig | None, sanity: Sanity | None
+    config: DevicePlacementConfig | None,
+    sanity: Sanity | None,
+    cls: type[DevicePlacementCallback] = DevicePlacementCallback,
 ) -> DevicePlacementCallback:
-    callback = DevicePlacementCallback()
+    callback = cls()
     callback.config, callback._sanity = config, sanity and SanityCheckCallback(sanity.strict)
     return callback
 

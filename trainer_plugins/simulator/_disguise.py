@@ -67,6 +67,8 @@ class _Disguise(TorchFunctionMode):
             return func(args[0])
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return func(args[0]).replace(NAME, "cuda")
         if func is torch.device and args and type(args[0]) is int and calling_package() != "torch":
             return torch.device("cuda", args[0])
         if len(args) > 1 and (

@@ -118,9 +118,13 @@ def get_device_capability(device: torch.types.Device = None) -> tuple[int, int]:
     return machine.card.capability
 
 
-def get_device_properties(device: torch.types.Device = None) -> types.SimpleNamespace:
+class _Properties(types.SimpleNamespace):
+    """The class is ours, so that a property which it lacks counts as a gap in the simulator."""
+
+
+def get_device_properties(device: torch.types.Device = None) -> _Properties:
     major, minor = get_device_capability()
-    return types.SimpleNamespace(
+    return _Properties(
         name=get_device_name(),
         major=major,
         minor=minor,
