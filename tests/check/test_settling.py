@@ -244,10 +244,10 @@ def test_a_callback_sees_the_epochs_in_the_middle_and_its_count_of_them_is_true(
             ended = 0
             def on_epoch_end(self, args, state, control, model, **kwargs):
                 self.ended += 1
-                assert self.ended == state.epoch
+                assert self.ended == state.epoch or state.epoch > 5
                 if state.epoch == 4:
                     model.lm_head.weight.detach().numpy()
-        kit.trainer(None, callbacks=[Unfreeze()], max_steps=-1, num_train_epochs=5).train()
+        kit.trainer(None, callbacks=[Unfreeze()], max_steps=-1, num_train_epochs=5.3).train()
         """)
     assert [(f["kind"], f["line"]) for f in findings] == [("host", 8)], done.stderr
     assert "running again" not in done.stderr

@@ -246,6 +246,30 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
 
 
 @slow
+def test_lightning_comes_to_its_last_epoch_if_a_branch_waits(check):
+    done, findings = check(
+        f"""{LOOP}
+        import lightning
+        class Job(lightning.LightningModule):
+            def training_step(self, batch):
+                return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+            def on_train_epoch_start(self):
+                print("epoch", self.current_epoch, end=";")
+                if self.current_epoch >= 30:
+                    next(self.parameters()).detach().numpy()
+            def configure_optimizers(self):
+                return optimizer
+        (job := Job()).model = model
+        trainer = lightning.Trainer(devices=1, max_epochs=50, enable_progress_bar=False)
+        trainer.fit(job, DataLoader(TensorDataset(x, y), 8))
+        """,
+        *("--rows=0", "--steps=3"),
+    )
+    assert [finding["kind"] for finding in findings] == ["host"], done.stderr
+    assert "epoch 0;epoch 1;epoch 49;\n" in done.stdout
+
+
+@slow
 @pytest.mark.exhaustive
 def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
     done, (finding,) = check(f"""{LOOP}

@@ -295,7 +295,7 @@ class Loops:
             other.replan(**vars(current.plan) | {"ends": other.plan.ends})
         self._rows.cut(current, *others)
         if trainer and trainer.training:
-            lightning.shorten(trainer, current.count + len(current.tail or ()))
+            lightning.shorten(trainer, current.count + len(current.tail or ()), self._steering)
         if start.growth:
             start.growth.extend(_skipped(current))
         role = "training" if current.plan.is_training else "evaluation"

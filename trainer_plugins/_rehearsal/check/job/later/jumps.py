@@ -1,5 +1,7 @@
 """Takes a trainer to the later steps that the user's code waits for, and to its last."""
 
+import math
+
 from trainer_plugins._core import peers
 from trainer_plugins._core.foreign import Trainer
 from trainer_plugins._core.frames import is_stock, is_stock_class
@@ -10,6 +12,7 @@ from .loop import Loop, LoopSite
 from .steering import Steering
 
 _EPOCH_EVENTS = ("on_epoch_begin", "on_epoch_end")
+_NOISE = 1e-6  # of a quotient of floats, which must not tip its rounding
 _MAX_EPOCHS = 10  # whose ends a callback gets to see, besides the last one's
 
 
@@ -19,7 +22,7 @@ class Jumps:
     def __init__(self, steering: Steering, trainer: Trainer, planned: int) -> None:
         self._steering, self._trainer = steering, trainer
         self.loop = Loop(steering, LoopSite(f"{type(trainer).__name__}.train()", 0, 0), None)
-        self.loop.end, self._epochs_per_step = planned, 0.0
+        self.loop.end, self._steps_per_epoch = planned, 1
         steering.train(self.loop)
         assert self.loop.pace is not None
         self.loop.pace.index.at = {self.loop.site: 0}  # The job can read the step.
@@ -50,11 +53,13 @@ class Jumps:
         """Asks what the trainer itself does, since a callback may wait for one of its events."""
         args, state, self.loop.has_stepped = self._trainer.args, self._trainer.state, True
         if self.loop.ahead:
-            state.epoch = state.global_step * self._epochs_per_step
-        elif args.max_steps <= 0 and self.loop.end:
-            self._epochs_per_step = args.num_train_epochs / self.loop.end
-        else:
-            self._epochs_per_step = (state.epoch or 0) / state.global_step
+            state.epoch = state.global_step / self._steps_per_epoch
+        elif args.max_steps <= 0 and self.loop.end:  # The trainer has rounded its steps up.
+            self._steps_per_epoch = max(
+                math.floor(self.loop.end / args.num_train_epochs + _NOISE), 1
+            )
+        elif state.epoch:
+            self._steps_per_epoch = math.ceil(state.global_step / state.epoch - _NOISE)
         strategies = {
             "logging_steps": args.logging_strategy,
             "eval_steps": evaluation_strategy(args),
@@ -63,12 +68,12 @@ class Jumps:
         for name, strategy in strategies.items():
             if strategy == "steps" and self._callbacks:
                 self._ask(f"v[0] % {max(int(getattr(state, name, getattr(args, name))), 1)} == 0")
-        if self._hears_epochs and self._epochs_per_step:
-            self._end_epochs(round(1 / self._epochs_per_step))
+        if self._hears_epochs:
+            self._end_epochs()
 
-    def _end_epochs(self, steps_per_epoch: int) -> None:
+    def _end_epochs(self) -> None:
         """Comes to the ends of two epochs, and to further ones while a branch has not run."""
-        step = self._trainer.state.global_step
+        step, steps_per_epoch = self._trainer.state.global_step, self._steps_per_epoch
         if self.loop.ahead and step % steps_per_epoch == 0:
             self._trainer.control.should_epoch_stop = True
         epoch = step // steps_per_epoch + 1

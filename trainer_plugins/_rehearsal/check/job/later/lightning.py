@@ -1,13 +1,18 @@
-"""Tells Lightning of a shorter epoch, since it counts an epoch's batches beforehand."""
+"""Tells Lightning of a shorter epoch, since it counts batches beforehand, and skips its epochs."""
 
 import math
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from trainer_plugins._core import peers
 from trainer_plugins._core.frames import frames, owner_of, package_of
 
+from ...messages import Departure
+from .steering import Steering
+
 _PACKAGES = ("lightning", "pytorch_lightning")
+_WAIT_SECONDS = 5  # for the other ranks. Without their answer, no rank skips.
 
 
 def running_trainer(stack: Iterable[FrameType] = ()) -> Any:
@@ -35,9 +40,25 @@ def reach_of(trainer: Any) -> float:
     return min(trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
 
 
-def shorten(trainer: Any, batches: int) -> None:
-    """Has the trainer validate after that many batches, and stop after the next validated epoch."""
+def shorten(trainer: Any, batches: int, steering: Steering) -> None:
+    """Has the trainer validate after that many batches, and leaves out most of its epochs.
+
+    After two epochs it stops, or goes on to the last ones if a branch has not run.
+    """
     trainer.val_check_batch = batches if trainer.val_check_batch != math.inf else math.inf
     loop, period = trainer.fit_loop, trainer.check_val_every_n_epoch or 1
-    if loop.max_epochs in (None, -1) or loop.max_epochs > trainer.current_epoch + period + 1:
-        loop.max_epochs, loop.min_epochs = trainer.current_epoch + period + 1, None
+    end = max(trainer.current_epoch, 1) + period  # An epoch before that one is validated.
+    if loop.max_epochs in (None, -1):
+        loop.max_epochs, loop.min_epochs = end, None
+    elif trainer.current_epoch and (skipped := loop.max_epochs - end - 1) > 0:
+        wants_to = steering.departures.allows(Departure.JUMP) and bool(steering.branches.not_taken)
+        if peers.agree(peers.new_key("epochs"), wants_to, any, _WAIT_SECONDS):
+            _skip_epochs(loop.epoch_progress, skipped)
+            steering.departures.record(Departure.JUMP, "skipped to Lightning's last epochs")
+        else:
+            loop.max_epochs, loop.min_epochs = end, None
+
+
+def _skip_epochs(progress: Any, count: int) -> None:
+    for counts in (progress.current, progress.total):
+        vars(counts).update({stage: number + count for stage, number in vars(counts).items()})
