@@ -74,7 +74,7 @@ def test_a_notebook_names_the_cell_and_its_line(tmp_path):
     assert finding["source"] == BUG.splitlines()[1]
     for said in (
         "cell 2, line 4 is skipped: !df",
-        "cell 3 is skipped",
+        "cell 3, line 1 is skipped: %%bash",
         "--shrink goes to the script",
     ):
         assert said in done.stderr

@@ -236,6 +236,47 @@ def test_a_run_with_no_jumps_does_not_clear_an_error_that_follows_from_a_count(c
     assert (done.returncode, findings, "IndexError" in done.stderr) == (2, [], True), done.stderr
 
 
+HARD_ROWS = """
+        losses = []
+        for batch in DataLoader(x, 2):
+            step(batch)
+            losses.append(model(batch.cuda()).detach()[:, 0])
+        hard = {}
+        """
+
+
+@slow
+@pytest.mark.parametrize(
+    ("line", "kinds"),
+    [
+        ("torch.cat(losses)[torch.arange(2_000).cuda()]", []),
+        ("torch.cat(losses)[torch.arange(2_001).cuda()]", ["index"]),
+        pytest.param(
+            "x.cuda().index_select(0, torch.tensor(range(len(losses))[900:]).cuda())",
+            [],
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_an_index_into_the_results_of_a_cut_epoch_is_settled(line, kinds, check):
+    done, findings = check(LOOP + HARD_ROWS.format(line), "--steps=3")
+    assert (done.returncode, [f["kind"] for f in findings]) == (len(kinds), kinds), done.stderr
+    assert "running again" in done.stderr
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_row_is_not_blamed_for_a_table_that_a_cut_evaluation_left_short(check):
+    done, findings = check(f"""{LOOP}
+        with torch.no_grad():
+            teacher = torch.cat([model(batch.cuda()) for batch in DataLoader(x, 2)])
+        for ids in DataLoader(range(2_000), 2):
+            (model(x[ids].cuda()) - teacher[ids.cuda()]).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        """)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
 @slow
 def test_a_callback_sees_the_epochs_in_the_middle_and_its_count_of_them_is_true(check):
     done, findings = check("""

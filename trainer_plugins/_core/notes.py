@@ -19,6 +19,7 @@ class Note(NamedTuple):
     is_a_detail: bool = False
     stand_in: str | None = None
     missing: str | None = None  # the package to install for it, if this machine lacks that
+    departure: str | None = None  # completes "we had ...", if a later error may come from it
     time: float = 0
 
 
@@ -36,12 +37,12 @@ _said: set[str] | None = None
 _say: Callable[[Note], None] = _print
 
 
-def note(message: str) -> None:
-    _say_once(Note(message, time=time.time()))
+def note(message: str, *, departure: str | None = None) -> None:
+    _say_once(Note(message, departure=departure, time=time.time()))
 
 
 def detail(message: str, *, stand_in: str | None = None, missing: str | None = None) -> None:
-    _say_once(Note(message, True, stand_in, missing, time.time()))
+    _say_once(Note(message, True, stand_in, missing, time=time.time()))
 
 
 def _say_once(note: Note) -> None:

@@ -32,6 +32,7 @@ class Departure(enum.Enum):
     WEIGHTS = "no --shrink"
     VALUES = "no --gpu"
     TEXT = "a run that generates without vLLM"
+    SKIPPED_LINE = "the notebook without that line, after doing its work yourself"
     CONTAINMENT = "--allow-host or --allow-writes"
 
 

@@ -63,11 +63,9 @@ def room_in_cgroups(root: Path) -> Iterator[int]:
                 folder = Path(f"{root}{hierarchy}{path}")
                 # A group may be out of sight, have no memory controller, or have the limit "max".
                 with contextlib.suppress(OSError, ValueError):
-                    room = int((folder / limit_file).read_text()) - int(
-                        (folder / use_file).read_text()
-                    )
+                    limit, used = (int((folder / n).read_text()) for n in (limit_file, use_file))
                     statistics = (folder / "memory.stat").read_text().split()
-                    yield room + int(statistics[statistics.index(caches) + 1])
+                    yield limit - used + int(statistics[statistics.index(caches) + 1])
 
 
 def _memory_of(process: psutil.Process, *, divide_shared: bool) -> int:

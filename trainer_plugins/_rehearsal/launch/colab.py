@@ -7,11 +7,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from trainer_plugins._core.frames import frames, package_of
-from trainer_plugins._core.notes import detail
+from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.syntax import lines_of, nodes_around
 
 _SKIPPED = {
-    "drive": ("mount", "flush_and_unmount"),
+    "drive": ("flush_and_unmount",),
     "files": ("download", "view"),
     "auth": ("authenticate_user",),
     "output": ("clear", "enable_custom_widget_manager"),
@@ -37,8 +37,16 @@ class Finder:
         for function in _SKIPPED.get(part, ()):
             words = f"{module.__name__}.{function}() is skipped"
             setattr(module, function, lambda *a, words=words, **k: detail(words, stand_in="Colab"))
+        if part == "drive":
+            vars(module)["mount"] = _mount
         if part == "userdata":
             vars(module)["get"] = os.environ.get
+
+
+def _mount(mountpoint: str, *args: object, **kwargs: object) -> None:
+    if not os.path.isdir(mountpoint):
+        words = f"drive.mount() is skipped, so {mountpoint} lacks your files"
+        note(words, departure="skipped drive.mount()")
 
 
 def _is_needed() -> bool:

@@ -13,18 +13,19 @@ import sys
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from trainer_plugins._core.notes import note
 from trainer_plugins._core.yaml_files import ConfigError
 
-from . import shell_lines
 from .loading import rewritten
+from .magics import Shell
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-_SHELL = "__shell_line__"  # the built-in name of what runs one
+_SHELL = "__shell__"  # a built-in name, since a cell may import another `get_ipython`
 _MAX_BYTES = 200_000_000
-_NOT_PYTHON = re.compile(r"(\s*)(([\w.,\s]+=\s*)?[!%].*|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*$")
-_TIMED_LINE = re.compile(r"^(\s*)%time\s+")
-_MAGICS_AROUND_PYTHON = ("%%time", "%%capture", "%%prun")
+_MAGIC = re.compile(r"(\s*)([\w.,\s]+=\s*)?(?:!+(.*)|%+(\w*)\s*(.*))")
+_HELP = re.compile(r"(\s*)(\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*$")
+_TIMED_LINE = re.compile(r"^(\s*(?:[\w.,\s]+=\s*)?)%time\s+")
+_CELL_MAGIC = re.compile(r"\s*%%(\w+)[ \t]*(.*)\n?([\s\S]*)")
+_MAGICS_AROUND_PYTHON = ("time", "capture", "prun")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +52,12 @@ class Notebook:
     def __call__(self) -> None:
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(builtins).setdefault("display", print)
-        vars(builtins)[_SHELL] = shell_lines.run
+        vars(builtins)[_SHELL] = shell = Shell()
+        vars(main)["get_ipython"] = lambda: shell
         os.chdir(self.path.parent)  # as Jupyter does
         sys.path[0], sys.argv = str(self.path.parent), [str(self.path), *self.arguments]
         for number, source in self.cells.items():
-            code = _compile(source, f"{self.path} cell {number}", number)
+            code = _compile(source, f"{self.path} cell {number}")
             result = eval(code, vars(main))
             if code.co_flags & inspect.CO_COROUTINE:
                 asyncio.run(result)
@@ -67,12 +69,15 @@ def notebook_of(file: str) -> str | None:
     return cell[1] if cell else None
 
 
-def _compile(source: str, name: str, number: int) -> CodeType:
-    lines = [_TIMED_LINE.sub(r"\1", line) for line in re.split(r"\r\n|\r|\n", source)]
-    first = next((line.split()[0] for line in lines if line.strip()), "")
-    if first.startswith("%%") and first not in _MAGICS_AROUND_PYTHON:
-        note(f"cell {number} is skipped: {first}")
-        lines = []
+def _compile(source: str, name: str) -> CodeType:
+    source = re.sub(r"\r\n?", "\n", source)
+    lines = [_TIMED_LINE.sub(r"\1", line) for line in source.split("\n")]
+    if magic := _CELL_MAGIC.match(source):
+        if magic[1] not in _MAGICS_AROUND_PYTHON:
+            text = magic[3].removesuffix("\n") + "\n"
+            lines = [f"{_SHELL}.run_cell_magic({magic[1]!r}, {magic[2].strip()!r}, {text!r})"]
+        elif not re.search(r"(^|\s)\w", magic[2]):  # `%%capture name` would set a variable.
+            lines[source.count("\n", 0, magic.start(1))] = ""
     while True:
         try:
             code = compile("\n".join(lines), name, "exec", _FLAGS, True)
@@ -80,15 +85,27 @@ def _compile(source: str, name: str, number: int) -> CodeType:
         except SyntaxError as error:
             # The parser says which line it is, since a string or a formula may look the same.
             index = (error.lineno or 0) - 1
-            if not (0 <= index < len(lines) and (magic := _NOT_PYTHON.match(lines[index]))):
+            if not (0 <= index < len(lines) and _translate(lines, index)):
                 raise
-            if (text := magic[2])[0] in "!%" and shell_lines.can_run(text):
-                lines[index] = f"{magic[1]}{_SHELL}({text!r}, globals() | locals())"
-                continue
-            note(f"cell {number}, line {index + 1} is skipped: {lines[index].strip()}")
-            replacement, is_continued = f"{magic[1]}pass", True
-            while is_continued and index < len(lines):
-                is_continued = lines[index].endswith("\\")
-                lines[index], replacement, index = replacement, "", index + 1
     linecache.cache[name] = (0, None, [f"{line}\n" for line in lines], name)
     return rewritten(code, "\n".join(lines), _FLAGS)
+
+
+def _translate(lines: list[str], index: int) -> bool:
+    """Turns a line of IPython's into Python. Returns False if it is not one."""
+    if question := _HELP.match(lines[index]):
+        lines[index] = f"{question[1]}pass"
+        return True
+    line, last = lines[index], index
+    while line.endswith("\\") and last + 1 < len(lines):
+        last += 1
+        line = f"{line[:-1]} {lines[last].strip()}"
+    if (magic := _MAGIC.fullmatch(line.rstrip())) is None:
+        return False
+    indent, target, command, name, arguments = magic.groups()
+    if command is None:
+        call = f"run_line_magic({name!r}, {arguments!r})"
+    else:
+        call = f"{'getoutput' if target else 'system'}({command.strip()!r})"
+    lines[index : last + 1] = [f"{indent}{target or ''}{_SHELL}.{call}", *[""] * (last - index)]
+    return True

@@ -12,7 +12,7 @@ from ...folder import RunFolder
 from ...launch.member import notes_in
 from ...sandbox.effects import Effects
 from ..measurement import Measurement
-from ..messages import Branches, Coverage, Departed, Error, Found, Passed, Waiting
+from ..messages import Branches, Coverage, Departed, Departure, Error, Found, Passed, Waiting
 
 _WAIT_SECONDS = 8  # for ranks that all wait
 
@@ -42,13 +42,18 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
     if memory and memory.finding:
         findings.append(memory.finding)
     error = next((e for e in folder.read(Error) if failure and e.time == failure.time), None)
-    departures = (each for each in folder.read(Departed) if failure and each.time <= failure.time)
+    notes = notes_in(folder)
+    skipped = [
+        Departed(n.time, 0, Departure.SKIPPED_LINE, n.departure) for n in notes if n.departure
+    ]
+    made = *folder.read(Departed), *skipped
+    departures = (each for each in made if failure and each.time <= failure.time)
     return Reported(
         failure,
         tuple(finding for finding in findings if not is_ignored(finding)),
         tuple(filter(is_ignored, findings)),
         Coverage.of_all(folder.read(Coverage)),
-        tuple(notes_in(folder)),
+        tuple(notes),
         Effects.of(folder),
         memory,
         folder.last_lines(),

@@ -47,7 +47,7 @@ def _edited_lines(text: str, edits: Iterable[Edit]) -> list[str]:
     lines = io.StringIO(text, newline="").readlines()
     for edit in sorted(set(edits), key=_span, reverse=True):
         old = lines[edit.line - 1 : edit.end_line]
-        if old[0].lstrip().startswith("%time"):
+        if re.search(r"(^|=)\s*%time\s", old[0]):
             raise ValueError("a line under %time has other columns")
         ends = [*_LINE_END.findall("".join(old[:-1])), ""]
         parts = zip(edit.replacement.split("\n"), ends, strict=True)

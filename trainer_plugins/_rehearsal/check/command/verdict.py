@@ -20,7 +20,7 @@ from trainer_plugins._core.notes import Note
 from ...failures import Cause, Failure
 from ...sandbox.effects import Effects
 from ..measurement import Measurement
-from ..messages import Branches, Coverage, Departed, Departure, Error, Numbers, Place
+from ..messages import CUTS, Branches, Coverage, Departed, Departure, Error, Numbers, Place
 from .gathering import Reported
 
 _NOTHING_RAN = "nothing ran on the device: the script does not train, or has use_cpu=True"
@@ -158,10 +158,20 @@ def decide(reported: Reported) -> Verdict:
         notes.append(Note(_on_the_disk(coverage), is_a_detail=coverage.checkpoint_bytes < GIB))
     stand_ins = tuple(dict.fromkeys(note.stand_in for note in reported.notes if note.stand_in))
     missing = tuple(sorted({note.missing for note in reported.notes if note.missing}))
-    rest = reported.effects, reported.memory, reported.last_lines, missing
-    verdict = Verdict(report, failure, coverage, tuple(notes), stand_ins, *rest)
-    return dataclasses.replace(
-        verdict, branches=reported.branches, ending=ending, doubt=doubt, passed=reported.passed
+    return Verdict(
+        report,
+        failure,
+        coverage,
+        tuple(notes),
+        stand_ins,
+        effects=reported.effects,
+        memory=reported.memory,
+        last_lines=reported.last_lines,
+        not_installed=missing,
+        branches=reported.branches,
+        ending=ending,
+        doubt=doubt,
+        passed=reported.passed,
     )
 
 
@@ -208,8 +218,10 @@ def _doubt_in(reported: Reported) -> Unsettled | None:
     departures = list(reported.departures)
     if reported.effects.may_have_caused(failure) and error and error.may_be_a_crash:
         departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
-    if error and error.is_likely:
-        departures = [each for each in departures if each.kind in error.suspects]
+    if error:
+        # A cut that is no suspect still counts, since a rerun that keeps it may skip the place.
+        relevant = error.suspects if error.is_likely else error.suspects.union(CUTS)
+        departures = [each for each in departures if each.kind in relevant]
     doubt = Unsettled(failure, error, tuple(departures))
     return doubt if doubt.suspects else None
 

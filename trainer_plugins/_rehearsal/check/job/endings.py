@@ -63,11 +63,13 @@ class Endings:
         message = rename_devices(failure.message, AS_CUDA)
         failure = dataclasses.replace(failure, message=message, details=details)
         if fatal := self._log.explain_fatal(error):
-            is_a_rows = self._blame_a_row(fatal, stack) is not None
-            # A cut evaluation leaves fewer results, so an index into them may be out of range.
-            if fatal.kind == Kind.INDEX and not is_a_rows and departures.made & _A_CUT_EVALUATION:
+            suspects = self._blame_a_row(fatal, stack)
+            is_likely = suspects is not None or _is_in_a_model(stack)
+            if suspects is None:
+                suspects = _suspects_at(stack).intersection(CUTS)
+            if departures.made & suspects and _may_lack_results(fatal):
                 self._log.withdraw(fatal)
-                return self._post(failure, fatal, stack, _A_CUT_EVALUATION, is_likely=True)
+                return self._post(failure, fatal, stack, suspects, is_likely=is_likely)
             self._log.store(fatal)
             message = "the run stopped at one that cannot be repaired, so there may be more"
             return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
@@ -91,11 +93,7 @@ class Endings:
             departures.record(Departure.TEXT, "made up the generated text")
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
-        suspects = frozenset(Departure)
-        # A trainer supports any length, but a callback at its end may count on the real one.
-        if is_in_a_trainer(stack) and all(f.f_code.co_name != "on_train_end" for f, _ in stack):
-            suspects -= {Departure.STEPS}
-        return self._post(failure, finding, stack, suspects)
+        return self._post(failure, finding, stack, _suspects_at(stack))
 
     def _blame_a_row(self, finding: Finding, stack: "Stack") -> frozenset[Departure] | None:
         """If a picked batch is the cause, returns the departures that could still excuse it."""
@@ -113,8 +111,10 @@ class Endings:
             note(f"the search for the row behind a fault failed with {failure!r}")
             return None
         # An evaluation may store each batch at an offset, which a cut makes wrong for a short one.
-        is_short = batch[0].plan.is_own and finding.subject == "the last batch"
-        return _A_CUT_EVALUATION if is_short and not batch[0].plan.is_training else frozenset()
+        # Training may look its rows up in results that a cut evaluation has not made.
+        plan = batch[0].plan
+        is_short = plan.is_own and finding.subject == "the last batch"
+        return _A_CUT_EVALUATION if is_short or plan.is_training else frozenset()
 
     def _post(
         self,
@@ -141,6 +141,27 @@ class Endings:
         error = Error(failure.time, finding, place, suspects, may_be_a_crash, is_likely)
         self._folder.post(error, os.getpid())
         return failure
+
+
+def _suspects_at(stack: "Stack") -> frozenset[Departure]:
+    """The departures that could cause an error with this traceback."""
+    suspects = frozenset(Departure)
+    # A trainer supports any length, but a callback at its end may count on the real one.
+    if is_in_a_trainer(stack) and all(f.f_code.co_name != "on_train_end" for f, _ in stack):
+        suspects -= {Departure.STEPS}
+    if _is_in_a_model(stack):  # A model reads no file that a notebook's line would have made.
+        suspects -= {Departure.SKIPPED_LINE}
+    return suspects
+
+
+def _is_in_a_model(stack: "Stack") -> bool:
+    return any(f.f_globals.get("__name__", "").startswith("torch.nn.") for f, _ in stack)
+
+
+def _may_lack_results(finding: Finding) -> bool:
+    """A cut leaves fewer results, so an index may miss them. An empty list becomes float32."""
+    is_empty = any(0 in operand.shape for operand in finding.operands)
+    return finding.kind == Kind.INDEX or (finding.kind == Kind.DTYPE and is_empty)
 
 
 def _is_an_observers_error(stack: "Stack") -> bool:

@@ -145,10 +145,9 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_unpacking = any(isinstance(argument, ast.Starred) for argument in node.args)
         match node:
-            case ast.Call(ast.Name("divmod"), [left, right]) if ast.Starred not in map(
-                type, node.args
-            ):
+            case ast.Call(ast.Name("divmod"), [left, right]) if not is_unpacking:
                 remainder = self.visit(ast.copy_location(ast.BinOp(left, ast.Mod(), right), node))
                 node.args = [remainder.left, remainder.right]
                 return node

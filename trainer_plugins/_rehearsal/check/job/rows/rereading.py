@@ -45,9 +45,8 @@ class Rereading:
             with _same_random_state():
                 try:
                     tokens = tokens_of(next(batches))
-                except (
-                    Exception
-                ) as error:  # A row that fails proves nothing here: the run meets it.
+                except Exception as error:
+                    # A row that fails proves nothing here, since the run meets it.
                     self.is_whole = isinstance(error, StopIteration)
                     return
             yield tokens
