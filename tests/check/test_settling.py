@@ -265,6 +265,24 @@ def test_an_index_into_the_results_of_a_cut_epoch_is_settled(line, kinds, check)
 
 
 @slow
+@pytest.mark.parametrize(("rows", "status"), [(2_000, 0), (2_001, 1)])
+def test_a_nan_from_counts_that_a_cut_epoch_left_at_zero_is_settled(rows, status, check):
+    done, findings = check(
+        f"""{LOOP}
+        counts, weights = torch.zeros({rows}), torch.ones(2_000)
+        for epoch in range(2):
+            for ids in DataLoader(range(2_000), 8):
+                step(x[ids] * weights[ids, None])
+                counts[ids] += 1
+            weights = weights * (counts / counts).mean()
+        """,
+        "--steps=3",
+    )
+    assert (done.returncode, "running again with" in done.stderr) == (status, True), done.stderr
+    assert [(f["line"], "div()" in f["problem"]) for f in findings] == [(13, True)] * status
+
+
+@slow
 @pytest.mark.exhaustive
 def test_a_row_is_not_blamed_for_a_table_that_a_cut_evaluation_left_short(check):
     done, findings = check(f"""{LOOP}

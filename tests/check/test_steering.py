@@ -30,10 +30,10 @@ result = train()
 class Run:
     """Runs `body` as a function, in which `step()` is an optimizer's step."""
 
-    def __init__(self, body, folder, *, is_steered=True):
+    def __init__(self, body, folder, *, is_steered=True, due_after=3):
         folder = RunFolder.create(folder)
         self.steering = Steering(Departures(folder, Settings(), CoverageLog(folder)))
-        self.steering.is_due = lambda: self.steps >= 3
+        self.steering.is_due = lambda: self.steps >= due_after
         self.steps, self.log, self._is_steered = 0, [], is_steered
         tree = ast.parse(SCRIPT.format(textwrap.indent(body, "    ")))
         names = {HOOKS: self.steering, "step": self._step, "log": self.log, "note": self.log.append}
@@ -52,6 +52,20 @@ class Run:
 @pytest.fixture
 def run(tmp_path):
     return lambda body, **options: Run(body, tmp_path, **options)
+
+
+def test_a_count_of_steps_is_followed_if_an_epoch_ends_within_an_accumulation(run):
+    body = """
+        for epoch in range(500):
+            for n in (0, 1, 2, 3, 4):
+                if n % 2 == 1 or n == 4:
+                    step()
+                    count += 1
+                    if count == 700:
+                        note(epoch)
+    """
+    job = run(textwrap.dedent(body), due_after=7)
+    assert job.log == [233]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ class Verdict:
 
     def with_the_crash(self, raised: Failure, error: Error) -> "Verdict":
         report = _merged([*self.report.findings, error.finding])
-        return dataclasses.replace(self, report=report, failure=_at_a_crash(raised), doubt=None)
+        return dataclasses.replace(self, report=report, failure=_at(error, raised), doubt=None)
 
     def with_its_sure_findings(self) -> "Verdict":
         """A job that is killed has not taken back the errors that its libraries have handled."""
@@ -233,11 +233,14 @@ def _with_the_crash(reported: Reported) -> Reported:
     if reported.is_error_ignored:
         return dataclasses.replace(reported, ignored=(*reported.ignored, error.finding))
     findings = (*reported.findings, error.finding)
-    return dataclasses.replace(reported, failure=_at_a_crash(failure), findings=findings)
+    return dataclasses.replace(reported, failure=_at(error, failure), findings=findings)
 
 
-def _at_a_crash(raised: Failure) -> Failure:
-    return Failure(Cause.FAULT, "the run stopped at a crash, so there may be more", raised.details)
+def _at(error: Error, raised: Failure) -> Failure:
+    """Returns the failure to report once an error has become a finding."""
+    is_silent = error.finding.outcome is Outcome.SILENT
+    words = "no error after it is shown" if is_silent else "the run stopped at a crash"
+    return Failure(Cause.FAULT, f"{words}, so there may be more", raised.details)
 
 
 def _on_the_disk(ran: Coverage) -> str:

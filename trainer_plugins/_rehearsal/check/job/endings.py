@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
 from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
-from trainer_plugins._core.frames import package_of
-from trainer_plugins._core.notes import note
+from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import is_a_wrappers_error
 
 from ...failures import Cause, Failure, failure_of
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from .rows.passes import Stack
     from .rows.reader import Rows
 
-_A_CUT_EVALUATION = frozenset({Departure.EVALUATION})
 # These modules wrap nothing of the job's, so an error that passes through them is our own.
 _OBSERVERS = (
     *(f"{__package__}.later", f"{__package__}.hand_updates"),
@@ -95,6 +94,27 @@ class Endings:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         return self._post(failure, finding, stack, _suspects_at(stack))
 
+    def settles_later(self, finding: Finding) -> bool:
+        """Posts weights that have just become NaN as an error, if a cut may be the cause.
+
+        A cut leaves a job's counts and tables unfilled, and it may divide by them. The job goes on.
+        """
+        from .rows.blame import picking_pass
+
+        stack = [(frame, frame.f_lineno) for frame in frames()][::-1]
+        current = picking_pass(self.rows, stack) if self.rows else None
+        suspects = _suspects_at(stack).intersection(CUTS)
+        if current is not None and not current.plan.follows_a_cut:
+            return False
+        if not self._steering.departures.made & suspects:
+            return False
+        message = f"a weight was NaN or infinite after the step at {finding._place}"
+        failure = Failure(Cause.ERROR, message)
+        detail(f"{message}, which our cuts may have caused")
+        failure = self._post(failure, finding, stack, suspects, is_likely=current is not None)
+        self._folder.post(failure, (os.getpid(), failure.time))
+        return True
+
     def _blame_a_row(self, finding: Finding, stack: "Stack") -> frozenset[Departure] | None:
         """If a picked batch is the cause, returns the departures that could still excuse it."""
         from .rows.blame import blame, failing_batch
@@ -110,11 +130,11 @@ class Endings:
         except Exception as failure:  # the finding must not be lost with it
             note(f"the search for the row behind a fault failed with {failure!r}")
             return None
+        if (plan := batch[0].plan).is_training:
+            return _suspects_at(stack).intersection(CUTS if plan.follows_a_cut else ())
         # An evaluation may store each batch at an offset, which a cut makes wrong for a short one.
-        # Training may look its rows up in results that a cut evaluation has not made.
-        plan = batch[0].plan
         is_short = plan.is_own and finding.subject == "the last batch"
-        return _A_CUT_EVALUATION if is_short or plan.is_training else frozenset()
+        return frozenset({Departure.EVALUATION} if is_short else ())
 
     def _post(
         self,
@@ -139,7 +159,7 @@ class Endings:
         failure = dataclasses.replace(failure, time=time.time())  # after all its departures
         may_be_a_crash &= steering.departures.has_started
         error = Error(failure.time, finding, place, suspects, may_be_a_crash, is_likely)
-        self._folder.post(error, os.getpid())
+        self._folder.post(error, (os.getpid(), failure.time))
         return failure
 
 

@@ -62,9 +62,11 @@ class Learning(Context):
         coverage: CoverageLog,
         log: FaultLog,
         steering: Steering,
+        settles_later: Callable[[Finding], bool],
     ) -> None:
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
-        self._steering, self._folder, self._numbers = steering, folder, itertools.count()
+        self._steering, self._settles_later = steering, settles_later
+        self._folder, self._numbers = folder, itertools.count()
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
         self._own = self._monitor = self._new_monitor(None)
         self._own.stays = (NotFinite, Files, EvalMode)
@@ -111,6 +113,8 @@ class Learning(Context):
     def report(self, finding: Finding) -> None:
         if finding.operation in (NOT_FINITE, UNTRACED):
             blame_a_value(self._rows, finding)
+            if self._settles_later(finding):
+                return
         self._log.store(finding)
 
     def note(self, message: str) -> None:

@@ -143,9 +143,9 @@ class CheckedProcess:
         stand_ins += *self._shrinking(rows, trainers), *zero_config.STAND_INS, *origins.STAND_INS
         patches.set_environment(REHEARSAL, "1")
         if not settings.is_full_size:  # where no tensor of any size has values
-            self._learning = trainers.learning = Learning(
-                settings, self._folder, rows, self._coverage, self.log, self._steering
-            )
+            records = self._folder, rows, self._coverage, self.log, self._steering
+            self._learning = Learning(settings, *records, self._endings.settles_later)
+            trainers.learning = self._learning
             self._learning.own_loops_steps = lambda: loops.planned_steps
             stand_ins[:0] = self._learning.stand_ins()
             self._at_the_end.insert(0, self._learning.finish)

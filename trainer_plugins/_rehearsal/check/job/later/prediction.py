@@ -30,9 +30,14 @@ class Trend:
             rise = 0 if value == self.value else value - self.value
             rise -= sum(self.paces[site] * (at[site] - self.at[site]) for site in moved[1:])
             iterations = at[moved[0]] - self.at[moved[0]]
-            pace = rise / iterations
-            if iterations > 0 and not math.isclose(self.paces.setdefault(moved[0], pace), pace):
-                self.paces[moved[0]] = math.nan if may_refute else self.paces[moved[0]]
+            if iterations > 0:
+                pace = self.paces.setdefault(moved[0], rise / iterations)
+                miss = rise - pace * iterations
+                if type(value) is int and len(moved) == 1 and 0 < miss < 1 and pace:
+                    # An epoch's last step may accumulate fewer batches, and so come early.
+                    at = {**at, moved[0]: at[moved[0]] + miss / pace}
+                elif may_refute and not math.isclose(pace * iterations, rise):
+                    self.paces[moved[0]] = math.nan
         self.value, self.at = value, at
 
     def value_at(self, at: Position) -> Any:

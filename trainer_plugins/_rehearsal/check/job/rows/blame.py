@@ -46,6 +46,15 @@ def failing_batch(rows: Rows, stack: Stack) -> tuple[Pass, int] | None:
     return None
 
 
+def picking_pass(rows: Rows, stack: Stack) -> Pass | None:
+    """The pass that has given the running step a picked batch, if one has."""
+    if (batch := failing_batch(rows, stack)) is None:
+        return None
+    current, number = batch
+    step = current.delivered[max(number + 1 - current.plan.step_size, 0) : number + 1]
+    return current if any(given.is_picked for given in step) else None
+
+
 def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> bool:
     """Adds the row to a fatal finding, if one stands out. Returns whether its batch was picked."""
     if finding.kind == Kind.HANG and len(current.lengths) > 1 and not current.has_more:
@@ -163,7 +172,8 @@ def _describe(finding: Finding, current: Pass, given: Delivery, trait: Trait, le
             f". The epoch's last batch has {counted(len(given.rows), 'row')}, with {rows}, "
             f"and the real run dies {moment_of(current, position)}"
         )
-        finding.fix += ". Or leave that batch out, with dataloader_drop_last (drop_last)"
+        fix = "leave that batch out, with dataloader_drop_last (drop_last)"
+        finding.fix = f"{finding.fix}. Or {fix}" if finding.fix else fix
         return
     found = faulty_rows(current, trait, least) or FaultyRows(given.rows, position, 1, False)
     if not found.rows:

@@ -41,6 +41,7 @@ class PassPlan:
         is_in_lockstep: The ranks meet in collectives, so all must run the same positions.
         is_dealt_out: This rank reads for all, as with accelerate's `dispatch_batches`.
         is_own: A loop of the user's reads the pass, and no trainer does.
+        follows_a_cut: An earlier pass was cut, and this one may look its rows up in what that made.
     """
 
     is_training: bool
@@ -55,6 +56,7 @@ class PassPlan:
     is_in_lockstep: bool = False
     is_dealt_out: bool = False
     is_own: bool = False
+    follows_a_cut: bool = False
 
 
 Stack = list[tuple[FrameType, int]]  # of an error, outermost first, with each frame's line

@@ -62,6 +62,7 @@ class Rows:
         self.on_batch: list[Callable[[Pass, Any], object]] = []
         self.measures: Collection[Measure] = set(Measure)
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)  # the newest last
+        self._has_cut = False
         self._placeholders: set[int] = set()
         self._visits = collections.Counter[str]()
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
@@ -158,8 +159,10 @@ class Rows:
             positions |= each.pick(self.budget(each), self.measures)
             self._seconds -= time.monotonic() - began
         for each in passes:
+            each.replan(follows_a_cut=self._has_cut)
             each.cut(sorted(positions), start)
             self._count(each)
+        self._has_cut = True
         self._publish()
 
     def _is_new(self, current: Pass) -> bool:
