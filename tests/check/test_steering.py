@@ -323,6 +323,53 @@ def test_a_steered_run_comes_only_to_states_of_the_real_run_and_misses_no_branch
     assert set(steered.log) <= set(real.log)
 
 
+def uneven_loops(draw):
+    """Counts that do not rise by the same amount in each iteration, as real loops have them."""
+    epochs, batches, passes = draw.randint(20, 90), draw.randint(30, 300), draw.choice([2, 3, 4, 8])
+    steps = draw.randint(50, epochs * (batches // passes) * 3 // 4)
+    when = draw.choice(
+        [
+            f"(n + 1) % {passes} == 0",
+            f"(n + 1) % {passes} == 0 or n == {batches - 1}",
+            f"n % {passes} == 0 or n == {batches - 1}",
+            f"micro % {passes} == 0",
+        ]
+    )
+    test = draw.choice(
+        [f"count and count % {steps} == 0", f"count == {steps}", f"tokens > {steps * passes * 100}"]
+    )
+    return f"""micro = tokens = 0
+for epoch in range({epochs}):
+    for n, batch in enumerate("x" * {batches}):
+        micro += 1
+        tokens += 90 + micro * 7 % 21
+        if {when}:
+            step()
+            count += 1
+        {draw.choice(["", "    "])}if {test}: note(count)"""
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_branch_on_a_count_that_rises_unevenly_is_reached(seed, run):
+    draw = random.Random(seed)
+    due_after, loops = draw.choice([4, 30]), uneven_loops(draw)
+    assert run(loops, due_after=due_after).log, loops
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_series_of_values_makes_the_prediction_raise(seed, run):
+    draw = random.Random(seed)
+    values = draw.choices(["0", "1", "2", "n", "-n", "count", "count // 3", "0.5", "1e999"], k=7)
+    body = f"""for epoch in range(30):
+    for n in range(50):
+        step()
+        count += 1
+        if [{", ".join(values)}][count * {seed} // 9 % 7] % 900 > 800:
+            pass
+return epoch"""
+    assert run(body, due_after=draw.choice([3, 70])).result == 29
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -41,12 +41,16 @@ class Pace:
     is_fed: bool = False  # by a loader
     stride: int = 0  # the iterations from one optimizer step to the next, once that is known
     index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets
-    rises: Counts = dataclasses.field(default_factory=dict)  # in one stride, or 0 if uneven
+    rises: dict[object, float] = dataclasses.field(default_factory=dict)  # the mean in one stride
+    _strides: dict[object, float] = dataclasses.field(default_factory=dict)  # behind each mean
 
     def measure(self, iterations: int, before: Counts, after: Counts) -> None:
-        """Only a counter that rises alike in each stride is moved, so no count of bad batches."""
+        """Only a counter that rises with every step is moved, so no count of bad batches."""
         self.stride = self.stride or iterations
-        if iterations == self.stride:
-            for key in before:
-                if self.rises.setdefault(key, rise := after[key] - before[key]) != rise:
-                    self.rises[key] = 0
+        strides = iterations / self.stride
+        for key in before:
+            rise = after[key] - before[key]
+            mean = self.rises.setdefault(key, rise / strides)
+            self._strides[key] = self._strides.get(key, 0) + strides
+            miss = rise - mean * strides
+            self.rises[key] = mean + miss / self._strides[key] if mean * rise > 0 else 0

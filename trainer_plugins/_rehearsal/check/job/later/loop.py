@@ -103,7 +103,8 @@ class Loop:
 
     def _note_the_index(self, pace: Pace, index: int | None) -> None:
         if index is not None and self.site.name != "_":
-            pace.index.add(index, {self.site: self.iteration}, may_refute=not self.ahead)
+            # As a float it must rise evenly, for sizes such as 1, 2, 4 and 8 are no index.
+            pace.index.add(float(index), {self.site: self.iteration}, may_refute=True)
 
     def _shifted(self, item: Any) -> Any:
         """The item, with the index that it would have after the iterations that took none."""

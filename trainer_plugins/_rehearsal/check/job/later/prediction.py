@@ -14,37 +14,71 @@ _NEAR = 2_000_000  # iterations that are tried one by one. Beyond them, only a t
 
 
 class Trend:
-    """A variable's last value, and its rise in an iteration of each loop. An uneven rise is NaN."""
+    """A variable's last value, and its rise in an iteration of each loop. An uneven rise is NaN.
+
+    An integer may be a count, and is given more room. A count of steps waits while gradients
+    accumulate, so it is measured from one rise to the next. A count of tokens rises by varying
+    amounts, so its pace is their mean, and `is_rough`.
+    """
 
     def __init__(self, paces: MutableMapping[Any, float]) -> None:
-        self.paces = paces
+        self.paces, self.is_rough = paces, False
         self.value: Any = math.nan
         self.at: Position = {}
+        self._has_waited, self._rises = False, 0
+        self._measured = collections.Counter[Any]()  # the iterations behind each loop's pace
 
     def add(self, value: Any, at: Position, *, may_refute: bool) -> None:
         """An integer refutes a pace only until the first jump, after which a counter may lag."""
-        may_refute |= type(value) is float
         is_a_number = isinstance(value, int | float) and isinstance(self.value, int | float)
-        moved = [site for site in at if at[site] != self.at.get(site, at[site])]
-        if is_a_number and moved and all(site in self.paces for site in moved[1:]):
+        site, *inner = [each for each in at if at[each] != self.at.get(each, at[each])] or [None]
+        iterations = at[site] - self.at[site] if site else 0
+        if is_a_number and iterations > 0 and all(each in self.paces for each in inner):
             rise = 0 if value == self.value else value - self.value
-            rise -= sum(self.paces[site] * (at[site] - self.at[site]) for site in moved[1:])
-            iterations = at[moved[0]] - self.at[moved[0]]
-            if iterations > 0:
-                pace = self.paces.setdefault(moved[0], rise / iterations)
-                miss = rise - pace * iterations
-                if type(value) is int and len(moved) == 1 and 0 < miss < 1 and pace:
-                    # An epoch's last step may accumulate fewer batches, and so come early.
-                    at = {**at, moved[0]: at[moved[0]] + miss / pace}
-                elif may_refute and not math.isclose(pace * iterations, rise):
-                    self.paces[moved[0]] = math.nan
+            rise -= sum(self.paces[each] * (at[each] - self.at[each]) for each in inner)
+            if type(value) is not int:
+                pace = rise / iterations
+                if not math.isclose(self.paces.setdefault(site, pace), pace):
+                    self.paces[site] = math.nan
+            elif value != self.value:
+                self._count(site, rise, iterations, site == [*at][-1], may_refute)
+            else:
+                self._has_waited = True
+                if (
+                    not rise
+                    and abs(self.paces.setdefault(site, 0) * iterations) >= 1
+                    and may_refute
+                ):
+                    self.paces[site] = math.nan
+                return  # The next rise is measured from the last.
         self.value, self.at = value, at
+
+    def _count(
+        self, site: object, rise: float, iterations: int, is_innermost: bool, may_refute: bool
+    ) -> None:
+        self._rises += 1
+        if not is_innermost and round(rise, 3) % 1 > 0:
+            # An epoch may end with a step on fewer batches. To err high only makes us come early.
+            rise, self.is_rough = math.ceil(rise / iterations) * iterations, True
+        if self._has_waited and is_innermost and self._rises == 1:
+            self.paces[site] = math.nan  # We have not seen this wait begin.
+            return
+        if not self._measured[site] and not abs(self.paces.get(site, 0)) > 0:
+            self.paces[site] = rise / iterations
+        pace = self.paces[site]
+        self._measured[site] += iterations
+        if may_refute and not math.isclose(pace * iterations, rise):
+            miss, self.is_rough = rise - pace * iterations, True
+            is_steady = abs(miss) < 1 if self._has_waited else rise * pace > 0
+            self.paces[site] += miss / self._measured[site] if is_steady else math.nan
 
     def value_at(self, at: Position) -> Any:
         moved = (site for site in self.at if site in at and self.paces.get(site))
         rises = [self.paces[site] * (at[site] - self.at[site]) for site in moved]
-        digits = 3 if type(self.value) is int else 12  # A pace such as 1/3 is not exact.
-        return (self.value + sum(rises)).round(digits) if rises else self.value
+        if not rises:
+            return self.value
+        value = self.value + sum(rises)  # A pace such as 1/3 is not exact.
+        return value.round(3) // 1 if type(self.value) is int else value.round(12)
 
 
 class Comparison:
@@ -65,8 +99,8 @@ class Comparison:
         import numpy
 
         iterations = {site: numpy.asarray(iteration, float) for site, iteration in at.items()}
-        values = [numpy.asarray(trend.value_at(iterations), float) for trend in self.trends]
         with numpy.errstate(all="ignore"):
+            values = [numpy.asarray(trend.value_at(iterations), float) for trend in self.trends]
             return eval(self._formula, {"v": values, "isin": numpy.isin})
 
     def ask(self, earlier: dict["Comparison", bool]) -> bool:
@@ -79,6 +113,10 @@ class Comparison:
     @property
     def depends_on_data(self) -> bool:
         return any(math.isnan(pace) for trend in self.trends for pace in trend.paces.values())
+
+    @property
+    def is_rough(self) -> bool:
+        return any(trend.is_rough for trend in self.trends)
 
     def moves_with(self, site: object) -> bool:
         return not self.depends_on_data and any(trend.paces.get(site) for trend in self.trends)
@@ -98,7 +136,9 @@ class Comparison:
         }
         moving = {site for site in lengths if any(q.moves_with(site) for q in wanted)}
         outer, *inner = lengths
-        sizes = {site: int(min(lengths[site], _NEAR)) or 1 for site in inner if site in moving}
+        # With rough paces, a value could fall between one epoch's end and the next one's start.
+        overlap = 1.5 if self.is_rough else 1
+        sizes = {s: int(min(lengths[s] * overlap, _NEAR)) or 1 for s in inner if s in moving}
 
         def holds(count: Any) -> Any:
             at = dict(now)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _MAX_JUMPS = 16  # for comparisons, in one outermost loop
 _MAX_TRIES = 2  # for one comparison. With accumulation, the first may fall a step short.
+_MAX_ROUGH_TRIES = 8
+_SHORTFALL = 16  # A jump to a rough prediction stops short by this part of the way.
 _MAX_FILLED = 10**6  # items that we add to a list
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
 _WAIT_SECONDS = 5  # for the other ranks. Without their answer, a loop takes its next iteration.
@@ -166,13 +168,13 @@ class Steering:
         has_stepped, loop.has_stepped = loop.has_stepped, False
         # A comparison at the top of the loop is first heard in the iteration after the first step.
         is_known = has_stepped and loop.pace.stride and (loop.counts or not self.comparisons)
-        if has_stepped:
+        goes_on = not (loop.ahead and loop.iteration >= loop.length)
+        if has_stepped and goes_on:  # The last step may have accumulated fewer batches.
             counts = self._counts()
             if loop.counts:
                 loop.pace.measure(loop.iteration - loop.counts[0], loop.counts[1], counts)
             loop.counts = loop.iteration, counts
         may_leave = not loop.is_fed and loop.length > _SHORT
-        goes_on = not (loop.ahead and loop.iteration >= loop.length)
         is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
         if goes_on and is_due and is_known and loop.iteration > loop.target:
             loop.end = loop.end if must_steer else loop.length
@@ -196,7 +198,7 @@ class Steering:
         # The step before the target lets each counter catch up, at whichever line raises it.
         if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
             for key, rise in loop.pace.rises.items():
-                self._counters[key].owed += rise * strides
+                self._counters[key].owed += round(rise * strides)
             loop.iteration += strides * stride
             loop.ahead += strides * stride
             loop.counts = loop.counts and (loop.iteration, self._counts())
@@ -219,7 +221,8 @@ class Steering:
         now, iterations = self._position(), dict[Comparison, int]()
         asked = self.comparisons.asked_inside(now) if self._jumps < _MAX_JUMPS else ()
         for comparison, inside in asked:
-            if len(comparison.answers) == 1 and self._tries[comparison, loop] < _MAX_TRIES:
+            tries = _MAX_ROUGH_TRIES if comparison.is_rough else _MAX_TRIES
+            if len(comparison.answers) == 1 and self._tries[comparison, loop] < tries:
                 lengths = {loop.site: loop.end - loop.iteration}
                 lengths |= {site: self._paces[site].length for site in inside}
                 iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
@@ -227,9 +230,13 @@ class Steering:
         if not iterations:
             is_counted = loop.pace.index.at or any(loop.pace.rises.values())
             return loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
-        self._jumps, first = self._jumps + 1, min(iterations.values())
-        self._tries.update((each, loop) for each in iterations if iterations[each] == first)
-        return first
+        first = min(iterations.values())
+        nearest = [each for each in iterations if iterations[each] == first]
+        self._tries.update((each, loop) for each in nearest)
+        is_rough = any(each.is_rough for each in nearest)
+        shortfall = math.ceil((first - loop.iteration) / _SHORTFALL) if is_rough else 0
+        self._jumps += not shortfall
+        return first - shortfall
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
         """Ranks that train together must make the same jumps, even for a branch of one alone."""
