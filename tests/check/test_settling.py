@@ -67,6 +67,7 @@ def settled(first, *reruns):
             CLEAN,
             [EVALUATION, STEPS],
         ),
+        ([ran(STEPS, line=1), ran(STEPS, line=1, passed=[0]), ran()], CLEAN, [STEPS, STEPS]),
         ([ran(STEPS, line=1, spared=[STEPS])], FOUND, []),
         ([ran(JUMP, STEPS, line=1, spared=[STEPS]), ran(STEPS), ran(line=1)], FOUND, [JUMP, STEPS]),
         ([ran(WIDTH, line=1)], UNCHECKED, []),

@@ -24,9 +24,10 @@ RunAgain = Callable[[Rerun, float, str], Verdict]  # gets its CPU seconds, and w
 def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
     """The reruns share `seconds` of CPU time. The findings are those of all runs together."""
     doubts, without, tried = list(filter(None, [verdict.doubt])), frozenset[Departure](), []
-    while seconds > 0 and (kind := _next_to_remove(doubts, without)):
-        without = frozenset(CUTS[: CUTS.index(kind) + 1])
-        rerun = Rerun(without, tuple(doubt.place for doubt in doubts))
+    is_whole = False  # A run that knows no places never gets past them, and so makes no cut.
+    while seconds > 0 and not is_whole and (kind := _next_to_remove(doubts, without)):
+        is_whole, without = kind in without, frozenset(CUTS[: CUTS.index(kind) + 1])
+        rerun = Rerun(without, () if is_whole else tuple(doubt.place for doubt in doubts))
         again = run_again(rerun, seconds, _RUNS[kind])
         if again.is_interrupted:
             return again
@@ -52,7 +53,10 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
 
 
 def _next_to_remove(doubts: list[Unsettled], without: frozenset[Departure]) -> Departure | None:
+    """A run with every step is cut again once it is past its places, and may fail anew there."""
     before = {kind for doubt in doubts for kind in doubt.kinds}
+    if Departure.STEPS in without & before:
+        return Departure.STEPS
     return next((kind for kind in CUTS if kind in before - without), None)
 
 

@@ -198,7 +198,8 @@ class Steering:
         # The step before the target lets each counter catch up, at whichever line raises it.
         if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
             for key, rise in loop.pace.rises.items():
-                self._counters[key].owed += round(rise * strides)
+                # A mean such as 37.6 is rounded down, so that no schedule is ticked past its end.
+                self._counters[key].owed += round((int(round(rise, 6)) or rise) * strides)
             loop.iteration += strides * stride
             loop.ahead += strides * stride
             loop.counts = loop.counts and (loop.iteration, self._counts())
