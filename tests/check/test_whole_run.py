@@ -246,7 +246,18 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
 
 
 @slow
-def test_lightning_comes_to_its_last_epoch_if_a_branch_waits(check):
+@pytest.mark.parametrize(
+    ("test", "length"),
+    [
+        ("self.current_epoch >= 30", "max_epochs=50"),
+        pytest.param(
+            "self.global_step >= 30 * len(loader)",
+            "max_steps=50 * len(loader)",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_lightning_comes_to_its_last_epoch_if_a_branch_waits(test, length, check):
     done, findings = check(
         f"""{LOOP}
         import lightning
@@ -255,13 +266,13 @@ def test_lightning_comes_to_its_last_epoch_if_a_branch_waits(check):
                 return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
             def on_train_epoch_start(self):
                 print("epoch", self.current_epoch, end=";")
-                if self.current_epoch >= 30:
+                if {test}:
                     next(self.parameters()).detach().numpy()
             def configure_optimizers(self):
                 return optimizer
         (job := Job()).model = model
-        trainer = lightning.Trainer(devices=1, max_epochs=50, enable_progress_bar=False)
-        trainer.fit(job, DataLoader(TensorDataset(x, y), 8))
+        loader = DataLoader(TensorDataset(x, y), 8)
+        lightning.Trainer(devices=1, {length}, enable_progress_bar=False).fit(job, loader)
         """,
         *("--rows=0", "--steps=3"),
     )

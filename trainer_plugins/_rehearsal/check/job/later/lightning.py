@@ -48,17 +48,26 @@ def shorten(trainer: Any, batches: int, steering: Steering) -> None:
     trainer.val_check_batch = batches if trainer.val_check_batch != math.inf else math.inf
     loop, period = trainer.fit_loop, trainer.check_val_every_n_epoch or 1
     end = max(trainer.current_epoch, 1) + period  # An epoch before that one is validated.
+    steps_per_epoch = -(-trainer.num_training_batches // trainer.accumulate_grad_batches)
+    if trainer.max_steps > 0 and (epochs := trainer.max_steps // steps_per_epoch) > end:
+        # Our short epochs would not come to max_steps.
+        loop.max_epochs = epochs if loop.max_epochs in (None, -1) else min(epochs, loop.max_epochs)
     if loop.max_epochs in (None, -1):
         loop.max_epochs, loop.min_epochs = end, None
     elif trainer.current_epoch and (skipped := loop.max_epochs - end - 1) > 0:
         wants_to = steering.departures.allows(Departure.JUMP) and bool(steering.branches.not_taken)
         if peers.agree(peers.new_key("epochs"), wants_to, any, _WAIT_SECONDS):
-            _skip_epochs(loop.epoch_progress, skipped)
+            _skip_epochs(loop, skipped, steps_per_epoch)
             steering.departures.record(Departure.JUMP, "skipped to Lightning's last epochs")
         else:
             loop.max_epochs, loop.min_epochs = end, None
 
 
-def _skip_epochs(progress: Any, count: int) -> None:
-    for counts in (progress.current, progress.total):
+def _skip_epochs(loop: Any, count: int, steps_per_epoch: float) -> None:
+    for counts in (loop.epoch_progress.current, loop.epoch_progress.total):
         vars(counts).update({stage: number + count for stage, number in vars(counts).items()})
+    # From Lightning 2 on, `global_step` is one of these two counts. A stream's length is unknown.
+    if hasattr(epoch := loop.epoch_loop, "manual_optimization") and math.isfinite(steps_per_epoch):
+        automatic = epoch.automatic_optimization.optim_progress.optimizer.step
+        for steps in (automatic, epoch.manual_optimization.optim_step_progress):
+            steps.total.completed += count * int(steps_per_epoch)
