@@ -247,3 +247,26 @@ def test_sync_batch_norm_on_two_ranks_gives_the_whole_batchs_numbers(options, ch
         "--ranks=2",
     )
     assert (done.returncode, findings) == (0, []), done.stderr
+
+
+def test_a_job_talks_to_trackers_that_are_off(check, tmp_path):
+    (tmp_path / "wandb.py").write_text(
+        "run = None\ndef init(mode):\n    global run\n    run = f'a {mode} run'\n"
+    )
+    done, findings = check(
+        """
+        import accelerate, torch, wandb
+        accelerator = accelerate.Accelerator(log_with=["tensorboard", "wandb"], project_dir="logs")
+        accelerator.init_trackers("job", config={"rate": 0.1})
+        torch.ones(1, device=accelerator.device, requires_grad=True).sum().backward()
+        accelerator.log({"loss": 1.0}, step=1)
+        accelerator.get_tracker("tensorboard", unwrap=True).add_images("samples", [], 1)
+        accelerator.trackers[0].writer.flush()
+        accelerator.get_tracker("wandb").run.summary["best"] = 1
+        print([tracker.name for tracker in accelerator.trackers], wandb.run)
+        accelerator.end_training()
+        """,
+        "--allow-writes",
+    )
+    assert (done.returncode, findings, (tmp_path / "logs").exists()) == (0, [], False), done.stderr
+    assert "['tensorboard', 'wandb'] a disabled run" in done.stdout

@@ -21,6 +21,7 @@ from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, StandIn, stand_ins_for
 
+from . import trackers
 from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_strategy
 
 _EVENTS = (
@@ -91,14 +92,12 @@ class ShortRun:
             f"{trainer}.__init__": _construct,
             f"{trainer}.train": self._train,
             f"{trainer}.evaluation_loop": self._evaluation_loop,
-            f"{callbacks}CallbackHandler.add_callback": _add_callback,
             f"{callbacks}ProgressCallback.on_train_begin": self._show_progress,
-            "accelerate.accelerator:Accelerator.__init__": _construct_accelerator,
         }
         for event in _EVENTS:  # SetFit 1.2 replaces the `call_event` that each of these calls.
             around = functools.partial(self._at_an_event, event)
             table[f"{callbacks}CallbackHandler.{event}"] = around
-        return stand_ins_for(table)
+        return [*stand_ins_for(table), *trackers.STAND_INS]
 
     def _arguments(self, original: Method, args: TrainingArguments) -> None:
         _contain(args)
@@ -225,25 +224,12 @@ class ShortRun:
 
 
 def _contain(args: TrainingArguments) -> None:
-    args.report_to, args.eval_delay = [], 0
+    trackers.turn_off(args)
+    args.eval_delay = 0
 
 
 def _construct(original: Method, *args: object, **kwargs: object) -> None:
     arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
     if arguments is not None:  # the script may have changed them since it made them
         _contain(arguments)
-    original(*args, **kwargs)
-
-
-def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
-    cls = callback if isinstance(callback, type) else type(callback)
-    if cls.__module__.startswith("transformers.integrations"):
-        detail(f"{cls.__name__} is left out")
-    else:
-        original(handler, callback)
-
-
-def _construct_accelerator(original: Method, *args: object, **kwargs: object) -> None:
-    if kwargs.pop("log_with", None):
-        detail("accelerate's trackers are off")
     original(*args, **kwargs)

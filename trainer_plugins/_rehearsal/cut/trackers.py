@@ -1,0 +1,85 @@
+"""Turns the trackers of trainers and of accelerate off, and still lets a job's code talk to one."""
+
+import enum
+import importlib
+import importlib.util
+from typing import Any
+
+from trainer_plugins._core.foreign import CallbackHandler, Method, TrainingArguments
+from trainer_plugins._core.notes import detail
+from trainer_plugins._core.stand_ins import StandIn
+
+
+class _Sink(str):
+    """Takes any call and keeps nothing. It is text, since a job may put a run's name in a path."""
+
+    def __getattr__(self, name: str) -> "_Sink":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> "_Sink":
+        return self
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+
+def turn_off(args: TrainingArguments) -> None:
+    # Before transformers 5, None stands for all that are installed.
+    asked, args.report_to = _as_list(args.report_to if args.report_to is not None else "all"), []
+    if "wandb" in asked or "all" in asked:
+        _start_wandb()
+
+
+def _as_list(trackers: Any) -> list[Any]:
+    return list(trackers) if isinstance(trackers, list | tuple) else [trackers]
+
+
+def _start_wandb() -> None:
+    """A job that calls `wandb.log()` counts on the run that its tracker would have started."""
+    spec = importlib.util.find_spec("wandb")
+    if spec and spec.origin:  # A folder of W&B's logs has that name too.
+        wandb = importlib.import_module("wandb")
+        if wandb.run is None:
+            wandb.init(mode="disabled")
+
+
+def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
+    cls = callback if isinstance(callback, type) else type(callback)
+    if cls.__module__.startswith("transformers.integrations"):
+        detail(f"{cls.__name__} is left out")
+    else:
+        original(handler, callback)
+
+
+def _construct_accelerator(original: Method, *args: object, **kwargs: object) -> None:
+    if asked := kwargs.pop("log_with", None):
+        from accelerate.tracking import get_available_trackers
+
+        detail("accelerate's trackers are off")
+        names = set(map(_name_of, _as_list(asked)))
+        names.update(map(_name_of, get_available_trackers()) if "all" in names else ())
+        kwargs["log_with"] = [_silent(name) for name in sorted(names - {"all"})]
+        if "wandb" in names:
+            _start_wandb()
+    original(*args, **kwargs)
+
+
+def _name_of(tracker: Any) -> str:
+    """Takes a name, a member of accelerate's `LoggerType`, or a tracker of the job's own."""
+    return str(tracker) if isinstance(tracker, str | enum.Enum) else tracker.name
+
+
+def _silent(name: str) -> object:
+    from accelerate.tracking import GeneralTracker
+
+    sink = _Sink(name)
+    members = {"name": name, "requires_logging_directory": False, "tracker": sink}
+    return type("Tracker", (GeneralTracker,), members | {"__getattr__": sink.__getattr__})()
+
+
+STAND_INS = [
+    StandIn("transformers.trainer_callback:CallbackHandler.add_callback", _add_callback),
+    StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
+]
