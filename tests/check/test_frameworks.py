@@ -270,3 +270,35 @@ def test_a_job_talks_to_trackers_that_are_off(check, tmp_path):
     )
     assert (done.returncode, findings, (tmp_path / "logs").exists()) == (0, [], False), done.stderr
     assert "['tensorboard', 'wandb'] a disabled run" in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_a_loader_that_keeps_one_iterator_for_all_epochs_does_not_run_out(check):
+    done, findings = check(
+        """
+        import itertools, torch
+        class Repeat:
+            def __init__(self, batches):
+                self.batches = batches
+            def __iter__(self):
+                return itertools.cycle(self.batches)
+        class Endless(torch.utils.data.DataLoader):
+            def __init__(self, *args):
+                super().__init__(*args)
+                vars(self)["batch_sampler"] = Repeat(self.batch_sampler)
+                self.batches = super().__iter__()
+            def __len__(self):
+                return len(self.batch_sampler.batches)
+            def __iter__(self):
+                for _ in range(len(self)):
+                    yield next(self.batches)
+        model, loader = torch.nn.Linear(4, 1).cuda(), Endless(torch.randn(40, 4), 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for epoch in range(3):
+            for batch in loader:
+                model(batch.cuda()).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        """,
+        "--steps=3",
+    )
+    assert (done.returncode, findings, "running again" in done.stderr) == (0, [], False)

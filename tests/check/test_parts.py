@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import runpy
 import time
 from types import SimpleNamespace
 
@@ -197,6 +198,14 @@ def test_a_reader_is_ready_for_the_end_if_it_catches_it():
         assert next(answers) is True
     except StopIteration:
         pytest.fail("no answer")
+
+
+@pytest.mark.parametrize(("word", "is_ready"), [("return", True), ("yield", False)])
+def test_a_librarys_generator_cannot_pass_the_end_on(word, is_ready, tmp_path):
+    (path := tmp_path / "site-packages/loaders/endless.py").parent.mkdir(parents=True)
+    path.write_text(f"def read(answers):\n    {word} next(answers)\n")
+    answer = runpy.run_path(str(path))["read"](iter(is_ready_for_the_end, None))
+    assert (next(answer) if word == "yield" else answer) is is_ready
 
 
 def test_results_are_repeated_to_the_size_of_the_set_in_any_container():

@@ -1,6 +1,7 @@
 """Tells how far a user's loop reads, and whether its code is ready for the end of a loader."""
 
 import ast
+import inspect
 import math
 import sys
 import traceback
@@ -48,8 +49,11 @@ def is_ready_for_the_end() -> bool | None:
         package = package_of(frame.f_code.co_filename)
         if package is None:
             return not _calls_a_bare_next(frame)
+        if package in TRAINERS:
+            return None
         if package not in (*PLUMBING, "tqdm", "rich"):
-            return None if package in TRAINERS else True
+            # A library's function may pass the end on to its caller, but a generator cannot.
+            return not (frame.f_code.co_flags & inspect.CO_GENERATOR and _calls_a_bare_next(frame))
     return None
 
 
