@@ -155,3 +155,27 @@ def test_run_reads_the_yaml_key(tmp_path):
     )
     done = kit.command("run", "--config=job.yaml", "train.py", cwd=tmp_path)
     assert (done.returncode, "This run cannot learn" in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_one_rank_may_load_an_average_of_the_weights_to_save_it(check):
+    done, findings = check(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        average = torch.optim.swa_utils.AveragedModel(model.module)
+        for step in range(3):
+            model(torch.randn(3, 2).cuda()).sum().backward()
+            optimizer.step(), optimizer.zero_grad(), average.update_parameters(model.module)
+        if rank == 0:
+            model.module.load_state_dict(average.module.state_dict())
+            torch.save(model.module.state_dict(), "final.pt")
+        dist.destroy_process_group()
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr

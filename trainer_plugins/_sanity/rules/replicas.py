@@ -149,6 +149,8 @@ class Replicas(Rule):
             has_moved = moments[0][moment] != start
             if not is_apart and (was_apart or (has_moved and not is_averaged)):
                 return []
+            if moment == _END and not was_apart and common[-2:-1] != [_START]:
+                return []  # One rank may load other weights to save them, such as an average.
             was_apart = is_apart
         keys = (key for key in histories[0].last if key[0] is is_inside)
         return [key[1] for key in keys if len({h.last.get(key) for h in histories}) > 1]
