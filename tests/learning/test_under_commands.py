@@ -157,7 +157,6 @@ def test_run_reads_the_yaml_key(tmp_path):
     assert (done.returncode, "This run cannot learn" in done.stderr) == (1, True), done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_one_rank_may_load_an_average_of_the_weights_to_save_it(check):
     done, findings = check(

@@ -125,9 +125,12 @@ def test_tensors_can_be_resized(sim):
     assert torch.arange(5, out=x).tolist() == [0, 1, 2, 3, 4]
 
 
-def test_legacy_constructors(sim):
-    x = torch.ones(1, device=sim)
-    assert [t.device for t in (x.new(), x.new(2), x.new([1]), x.new_tensor([1]))] == [sim] * 4
+@pytest.mark.parametrize("device", ["sim:0", "sim:1"])
+def test_legacy_constructors(device, sim):
+    x = torch.ones(1, device=device)
+    made = x.new(), x.new(2), x.new([1]), x.new(x), x.new_tensor([1]), x.new_tensor(data=[1])
+    assert {tensor.device for tensor in made} == {x.device}
+    assert x.new_tensor([1], device="cpu").is_cpu
 
 
 def test_sparse_gradients(sim):

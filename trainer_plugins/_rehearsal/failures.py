@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 import signal
 import textwrap
 import time
@@ -56,7 +57,8 @@ def failure_of(error: BaseException) -> Failure:
     cause = Cause.ENVIRONMENT if isinstance(error, OSError | ImportError) else Cause.ERROR
     stack = ((f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__))
     lines = tuple((file, line) for file, line in stack if package_of(file) is None)
-    words = textwrap.shorten(str(error)[: _LONGEST_QUOTE * 10], _LONGEST_QUOTE, placeholder="...")
+    text = re.sub(r"\x1b\[\d*m", "", str(error)[: _LONGEST_QUOTE * 10])  # torch sets words in bold.
+    words = textwrap.shorten(text, _LONGEST_QUOTE, placeholder="...")
     message = f"the script raised {type(error).__name__}"
     if lines:
         message += f" at {short_path(lines[-1][0])}:{lines[-1][1]}"

@@ -23,6 +23,8 @@ def stand_in_for_native_hooks(patches: Patches) -> None:
     patches.set(torch.Tensor, "pin_memory", pin_memory)
     patches.set(torch.Tensor, "is_pinned", lambda tensor, device=None: "_pinned" in vars(tensor))
     patches.wrap(torch.Tensor, "record_stream", _record_stream)
+    patches.wrap(torch.Tensor, "new_tensor", _on_the_same_device)
+    patches.wrap(torch.Tensor, "new", _new)
     patches.wrap(torch, "compile", _compile)
     private.wrap_unscaling(patches, _unscale)
 
@@ -66,6 +68,22 @@ def _unscale(
 ) -> object:
     *scales, allow_fp16 = args  # DeepSpeed and FSDP keep float32 copies of float16 weights
     return noticing(original, scaler, optimizer, *scales, allow_fp16 or machine.has_left_out_fsdp)
+
+
+def _on_the_same_device(
+    original: Function, tensor: torch.Tensor, /, *args: object, **kwargs: object
+) -> object:
+    """torch 2.13 gives the index to C++'s device guard, which for a Python backend is always 0."""
+    if tensor.device.type != NAME or kwargs.get("device") is not None:
+        return original(tensor, *args, **kwargs)
+    with runtime.device(tensor.device):
+        return original(tensor, *args, **kwargs | {"device": tensor.device})
+
+
+def _new(original: Function, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
+    if args and (torch.is_tensor(args[0]) or torch.is_storage(args[0])):  # These take no device.
+        return original(tensor, *args, **kwargs)
+    return _on_the_same_device(original, tensor, *args, **kwargs)
 
 
 def _record_stream(original: Callable[..., None], tensor: torch.Tensor, stream: object) -> None:
