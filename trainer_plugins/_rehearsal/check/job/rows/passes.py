@@ -246,7 +246,7 @@ class Pass:
         self.tail = tail if len(tail) <= room else self._in_steps(start, positions, False)
         if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
             self.tail = list(range(int(room)))
-        return
+            return
         # A loader may give one epoch's length, and keep its workers by a sampler with no end.
         sampler = self.loader.batch_sampler
         if isinstance(self.source, Indexed) and sampler is not None and length_of(sampler) is None:
