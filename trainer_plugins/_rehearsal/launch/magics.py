@@ -19,7 +19,7 @@ _FILE_COMMANDS = frozenset(
     {"mkdir", "rmdir", "touch", "cp", "mv", "rm", "ln", "chmod", "cd", "pwd", "set", "echo", "cat"}
     | {"head", "tail", "wc", "ls", "unzip", "tar", "gunzip", "gzip", "zip"}
 )
-# These install, log in or display. Later cells of a notebook that starts here do not miss them.
+# These install or display. Later cells of a notebook that starts here do not miss them.
 _DISPENSABLE = frozenset(
     {"pip", "pip3", "uv", "conda", "mamba", "apt", "apt-get", "nvidia-smi", "nvcc", "df", "du"}
     | {"free", "echo", "ls", "cat", "head", "tail", "grep", "pwd", "matplotlib", "load_ext"}
@@ -49,18 +49,17 @@ class Shell:
         words, shown = _expanded(line), f"%{name} {line}".strip()
         if name in ("env", "set_env") and (pair := re.fullmatch(r"(\w+)[=\s]+(.*)", words)):
             os.environ[pair[1]] = pair[2]
-        elif name == "cd" and (folder := _path(words or "~")).is_dir():
-            os.chdir(folder)
         elif name != "cd":
             _run(f"{name} {words}", shown)
+        elif (folder := _path(words or "~")).is_dir():
+            os.chdir(folder)
         else:
             _skip(shown, is_missed=True)
 
     def run_cell_magic(self, name: str, line: str, cell: str) -> None:
         if name in ("writefile", "file"):
-            with _path(_expanded(line)).open(
-                "a" if line.startswith(("-a", "--a")) else "w"
-            ) as file:
+            mode = "a" if line.startswith(("-a", "--a")) else "w"
+            with _path(_expanded(line)).open(mode) as file:
                 file.write(cell)
         elif name in ("bash", "sh", "shell") and not line:
             _run(cell, f"%%{name}")

@@ -115,7 +115,9 @@ class Verdict:
 
     def with_the_crash(self, raised: Failure, error: Error) -> "Verdict":
         report = _merged([*self.report.findings, error.finding])
-        return dataclasses.replace(self, report=report, failure=_at(error, raised), doubt=None)
+        return dataclasses.replace(
+            self, report=report, failure=_failure_at(error, raised), doubt=None
+        )
 
     def with_its_sure_findings(self) -> "Verdict":
         """A job that is killed has not taken back the errors that its libraries have handled."""
@@ -233,10 +235,10 @@ def _with_the_crash(reported: Reported) -> Reported:
     if reported.is_error_ignored:
         return dataclasses.replace(reported, ignored=(*reported.ignored, error.finding))
     findings = (*reported.findings, error.finding)
-    return dataclasses.replace(reported, failure=_at(error, failure), findings=findings)
+    return dataclasses.replace(reported, failure=_failure_at(error, failure), findings=findings)
 
 
-def _at(error: Error, raised: Failure) -> Failure:
+def _failure_at(error: Error, raised: Failure) -> Failure:
     """Returns the failure to report once an error has become a finding."""
     is_silent = error.finding.outcome is Outcome.SILENT
     words = "no error after it is shown" if is_silent else "the run stopped at a crash"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
 from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
-from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.frames import package_of
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import is_a_wrappers_error
 
@@ -101,7 +101,7 @@ class Endings:
         """
         from .rows.blame import picking_pass
 
-        stack = [(frame, frame.f_lineno) for frame in frames()][::-1]
+        stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         current = picking_pass(self.rows, stack) if self.rows else None
         suspects = _suspects_at(stack).intersection(CUTS)
         if current is not None and not current.plan.follows_a_cut:

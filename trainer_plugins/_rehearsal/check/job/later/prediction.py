@@ -43,15 +43,17 @@ class Trend:
             elif value != self.value:
                 self._count(site, rise, iterations, site == [*at][-1], may_refute)
             else:
-                self._has_waited = True
-                if (
-                    not rise
-                    and abs(self.paces.setdefault(site, 0) * iterations) >= 1
-                    and may_refute
-                ):
-                    self.paces[site] = math.nan
+                self._wait(site, rise, iterations, may_refute)
                 return  # The next rise is measured from the last.
         self.value, self.at = value, at
+
+    def _wait(self, site: object, rise: float, iterations: int, may_refute: bool) -> None:
+        self._has_waited = True
+        if rise:  # The inner loops' paces expect a change, so this tells nothing of the outer one.
+            return
+        pace = self.paces.setdefault(site, 0)
+        if may_refute and abs(pace * iterations) >= 1:
+            self.paces[site] = math.nan
 
     def _count(
         self, site: object, rise: float, iterations: int, is_innermost: bool, may_refute: bool
