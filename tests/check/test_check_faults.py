@@ -39,6 +39,11 @@ FAULTS = [
         "setup",
         "sampler",
     ),
+    (
+        "list(torch.utils.data.RandomSampler([1], generator=torch.Generator('cuda')))",
+        "generator",
+        "make the generator",
+    ),
     ("x.clamp(min=torch.tensor(0.5))", "operation", "min"),
     ("x.device == torch.device('cuda', 0) and x + x.cpu()", "operation", "different devices"),
     ("torch.LongTensor(ids)", "operation", ".long()"),

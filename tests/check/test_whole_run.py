@@ -128,6 +128,22 @@ def test_a_loop_that_cycles_through_its_loader_ends(check):
 
 
 @slow
+def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
+    done, findings = check(
+        f"""{LOOP}
+        def moved(loader):
+            for a, b in loader:
+                yield a.cuda(), b.cuda()
+        batches = moved(DataLoader(TensorDataset(x, y), 8))
+        for _ in range(4_000):
+            step(*next(batches))
+        """,
+        *("--steps=3", "--settle=1"),
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@slow
 @pytest.mark.parametrize(
     ("outside", "inside", "outer", "inner", "status"),
     [

@@ -42,9 +42,10 @@ def under_a_default_device():
 def under_a_default_tensor_type():
     torch.set_default_tensor_type("torch.cuda.FloatTensor")
     try:
-        return torch.ones(1)
+        return torch.ones(1) + torch.Tensor([1])
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.Tensor([1]).is_cpu
 
 
 @pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
@@ -62,6 +63,7 @@ def under_a_default_tensor_type():
         (lambda: torch.ones(1).type("torch.cuda.HalfTensor"), 0),
         (lambda: torch.ones(1).type(torch.cuda.FloatTensor), 0),
         (lambda: torch.cuda.FloatTensor([1]), 0),
+        (lambda: torch.cuda.ShortTensor([1]), 0),
         (lambda: torch.rand(1, device="cuda", generator=torch.Generator(device="cuda")), 0),
         (lambda: nn.Linear(1, 1).cuda().weight, 0),
         (lambda: nn.Linear(1, 1).to("cuda:1").weight, 1),
@@ -97,6 +99,17 @@ def test_the_usual_questions():
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     assert start.elapsed_time(end) >= 0
+
+
+def test_a_job_finds_a_cuda_build_and_torch_does_not():
+    assert float(torch.version.cuda) >= 11
+    assert torch.cuda.nccl.version() >= (2, 10)
+    assert torch.backends.cudnn.is_available()
+    assert torch.backends.cudnn.version() >= 8000
+    assert torch.backends.cuda.is_built()
+    assert "sm_80" in torch.cuda.get_arch_list()
+    as_torch = {"__name__": "torch.utils", "torch": torch}
+    assert eval("torch.version.cuda", as_torch) == vars(torch.version)["cuda"]
 
 
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])

@@ -39,9 +39,10 @@ _RUNTIME_NAMES = """
     get_device_capability get_device_properties Event Stream stream current_stream default_stream
     set_stream is_current_stream_capturing utilization set_sync_debug_mode is_tf32_supported
 """
+_LEGACY_NAMES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 _LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
 _MOVES = ("to", "_parse_to", "type")  # These may get a device's name by position.
-_TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
+_TO, _CUDA, _NEW = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.__new__
 
 
 def translate(device: object) -> Any:
@@ -145,10 +146,21 @@ def _autocast_query(original: Function, device_type: str = "cuda") -> object:
     return original(NAME if device_type == "cuda" else device_type)
 
 
-def _set_default_tensor_type(original: Callable[[object], None], t: object) -> None:
+def _set_default_tensor_type(
+    constructor: Patches, original: Callable[[object], None], t: object
+) -> None:
+    """Unlike a default device, a default type also applies to `torch.Tensor(...)`."""
     legacy = _LEGACY_TYPE.search(str(t))
     torch.set_default_device("cuda" if legacy else None)
+    constructor.undo()
+    if legacy:
+        constructor.set(torch.Tensor, "__new__", staticmethod(_new_on_the_device))
     original(_real_type(getattr(torch, legacy[1]) if legacy else t))
+
+
+def _new_on_the_device(cls: type[torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+    tensor = _NEW(cls, *args, **kwargs)
+    return tensor if kwargs or any(map(torch.is_tensor, args)) else _cuda(tensor)
 
 
 def _restore_location(original: Function, storage: object, location: str) -> object:
@@ -210,9 +222,11 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.set(torch.Tensor, "device", property(_shown_device))
     patches.wrap(torch.accelerator, "current_accelerator", _current_accelerator)
     private.wrap_device_index(patches, _translating("device", 0))
-    for name in ("range_push", "range_pop", "mark"):
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)
-    for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+    for name in ("start", "stop"):
+        patches.set(torch.cuda.profiler, name, lambda: None)
+    for name in _LEGACY_NAMES.split():
         legacy_type = _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"})
         patches.set(torch.cuda, legacy_type.__name__, legacy_type)
         members = {"__module__": "torch", "real": getattr(torch, legacy_type.__name__)}
@@ -223,7 +237,8 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch, "is_autocast_enabled", _autocast_query)
     patches.wrap(torch, "get_autocast_dtype", _autocast_query)
     patches.set(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))
-    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    set_default = functools.partial(_set_default_tensor_type, patches.enter(Patches()))
+    patches.wrap(torch, "set_default_tensor_type", set_default)
     patches.wrap(torch.serialization, "default_restore_location", _restore_location)
     patches.wrap(torch.serialization, "location_tag", _location_tag)
     private.wrap_default_device(patches, _translating("device", 1))

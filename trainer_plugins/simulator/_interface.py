@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
-import torch
-
 from trainer_plugins._core.cards import Card
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import launched_ranks
 from trainer_plugins._core.stand_ins import StandIn, install
 
 from ._backend.autocast import cache_casts
+from ._backend.owners import usable_device as usable_device
 from ._faults import Fault as Fault
 from ._faults import Listener, listen
 from ._faults import refusal as refusal
@@ -39,18 +38,17 @@ def rehearse(
     listener: Listener,
     stand_ins: Iterable[StandIn],
     require_room: Callable[[int], None],
-) -> torch.device:
-    """Simulate CUDA with every stand-in: ours, then `stand_ins`. Returns this process's device.
+) -> None:
+    """Simulate CUDA with every stand-in: ours, then `stand_ins`.
 
     `require_room` gets the bytes of each large tensor before the host's memory is used for it.
     """
     patches.set(machine, "require_room", require_room)
-    device = switch_on(patches, devices, True, [*FOR_CHECK, *stand_ins])
+    switch_on(patches, devices, True, [*FOR_CHECK, *stand_ins])
     patches.set(machine, "offers_data_parallel", is_data_parallel)
     patches.set(machine, "keeps_the_cpus_bits", False)
     stand_in_for_packages(patches)
     listen(patches, listener)
-    return device
 
 
 def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:

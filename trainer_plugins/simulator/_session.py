@@ -64,9 +64,11 @@ def switch_on(
     hide_other_accelerators(patches)
     patches.set(machine, "patches", patches)
     patches.set(machine, "devices", max(devices, local_world_size()))
-    machine.current = 0
-    patches.on_undo(setattr, machine, "is_initialised", False)
+    patches.on_undo(
+        vars(machine).update, {"is_initialised": False, "owners": {}, "own_device": None}
+    )
     device = torch.device(NAME, max(local_rank() or 0, 0))
+    machine.current = 0 if as_cuda else device.index  # A job for CUDA has to set its device itself.
     counts.reset()
     say_each_note_once(patches)
     stand_in_for_native_hooks(patches)

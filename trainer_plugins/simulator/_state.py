@@ -50,6 +50,9 @@ class _Machine:
 
     devices = 0  # none outside simulate(), so that the process looks as it did before
     is_initialised = forked = False
+    visible = ""  # CUDA_VISIBLE_DEVICES, which CUDA reads once, when a device is first used
+    owners: dict[str | None, int] = {}  # the other ranks, by the GPUs that they have used
+    own_device: int | None = None  # of this rank's latest collective
     offers_data_parallel = False  # whether Trainer may see more than one device
     patches = Patches()  # of the running simulation, for changes that a stand-in makes later
     keeps_the_cpus_bits = True  # else half-precision products run in float32, which is faster

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -84,11 +85,16 @@ def plan_collective(call: Call, device_of_type: Callable[[str], torch.device]) -
     return Plan(Kind.COLLECTIVE, name, operands, moves, tuple(s for s in moves if s.key in written))
 
 
+def sends_objects(frame: FrameType) -> bool:
+    """Whether it runs one of torch's collectives for pickles, such as `all_gather_object`."""
+    return package_of(frame.f_code.co_filename) == "torch" and "object" in frame.f_code.co_name
+
+
 def _must_meet_on_the_device() -> bool:
     """Ranks call accelerate's collectives with tensors from wherever, and must still meet."""
     for frame in frames():
         package = package_of(frame.f_code.co_filename)
-        if package == "torch" and "object" in frame.f_code.co_name:
+        if sends_objects(frame):
             return False  # torch sends pickles through the host, on every rank alike
         if package not in ("trainer_plugins", "torch", "python"):
             return package == "accelerate"

@@ -12,11 +12,12 @@ from trainer_plugins._core.findings.edit import Edit
 from trainer_plugins._core.findings.finding import MAX_OPERANDS, Kind, Operand, describe
 from trainer_plugins._core.findings.ledger import Explanation
 from trainer_plugins._core.findings.site import Site
-from trainer_plugins._core.frames import package_of
+from trainer_plugins._core.frames import frames, package_of
 from trainer_plugins._core.groups import is_distributed
 
 from . import rules
 from .call import Call, Plan, Slot
+from .collectives import sends_objects
 from .modules import named_tensors_of
 from .operations import destination, is_weight
 from .parameters import parameter_names
@@ -58,6 +59,8 @@ def explain_collective(
     name: str, operands: list[Operand], edits: list[Edit], site: Site
 ) -> Explanation:
     advice = "create it on this rank's device, or move it there first"
+    if any(map(sends_objects, frames())):
+        advice = "objects go through the current device: call torch.cuda.set_device(local_rank)"
     fix = fix_text("put it on this rank's device", edits, site, advice)
     problem = f"{name}() got a tensor that is not on this rank's device"
     return Explanation(problem, operands, fix, edits)

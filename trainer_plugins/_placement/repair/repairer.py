@@ -132,6 +132,8 @@ class Repairer:
         device = self.device
         if device.type == "cpu":
             device = device_outside_a_trainer(call, default_type)
+        if default_type and self.policy.usable_device:  # Only a collective has a default type.
+            device = self.policy.usable_device(device)
         if self.replicating_thread in (None, threading.get_ident()) or device.type == "cpu":
             return Home(device, limit)
         return Home(current_device(device.type), limit, is_replica=True)
@@ -216,7 +218,8 @@ class Repairer:
         )
         kind, refusal = Kind.GENERATOR, "another generator would give other numbers"
         callers = (frame.f_code.co_filename for frame in frames())
-        if not tensors and any(file.endswith(_SAMPLING_FILES) for file in callers):
+        is_by_default = not tensors and device.type != "cpu"
+        if is_by_default and any(file.endswith(_SAMPLING_FILES) for file in callers):
             kind = Kind.SETUP
             explanation = explanation._replace(
                 fix="set_default_device() also applies to a DataLoader's sampler, whose generator "

@@ -10,7 +10,7 @@ from typing import Any
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import PLAYED_RANKS, REAL_RANKS, plays_all_ranks
+from trainer_plugins._core.ranks import PLAYED_RANKS, RANKS_PER_MACHINE, REAL_RANKS, plays_all_ranks
 from trainer_plugins._core.stand_ins import StandIn, install
 
 MAX_RANKS = 4  # each takes about a gigabyte
@@ -61,6 +61,7 @@ def _launch(
         count = devices
     if config.max_nodes > 1 and not as_one:
         count = ranks or max(count, 2)  # one rank would hide all that goes wrong between them
+        os.environ.setdefault(RANKS_PER_MACHINE, str(config.nproc_per_node))
         detail("the ranks of one machine run, and no other machine is contacted")
     config.nproc_per_node, config.min_nodes, config.max_nodes, config.max_restarts = count, 1, 1, 0
     config.rdzv_backend, config.rdzv_endpoint = "c10d", "127.0.0.1:0"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_plugins._core.notes import detail, note
-from trainer_plugins._core.ranks import MARK
+from trainer_plugins._core.ranks import MARK, RANKS_PER_MACHINE
 from trainer_plugins._core.yaml_files import ConfigError
 
 from ..folder import RunFolder
@@ -36,6 +36,7 @@ _TORCHRUNS = """
     ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_USE_AGENT_STORE TORCHELASTIC_RUN_ID
 """
 _SBATCHS_SWITCHES = ("W", "wait")  # With srun they take seconds.
+_BINDINGS = ("gpus-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind")  # of GPUs to tasks
 Options = dict[str, str]  # by their long names
 
 
@@ -100,6 +101,10 @@ def _allocation(options: Options, outer: Allocation) -> Allocation:
     return Allocation(nodes, tasks, gpus)
 
 
+def _variable(option: str) -> str:
+    return f"SLURM_{option.replace('-', '_').upper()}"
+
+
 def _export(options: Options) -> None:
     """Only its assignments count, since our own variables must reach the job whatever it says."""
     parts = options.get("export", "").split(",")
@@ -128,6 +133,7 @@ def _sbatch(words: list[str]) -> None:
     if "array" in options:
         variables |= {"ARRAY_JOB_ID": 1, "ARRAY_TASK_ID": re.split(r"\D", options["array"])[0]}
     os.environ.update({f"SLURM_{name}": str(value) for name, value in variables.items()})
+    os.environ.update({_variable(name): options[name] for name in _BINDINGS if name in options})
     if job.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(max(job.gpus_per_node, 2))))
     detail(f"{command[0]} runs on this machine, and not through SLURM", stand_in="SLURM")
@@ -153,6 +159,8 @@ def _srun(words: list[str]) -> None:
     if step.tasks == 1 or _LAUNCHER.search(text) or not _USES_PYTHON.search(text):
         os.execvp(command[0], command)  # a launcher starts the ranks of all nodes by itself
     # torchrun starts the tasks. Each then gets SLURM's variables, and the batch file's own.
+    if any(name in options or _variable(name) in os.environ for name in _BINDINGS):
+        os.environ[RANKS_PER_MACHINE] = "1"  # Each task may know its own GPU as cuda:0.
     hidden = _TORCHRUNS.split()
     if os.environ.get("WORLD_SIZE") == str(step.tasks):  # We may start fewer tasks than that.
         hidden.remove("WORLD_SIZE")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import launched_ranks, local_rank, plays_all_ranks, rank
+from trainer_plugins._core.ranks import launched_ranks, plays_all_ranks, rank
 from trainer_plugins._core.torch_compat import tensors_in
 
 from .. import _private as private
@@ -19,6 +20,7 @@ from .._memory import shapes
 from .._memory.blanks import Layout
 from .._private import aten
 from .._state import NAME, machine
+from . import owners
 from .meeting import meet
 from .memory import on_host
 from .mirror import Mirror
@@ -65,13 +67,6 @@ class _Group(_ProcessGroup):
         )
         if value.is_cpu and not self.takes_host_tensors:
             raise refuse("No backend type associated with device type cpu")
-        if not value.is_cpu and value.device.index != _own_device():
-            raise refuse(
-                f"Duplicate GPU detected: rank {self.rank()} gave a collective a tensor on "
-                f"{value.device}, which belongs to another rank",
-                fix="give each rank its own device: use accelerator.device or LOCAL_RANK, not a "
-                "fixed index",
-            )
         # NCCL copies the items of a list of outputs, and takes any dense layout between two ranks.
         is_exempt = depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu
         if not (is_exempt or value.is_sparse or value.is_contiguous() or _is_channels_last(value)):
@@ -84,18 +79,20 @@ class _Group(_ProcessGroup):
 
     def _start(self, method: str, *args: object) -> object:
         with private.without_modes():
+            for tensor in _on_the_device(args):
+                owners.require_own(method, tensor)
             return getattr(self._gloo, method)(*self._lower(method, list(args)))
 
     def _run(self, method: str, *args: object) -> object:
         with private.without_modes():
-            self._exchange(method, self._lower(method, list(args)))
+            self._exchange(method, self._lower(method, list(args)), args)
         return private.finished_work(args[0] if args else None)
 
-    def _exchange(self, method: str, lowered: list[object]) -> None:
+    def _exchange(self, method: str, lowered: list[object], given: object) -> None:
         machine.collectives += 1
         with waiting(method):
             if not plays_all_ranks():
-                meet(self._gloo, method, lowered)
+                meet(self._gloo, method, lowered, next(_on_the_device(given), None))
             if not (machine.blank_from and any(map(_is_large, tensors_in(lowered)))):
                 getattr(self._gloo, method)(*lowered).wait()
 
@@ -138,7 +135,7 @@ class _Group(_ProcessGroup):
             total = shapes.run(aten.clone.default, source)  # on the host: NCCL needs no such copy
             options = dist.AllreduceOptions()
             options.reduceOp = opts.reduceOp
-            self._exchange("allreduce", [[total], options])
+            self._exchange("allreduce", [[total], options], output)
             own_part = total.view(self.size(), *output.shape)[self.rank()]
             shapes.run(aten.copy_.default, target, own_part)
         return private.finished_work([output])
@@ -194,9 +191,8 @@ class _MixedGroup(_Group):
     takes_host_tensors = True
 
 
-def _own_device() -> int:
-    index = local_rank()
-    return machine.current if index is None else index
+def _on_the_device(values: object) -> Iterator[torch.Tensor]:
+    return (tensor for tensor in tensors_in(values) if not tensor.is_cpu)
 
 
 def register_backends() -> None:
@@ -244,5 +240,7 @@ def _meet_nobody(arguments: dict[str, Any], *, is_first: bool) -> None:
 
 def _object_device(original: Function, group: object = None) -> object:
     if isinstance(ours := group or dist.group.WORLD, _Group):
-        return torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, _own_device())
+        return (
+            torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, machine.current)
+        )
     return original(group)

@@ -16,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer_plugins._core.foreign import Function, Method
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import local_rank, plays_all_ranks
+from trainer_plugins._core.ranks import plays_all_ranks
 from trainer_plugins._core.torch_compat import nodes_behind
 
 from .. import _private as private
 from .._faults import noticing
-from .._state import NAME, machine
+from .._state import NAME
 
 _OPTIONS = "_simulated_options"
 
@@ -67,9 +67,10 @@ def _trainable(ddp: DistributedDataParallel) -> list[Tensor]:
     return [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
 
 
-def _on_any_rank(flags: list[bool], group: dist.ProcessGroup | None) -> list[int]:
-    device = f"{NAME}:{local_rank() or machine.current}"
-    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+def _on_any_rank(
+    flags: list[bool], like: list[Tensor], group: dist.ProcessGroup | None
+) -> list[int]:
+    counts = torch.tensor(flags, dtype=torch.int32, device=like[0].device)
     dist.all_reduce(counts, group=group)
     return counts.tolist()
 
@@ -78,13 +79,14 @@ def _forget_unused(ddp: DistributedDataParallel, unused: set[int], had_gradient:
     """DDP leaves alone the gradient of a parameter that no rank has used."""
     parameters = _trainable(ddp)
     is_used = [id(p) not in unused or id(p) in had_gradient for p in parameters]
-    for parameter, users in zip(parameters, _on_any_rank(is_used, ddp.process_group), strict=True):
+    counts = _on_any_rank(is_used, parameters, ddp.process_group)
+    for parameter, users in zip(parameters, counts, strict=True):
         parameter.grad = parameter.grad if users else None
 
 
 @torch.no_grad()
 def average_gradients(parameters: list[Tensor], group: dist.ProcessGroup | None) -> None:
-    users = _on_any_rank([parameter.grad is not None for parameter in parameters], group)
+    users = _on_any_rank([p.grad is not None for p in parameters], parameters, group)
     used = [parameter for parameter, count in zip(parameters, users, strict=True) if count]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in used]
     if used:

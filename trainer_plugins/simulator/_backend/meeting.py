@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from trainer_plugins._core.findings.finding import RANK_GONE, Kind
 from trainer_plugins._core.findings.site import Site
@@ -12,6 +13,7 @@ from trainer_plugins._core.ranks import has_lost_a_peer
 from trainer_plugins._core.torch_compat import tensors_in
 
 from .._faults import refusal
+from . import owners
 
 _SIZE = 2048
 _NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall_base": "all_to_all"}
@@ -27,9 +29,11 @@ _SAME_MODULES = (
 )
 
 
-def meet(gloo: Any, method: str, args: list[object]) -> None:
+def meet(gloo: Any, method: str, args: list[object], tensor: torch.Tensor | None) -> None:
+    """`tensor` is one of this rank's arguments that is on a device, if any is."""
     name = _NAMES.get(method, method)
-    description = name, _sizes(method, args), Site.of_caller().place[-200:]
+    gpu = None if tensor is None else owners.gpu_of(tensor.device.index)
+    description = name, _sizes(method, args), Site.of_caller().place[-200:], dist.get_rank(), gpu
     mine = json.dumps(description).encode().ljust(_SIZE)
     buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
     try:
@@ -41,15 +45,17 @@ def meet(gloo: Any, method: str, args: list[object]) -> None:
         raise refusal(message, RANK_GONE, kind=Kind.HANG, fix=SAME_COLLECTIVES) from None
     calls = [json.loads(buffer.numpy().tobytes()) for buffer in buffers]
     if all(call[:2] == calls[0][:2] for call in calls):
+        if tensor is not None:
+            owners.claim(name, tensor, dict(call[3:] for call in calls))
         return
     where = ", ".join(
         f"rank {rank} is in {name}({sizes}) at {line}"
-        for rank, (name, sizes, line) in enumerate(calls)
+        for rank, (name, sizes, line, *_) in enumerate(calls)
     )
     fix = SAME_COLLECTIVES
     if any(frame.f_globals.get("__name__", "").startswith(_FSDP) for frame in frames()):
         fix = _SAME_MODULES
-    elif len({(name, line) for name, _, line in calls}) == 1:
+    elif len({(name, line) for name, _, line, *_ in calls}) == 1:
         fix = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
     raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
 

@@ -1,6 +1,7 @@
 """Makes device tensors over host memory, and host tensors over the same bytes."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def resolve(device: torch.device) -> torch.device:
             f"invalid device ordinal: device {index} was asked for, but {machine.devices} are "
             "simulated. Simulate more with `devices=` or `--devices`."
         )
-    machine.is_initialised = True
+    if not machine.is_initialised:
+        machine.is_initialised, machine.visible = True, os.environ.get("CUDA_VISIBLE_DEVICES", "")
     return torch.device(NAME, index)
 
 

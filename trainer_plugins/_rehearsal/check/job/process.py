@@ -19,7 +19,7 @@ from trainer_plugins._core.frames import package_of
 from trainer_plugins._core.notes import note
 from trainer_plugins._core.options import DevicePlacementConfig
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import REHEARSAL, local_rank
+from trainer_plugins._core.ranks import REHEARSAL
 from trainer_plugins._core.stand_ins import STOOD_IN_PACKAGES, StandIn
 from trainer_plugins._run.every_trainer import attach_to_every_trainer
 
@@ -40,8 +40,6 @@ from .later import rewriting
 from .later.steering import Steering
 
 if TYPE_CHECKING:
-    import torch
-
     from .learning import Learning
     from .loops import Loops
     from .rows.passes import Pass
@@ -151,15 +149,13 @@ class CheckedProcess:
             self._at_the_end.insert(0, self._learning.finish)
         is_data_parallel = bool(settings.devices and not settings.ranks)
         room = functools.partial(require_room, self._folder, "one tensor")
-        device = simulator.rehearse(
-            patches, self._devices(), is_data_parallel, self.log, stand_ins, room
-        )
+        simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins, room)
         rows.install(patches)
         resuming.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)
         self._at_the_end.append(self._coverage.finish)
-        self._repair(patches, device)
+        self._repair(patches)
         if self._learning is not None:
             self._learning.install(patches)
         if settings.keeps_numbers and not settings.is_full_size:
@@ -207,18 +203,23 @@ class CheckedProcess:
         parts = self._settings, self._departures, self._coverage
         return shrink.stand_ins(*parts, may_drop=lambda: self._may_drop_layers)
 
-    def _repair(self, patches: Patches, device: "torch.device") -> None:
+    def _repair(self, patches: Patches) -> None:
         from trainer_plugins._placement.repair.policy import Policy
         from trainer_plugins._placement.repair.repairer import Repairer
         from trainer_plugins._placement.repair.watching.watch import Watch
         from trainer_plugins._placement.trainers.global_patches import accelerate_patches
+        from trainer_plugins.simulator._interface import usable_device
 
         config = self._settings.config or DevicePlacementConfig()
         ledger = Ledger(Report(), self.log.store)
-        policy = Policy(ledger, raises=False, steps_aside=False, device_names=AS_CUDA)
+        policy = Policy(
+            ledger,
+            raises=False,
+            steps_aside=False,
+            device_names=AS_CUDA,
+            usable_device=usable_device,
+        )
         repairer = Repairer(config, ledger, policy)
-        if local_rank() is not None:  # else each call shows its device, as after mp.spawn
-            repairer.device = device
         attach_to_every_trainer(patches, config)
         patches.when_imported("accelerate", lambda _: patches.enter(accelerate_patches))
         patches.enter_in_new_threads(lambda: Watch(repairer))

@@ -48,13 +48,23 @@ def is_ready_for_the_end() -> bool | None:
     for frame in frames():
         package = package_of(frame.f_code.co_filename)
         if package is None:
-            return not _calls_a_bare_next(frame)
-        if package in TRAINERS:
+            if _calls_a_bare_next(frame):
+                return False
+            if not _ends_with_its_loader(frame):
+                return True
+        elif package in TRAINERS:
             return None
-        if package not in (*PLUMBING, "tqdm", "rich"):
+        elif package not in (*PLUMBING, "tqdm", "rich"):
             # A library's function may pass the end on to its caller, but a generator cannot.
             return not (frame.f_code.co_flags & inspect.CO_GENERATOR and _calls_a_bare_next(frame))
     return None
+
+
+def _ends_with_its_loader(frame: FrameType) -> bool:
+    """Whether it is a generator that passes the end on to its reader, and starts no new epoch."""
+    loops = [node for node in nodes_around(frame) if isinstance(node, ast.For | ast.While)]
+    is_one_pass = len(loops) < 2 and not any(isinstance(loop, ast.While) for loop in loops)
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and is_one_pass
 
 
 def _calls_a_bare_next(frame: FrameType) -> bool:

@@ -1,0 +1,76 @@
+"""A rank may use any GPU, as under NCCL, unless another rank uses the same one."""
+
+import textwrap
+
+import pytest
+
+import kit
+
+pytestmark = pytest.mark.slow
+JOB = """
+import os
+{first}
+import torch, torch.distributed as dist
+from torch import nn
+def train(device, model=None):
+    model = nn.parallel.DistributedDataParallel(model or nn.Linear(2, 2).to(device))
+    (loss := model(torch.ones(2, device=device)).sum()).backward()
+    dist.all_reduce(loss.detach())
+def main(rank):
+    dist.init_process_group("nccl", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+{body}
+if __name__ == "__main__":
+    given = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
+    main(int(given)) if given else torch.multiprocessing.spawn(main, nprocs=2)
+"""
+SPLIT = """
+class Split(nn.ModuleList):
+    def forward(self, x):
+        return self[1](self[0](x).to(2 * rank + 1))
+train(2 * rank, Split(nn.Linear(2, 2).to(2 * rank + part) for part in (0, 1)))
+"""
+BATCH = "#!/bin/bash\n#SBATCH --ntasks-per-node=2 {}\nsrun python train.py\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(command, body, first=""):
+        source = JOB.format(first=first, body=textwrap.indent(body, "    "))
+        (tmp_path / "train.py").write_text(source)
+        (tmp_path / "shared.sh").write_text(BATCH.format("--gres=gpu:2"))
+        (tmp_path / "bound.sh").write_text(BATCH.format("--gpus-per-task=1"))
+        return kit.check(tmp_path, *command.split(), cwd=tmp_path)
+
+    return run
+
+
+OWN_VIEW = "os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['LOCAL_RANK']"
+SOUND = [
+    ("train.py", "train(rank)", ""),
+    ("--ranks=2 train.py", "train('cuda')", OWN_VIEW),
+    ("--ranks=2 --devices=4 train.py", SPLIT, ""),
+    ("--ranks=2 train.py", "torch.cuda.set_device(1 - rank)\ntrain('cuda')", ""),
+    ("torchrun --nnodes=2 --nproc-per-node=1 train.py", "train('cuda')", ""),
+    ("sbatch bound.sh", "train('cuda')", ""),
+]
+
+
+@pytest.mark.parametrize(("command", "body", "first"), kit.first(2, SOUND))
+def test_ranks_on_different_gpus_are_clean(command, body, first, run):
+    done, findings = run(command, body, first)
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+FAULTY = [
+    ("train.py", "train('cuda')", "ranks 0 and 1 both use cuda:0"),
+    ("--ranks=2 train.py", "train(rank)\ndist.broadcast_object_list([1])", "set_device"),
+    ("--ranks=2 train.py", "train(rank)\ndist.all_reduce(torch.ones(1).cuda())", "rank's device"),
+    ("sbatch shared.sh", "train('cuda')", "Duplicate GPU"),
+]
+
+
+@pytest.mark.parametrize(("command", "body", "words"), kit.first(2, FAULTY))
+def test_two_ranks_on_one_gpu_are_a_finding(command, body, words, run):
+    done, (finding,) = run(command, body)
+    assert (done.returncode, finding["kind"]) == (1, "collective"), done.stderr
+    assert words in f"{finding['problem']} {finding['fix']}"

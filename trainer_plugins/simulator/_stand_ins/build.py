@@ -1,0 +1,47 @@
+"""Answers a job's questions about torch's build as a CUDA build does.
+
+A job may choose its precision or its kernels by these answers, and then has to take the branch that
+it takes on a GPU. torch itself still gets the truth, or it would call a library that is not there.
+"""
+
+import functools
+import sys
+from types import ModuleType
+
+import torch
+
+from trainer_plugins._core.foreign import Function
+from trainer_plugins._core.frames import calling_package
+from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.stand_ins import StandIn
+
+# These are the answers of torch 2.14 for CUDA 13.0.
+_CUDA = "13.0"
+_ANSWERS = {
+    "torch.backends.cuda:is_built": True,
+    # torch 2.13 puts a proxy in the place of this module, which it keeps as `m`.
+    "torch.backends.cudnn:m.is_available": True,
+    "torch.backends.cudnn:m.version": 92400,
+    "torch.cuda.nccl:version": (2, 30, 7),
+    "torch.cuda:get_arch_list": ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"],
+}
+
+
+def _answer(answer: object, original: Function) -> object:
+    return original() if calling_package() == "torch" else answer
+
+
+class _Version(ModuleType):
+    """Becomes the class of `torch.version`, whose `cuda` then depends on who reads it."""
+
+    @property
+    def cuda(self) -> str | None:
+        is_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
+        return vars(self)["cuda"] or (None if is_torch else _CUDA)
+
+
+def show_a_cuda_version(patches: Patches) -> None:
+    patches.set(torch.version, "__class__", _Version)
+
+
+STAND_INS = [StandIn(name, functools.partial(_answer, value)) for name, value in _ANSWERS.items()]
