@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -157,6 +158,20 @@ def register(op: str, kernel: Function, key: str = "PrivateUse1") -> None:
         _libraries[namespace].impl(op, kernel, key)
 
 
+def replace_collective(name: str, kernel: Function) -> None:
+    """torch's own kernel would look in the group for a backend of the simulated device."""
+    if "c10d" not in _libraries:
+        _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that replaces another.
+        _libraries["c10d"].impl(name, kernel, "PrivateUse1")
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether DDP runs under `join()`, where a rank that has finished repeats its collectives."""
+    return bool(ddp._join_config.enable)
+
+
 def find_operator(name: str) -> Operator | None:
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet, None), overload or "default", None)
@@ -290,7 +305,7 @@ def picks_flash_attention(*args: Any, **kwargs: Any) -> bool:
 # Process groups
 
 
-def finished_work(result: object) -> object:
+def finished_work(result: object) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future)

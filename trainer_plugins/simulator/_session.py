@@ -21,6 +21,7 @@ from ._backend.collectives import register_backends, stand_in_for_nccl
 from ._backend.custom_kernels import register_all
 from ._backend.data_parallel import stand_in_for_peer_copies
 from ._backend.ddp import stand_in_for_the_reducer
+from ._backend.gloo import register_gloo_kernels
 from ._backend.memory import route_around_the_allocator
 from ._backend.native_hooks import accept_pinning_in_factories, stand_in_for_native_hooks
 from ._disguise import disguise_as_cuda, disguised
@@ -36,6 +37,7 @@ def register() -> None:
     register_all()
     register_autocast()
     register_backends()
+    register_gloo_kernels()
     route_around_the_allocator(Patches())
     os.register_at_fork(after_in_child=lambda: setattr(machine, "forked", machine.is_initialised))
 

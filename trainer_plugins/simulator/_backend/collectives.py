@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -67,6 +66,9 @@ class _Group(_ProcessGroup):
         )
         if value.is_cpu and not self.takes_host_tensors:
             raise refuse("No backend type associated with device type cpu")
+        if not value.is_cpu and value.dtype == torch.int16:
+            message = "Input tensor data type is not supported for NCCL process group: Short"
+            raise refuse(message, kind=Kind.DTYPE, fix="cast it with .int()", error_type=TypeError)
         # NCCL copies the items of a list of outputs, and takes any dense layout between two ranks.
         is_exempt = depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu
         if not (is_exempt or value.is_sparse or value.is_contiguous() or _is_channels_last(value)):
@@ -88,13 +90,25 @@ class _Group(_ProcessGroup):
             self._exchange(method, self._lower(method, list(args)), args)
         return private.finished_work(args[0] if args else None)
 
-    def _exchange(self, method: str, lowered: list[object], given: object) -> None:
+    def _exchange(self, method: str, lowered: list[Any], given: object) -> None:
         machine.collectives += 1
         with waiting(method):
             if not plays_all_ranks():
-                meet(self._gloo, method, lowered, next(_on_the_device(given), None))
-            if not (machine.blank_from and any(map(_is_large, tensors_in(lowered)))):
+                meet(self._gloo, method, lowered, *_on_the_device(given)[:1])
+            if machine.blank_from and any(map(_is_large, tensors_in(lowered))):
+                return
+            if method == "allgather" and not plays_all_ranks():
+                self._gather_any_shapes(*lowered)
+            else:
                 getattr(self._gloo, method)(*lowered).wait()
+
+    def _gather_any_shapes(self, outputs: Any, inputs: Any, opts: object = None) -> None:
+        """NCCL counts elements and takes another count from each rank. Gloo wants one shape."""
+        for root, output in enumerate(outputs[0]):
+            source = inputs[0] if root == self.rank() else output
+            part = source.detach().reshape(output.numel()).contiguous()
+            self._gloo.broadcast(part.view(torch.uint8), root).wait()
+            output.detach().copy_(part.view(output.shape))
 
     def barrier(self, opts: object = None) -> object:
         return self._run("barrier")
@@ -115,6 +129,12 @@ class _Group(_ProcessGroup):
         if not isinstance(opts, dist.AllreduceOptions):
             opts, operation = dist.AllreduceOptions(), opts
             opts.reduceOp = operation
+        for name in ("BAND", "BOR", "BXOR") if _on_the_device(tensors) else ():
+            if opts.reduceOp == getattr(dist.ReduceOp, name):
+                message, fix = f"Cannot use ReduceOp.{name} with NCCL", "use MIN or MAX for flags"
+                raise refusal(
+                    message, "all_reduce", kind=Kind.COLLECTIVE, fix=fix, error_type=ValueError
+                )
         return self._run("allreduce", tensors if isinstance(tensors, list) else [tensors], opts)
 
     def allreduce_coalesced(self, tensors: list[torch.Tensor], opts: Any) -> object:
@@ -191,8 +211,8 @@ class _MixedGroup(_Group):
     takes_host_tensors = True
 
 
-def _on_the_device(values: object) -> Iterator[torch.Tensor]:
-    return (tensor for tensor in tensors_in(values) if not tensor.is_cpu)
+def _on_the_device(values: object) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(values) if not tensor.is_cpu]
 
 
 def register_backends() -> None:

@@ -60,6 +60,8 @@ def _forward(
         return output
     parameters, reached = _trainable(ddp), set(nodes_behind(output))
     unused = [p for p in parameters if get_gradient_edge(p).node not in reached]
+    if private.is_joining(ddp):  # A finished rank would not answer our count of the users.
+        return _tied(output, unused, lambda _: None)
     return _tied(output, unused, functools.partial(_forget_unused, ddp, {id(p) for p in unused}))
 
 

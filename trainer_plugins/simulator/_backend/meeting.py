@@ -29,7 +29,7 @@ _SAME_MODULES = (
 )
 
 
-def meet(gloo: Any, method: str, args: list[object], tensor: torch.Tensor | None) -> None:
+def meet(gloo: Any, method: str, args: list[object], tensor: torch.Tensor | None = None) -> None:
     """`tensor` is one of this rank's arguments that is on a device, if any is."""
     name = _NAMES.get(method, method)
     gpu = None if tensor is None else owners.gpu_of(tensor.device.index)

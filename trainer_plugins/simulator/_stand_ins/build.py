@@ -6,12 +6,12 @@ it takes on a GPU. torch itself still gets the truth, or it would call a library
 
 import functools
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 
 import torch
 
 from trainer_plugins._core.foreign import Function
-from trainer_plugins._core.frames import calling_package
+from trainer_plugins._core.frames import frames, package_of
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import StandIn
 
@@ -28,7 +28,14 @@ _ANSWERS = {
 
 
 def _answer(answer: object, original: Function) -> object:
-    return original() if calling_package() == "torch" else answer
+    caller = next(f for f in frames() if package_of(f.f_code.co_filename) != "trainer_plugins")
+    return original() if _must_know(caller) else answer
+
+
+def _must_know(caller: FrameType) -> bool:
+    """DDP only compares versions, before it allows a hook that sends bfloat16."""
+    module = caller.f_globals.get("__name__", "")
+    return module.partition(".")[0] == "torch" and module != "torch.nn.parallel.distributed"
 
 
 class _Version(ModuleType):
@@ -36,8 +43,7 @@ class _Version(ModuleType):
 
     @property
     def cuda(self) -> str | None:
-        is_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
-        return vars(self)["cuda"] or (None if is_torch else _CUDA)
+        return vars(self)["cuda"] or (None if _must_know(sys._getframe(1)) else _CUDA)
 
 
 def show_a_cuda_version(patches: Patches) -> None:
