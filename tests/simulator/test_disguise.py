@@ -233,3 +233,66 @@ def test_a_property_that_the_simulated_card_lacks_is_our_gap():
     with pytest.raises(AttributeError) as raised:
         _ = torch.cuda.get_device_properties(0).uuid
     assert is_a_gap(raised.value)
+
+
+def penalise_the_gradient(layer):
+    x = torch.ones(2, 1, 4, device="cuda", requires_grad=True)
+    (gradient,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    gradient.norm().backward()
+
+
+def recur(state, layer=nn.GRU):
+    return layer(4, 4, 2).cuda()(torch.ones(1, 3, 4).cuda(), state)[0]
+
+
+def strided():
+    return torch.ones(3, 2, 4).cuda().transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda: torch.cuda.set_device(torch.device("cuda")), "specified index"),
+        (lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state().cuda()), "ByteTensor"),
+        (lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state_all()), "ByteTensor"),
+        (lambda: torch.cuda.set_rng_state_all([torch.get_rng_state()]), "wrong size"),
+        (lambda: torch.ones(2).cuda().histogram(2), "Could not run 'aten::histogram"),
+        (lambda: recur(strided()), "hx is not contiguous"),
+        (lambda: recur((strided().contiguous(), strided()), nn.LSTM), "not contiguous"),
+        (lambda: penalise_the_gradient(lambda x: nn.GRU(4, 4).cuda()(x)[0]), "Double backwards"),
+    ],
+)
+def test_what_only_cuda_and_cudnn_refuse(use, words):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=words):
+        use()
+
+
+def test_the_usual_mends_of_those_refusals_pass():
+    torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+    assert recur(strided().contiguous()).is_cuda
+    layer = nn.GRU(4, 4).cuda()
+    with torch.backends.cudnn.flags(enabled=False):
+        penalise_the_gradient(lambda x: layer(x)[0])
+    assert layer.weight_ih_l0.grad.any()
+
+
+def test_a_generator_takes_a_state_that_cuda_has_saved():
+    generator = torch.Generator("cuda").set_state(torch.cuda.get_rng_state())
+    assert generator.initial_seed() == torch.initial_seed()
+
+
+def test_custom_fwd_casts_its_inputs():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x * 2
+
+    with torch.autocast("cuda"):
+        assert Double.apply(torch.ones(1).cuda().half()).dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_loads_onto_a_gpu():
+    file = io.BytesIO(torch.jit.script(nn.Linear(1, 1)).save_to_buffer())
+    assert torch.jit.load(file, map_location="cuda:1").weight.device == torch.device("cuda:1")

@@ -16,6 +16,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.foreign import Function, Method
 from trainer_plugins._core.frames import calling_package
 from trainer_plugins._core.notes import detail
@@ -25,7 +26,7 @@ from . import _private as private
 from ._backend import runtime
 from ._backend.collectives import BACKEND
 from ._backend.native_hooks import mark_pinned
-from ._faults import notice, noticing
+from ._faults import notice, noticing, refusal
 from ._memory.host import with_blanks_on_the_host
 from ._state import NAME, add_uncertainty, device_of, machine
 
@@ -142,6 +143,19 @@ def _translating(name: str, position: int, *, type_only: bool = False) -> Functi
     return around
 
 
+def _set_device(original: Function, device: torch.types.Device) -> None:
+    named = torch.device(device) if isinstance(device, str | torch.device) else None
+    if named is not None and named.index is None:
+        raise refusal(
+            f"Expected a torch.device with a specified index or an integer, but got:{named}",
+            "set_device",
+            kind=Kind.SETUP,
+            fix="give it the GPU's number, such as the local rank",
+            error_type=ValueError,
+        )
+    original(device)
+
+
 def _autocast_query(original: Function, device_type: str = "cuda") -> object:
     return original(NAME if device_type == "cuda" else device_type)
 
@@ -234,6 +248,9 @@ def disguise_as_cuda(patches: Patches) -> None:
 
     patches.wrap(torch.autocast, "__init__", _translating("device_type", 1, type_only=True))
     patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
+    private.wrap_custom_cast(patches, _translating("device_type", 1, type_only=True))
+    patches.wrap(torch.cuda, "set_device", _set_device)
+    patches.wrap(torch.jit, "load", _translating("map_location", 1))
     patches.wrap(torch, "is_autocast_enabled", _autocast_query)
     patches.wrap(torch, "get_autocast_dtype", _autocast_query)
     patches.set(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))

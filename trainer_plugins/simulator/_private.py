@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -121,6 +122,11 @@ def stand_in_for_accelerator(patches: Patches, runtime: ModuleType) -> None:
 
 def wrap_default_device(patches: Patches, around: Function) -> None:
     patches.wrap(torch.utils._device.DeviceContext, "__init__", around)
+
+
+def wrap_custom_cast(patches: Patches, around: Function) -> None:
+    """`custom_fwd` casts only the tensors whose device has the type that it was given."""
+    patches.wrap(sys.modules["torch.amp.autocast_mode"], "_cast", around)
 
 
 def wrap_factory(patches: Patches, name: str, around: Function) -> None:

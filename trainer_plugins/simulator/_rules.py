@@ -22,6 +22,7 @@ FILE = Path(__file__).with_suffix(".json")
 HOST, OTHER_DEVICE, ONLY_ONE_ON_A_DEVICE = "host", "other device", "only one on a device"
 # Arguments that may be on any device, of operators that hollow CUDA cannot be asked about.
 _ANYWHERE = {"_ctc_loss": "targets", "bernoulli": "p", "_fused_adam": "lr", "_fused_adamw": "lr"}
+_ONLY_ON_THE_HOST = {"histogram", "_histogramdd_bin_edges", "_upsample_lanczos2d_aa"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 # The host needs their result to go on: a value, or the shape of the output.
 _SYNCING = {
@@ -94,6 +95,12 @@ def result_dtypes(
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
     if op == _UNSCALE and machine.has_left_out_fsdp:  # which unscales copies of its own
         return None
+    if op in _ONLY_ON_THE_HOST:
+        message = f"Could not run 'aten::{op}' with arguments from the 'CUDA' backend"
+        fix = "CUDA has no kernel for it: bring the tensors to the host first, with .cpu()"
+        raise refusal(
+            message, op, operands, kind=Kind.HOST, fix=fix, error_type=NotImplementedError
+        )
     answers = _recording()["dtypes"].get(op)
     answer = answers and answers.get(dtype_signature(operands, outputs, args))
     if isinstance(answer, str):

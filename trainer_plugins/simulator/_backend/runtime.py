@@ -1,8 +1,10 @@
 """Implements `torch.sim`, the counterpart of `torch.cuda`. All work is synchronous."""
 
 import contextlib
+import functools
 import time
 import types
+from collections.abc import Iterable
 
 import torch
 
@@ -16,6 +18,7 @@ from .memory import resolve
 from .statistics import *  # noqa: F403
 
 _HostGenerator = torch.Generator
+_STATE_SIZES = (8, 16)  # bytes of a CUDA generator's state: a seed, and an offset or none
 _device_generators: dict[int, torch.Generator] = {}  # held, so that no address is used again
 
 
@@ -76,9 +79,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 init = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
 reset_accumulated_memory_stats = set_sync_debug_mode = _do_nothing
 # The devices draw from the CPU's random stream, which is why a run keeps the CPU's numbers.
-manual_seed = manual_seed_all = set_rng_state = set_rng_state_all = _do_nothing
-
-
+manual_seed = manual_seed_all = _do_nothing
 initial_seed = torch.initial_seed
 
 
@@ -90,6 +91,21 @@ def get_rng_state(device: torch.types.Device = None) -> torch.Tensor:
 
 def get_rng_state_all() -> list[torch.Tensor]:
     return [get_rng_state()] * machine.devices
+
+
+def set_rng_state(new_state: object, device: torch.types.Device = None) -> None:
+    """Refuses what CUDA does, such as a state that `map_location` has put on the GPU."""
+    refuse = functools.partial(refusal, operator="set_rng_state", kind=Kind.GENERATOR)
+    if not (torch.is_tensor(new_state) and new_state.is_cpu and new_state.dtype == torch.uint8):
+        fix = 'give it one state, on the host: load the checkpoint with map_location="cpu"'
+        raise refuse("RNG state must be a torch.ByteTensor", fix=fix, error_type=TypeError)
+    if new_state.numel() not in _STATE_SIZES:
+        raise refuse("RNG state is wrong size", fix="save it with torch.cuda.get_rng_state()")
+
+
+def set_rng_state_all(new_states: Iterable[object]) -> None:
+    for state in new_states:
+        set_rng_state(state)
 
 
 def utilization(device: torch.types.Device = None) -> int:
@@ -194,6 +210,12 @@ class _DeviceGenerator(_HostGenerator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self._device
+
+    def set_state(self, state: torch.Tensor) -> torch.Generator:
+        """A state that CUDA has saved is no state of the CPU's generator, but it holds a seed."""
+        if state.is_cpu and state.numel() in _STATE_SIZES:
+            return self.manual_seed(int.from_bytes(bytes(state[:8].tolist()), "little"))
+        return super().set_state(state)
 
 
 class _GeneratorFactory(type):

@@ -11,24 +11,48 @@ from trainer_plugins._core.torch_compat import tensors_in
 
 from .._faults import refusal
 from .._settings import require_determinism
+from .._state import NAME
+
+_WITHOUT_CUDNN = "run it under torch.backends.cudnn.flags(enabled=False)"
 
 
 def _refuse_the_backward_pass(gradient: torch.Tensor) -> None:
+    message = "cudnn RNN backward can only be called in training mode"
+    fix = f"call .train() on the recurrent layer, or {_WITHOUT_CUDNN}"
+    raise refusal(message, "rnn", kind=Kind.SETUP, fix=fix)
+
+
+def _refuse_the_second_pass(gradient: torch.Tensor) -> None:
+    message = "Double backwards is not supported for CuDNN RNNs"
     raise refusal(
-        "cudnn RNN backward can only be called in training mode",
-        "rnn",
-        kind=Kind.SETUP,
-        fix="call .train() on the recurrent layer, or run it under cudnn.flags(enabled=False)",
+        message, "rnn", kind=Kind.SETUP, fix=_WITHOUT_CUDNN, error_type=NotImplementedError
     )
 
 
-def _recur(forward: Method, layer: torch.nn.RNNBase, *args: object, **kwargs: object) -> object:
-    output: Any = forward(layer, *args, **kwargs)
-    if not layer.training and torch.backends.cudnn.enabled:
-        for tensor in tensors_in(output):
-            # Whether cuDNN takes bfloat16 depends on its version.
-            if tensor.requires_grad and not tensor.is_cpu and tensor.dtype != torch.bfloat16:
-                tensor.register_hook(_refuse_the_backward_pass)
+def _watch_for_a_second_pass(gradient: torch.Tensor) -> None:
+    if gradient.requires_grad:  # as with `create_graph`, for a gradient penalty
+        gradient.register_hook(_refuse_the_second_pass)
+
+
+def _recur(forward: Method, layer: torch.nn.RNNBase, input: Any, hx: object = None) -> object:
+    data = input if isinstance(input, torch.Tensor) else input.data
+    # Whether cuDNN takes bfloat16 depends on its version.
+    is_autocast = torch.is_autocast_enabled(NAME)
+    dtype = torch.get_autocast_dtype(NAME) if is_autocast else data.dtype
+    if data.is_cpu or dtype == torch.bfloat16 or not torch.backends.cudnn.enabled:
+        return forward(layer, input, hx)
+    # Autocast copies the state, and so does a packed batch that was not sorted.
+    is_copied = is_autocast or getattr(input, "sorted_indices", None) is not None
+    if not (is_copied or all(state.is_contiguous() for state in tensors_in(hx))):
+        fix = "cuDNN takes no strided state, though the CPU does: pass it with .contiguous()"
+        raise refusal("rnn: hx is not contiguous", "rnn", kind=Kind.SETUP, fix=fix)
+    if input is data and data.requires_grad and torch.is_grad_enabled():
+        input = data.view_as(data)  # The gradient of this view comes from the layer alone.
+        input.register_hook(_watch_for_a_second_pass)
+    output = forward(layer, input, hx)
+    for tensor in () if layer.training else tensors_in(output):
+        if tensor.requires_grad:
+            tensor.register_hook(_refuse_the_backward_pass)
     return output
 
 
