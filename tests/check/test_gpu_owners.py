@@ -74,3 +74,33 @@ def test_two_ranks_on_one_gpu_are_a_finding(command, body, words, run):
     done, (finding,) = run(command, body)
     assert (done.returncode, finding["kind"]) == (1, "collective"), done.stderr
     assert words in f"{finding['problem']} {finding['fix']}"
+
+
+FORKED = """
+import accelerate, multiprocessing, os, torch
+def main(rank=None):
+    if rank is not None:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+        store = "file://" + os.path.abspath("store")
+        torch.distributed.init_process_group("nccl", store, rank=rank, world_size=2)
+    accelerator, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(100_000):
+        accelerator.backward(model(torch.randn(4, 2).cuda()).square().mean())
+        optimizer.step(), optimizer.zero_grad()
+"""
+BY_HAND = """
+ranks = [multiprocessing.Process(target=main, args=(rank,)) for rank in range(2)]
+for process in ranks:
+    process.start()
+for process in ranks:
+    process.join()
+"""
+FROM_A_NOTEBOOK = "accelerate.notebook_launcher(main, num_processes=2)"
+FORKS = [(FROM_A_NOTEBOOK, "--gpu=t4", "it fits"), (BY_HAND, "--steps=3", "no other fault")]
+
+
+@pytest.mark.parametrize(("launch", "flag", "words"), kit.first(1, FORKS))
+def test_forked_ranks_are_ranks_of_their_own(launch, flag, words, check):
+    done, findings = check(FORKED + launch, flag, "--timeout=90")
+    assert (done.returncode, findings, words in done.stdout) == (0, [], True), done.stderr

@@ -39,6 +39,11 @@ def scenario_nccl_has_no_int16_and_no_bitwise_reduction(device):
         dist.all_reduce(torch.ones(1, device=device).int(), dist.ReduceOp.BOR)
 
 
+def scenario_nccl_averages_integers(device):
+    dist.all_reduce(mean := torch.tensor([RANK + 3], device=device), dist.ReduceOp.AVG)
+    assert mean.item() == 3
+
+
 def scenario_gloo_takes_two_ranks_on_one_gpu(device):
     gloo, shared = dist.new_group(backend="gloo"), torch.device("cuda", 0)
     ddp = DistributedDataParallel(nn.Linear(1, 1).to(shared), process_group=gloo)

@@ -276,6 +276,17 @@ def test_the_usual_mends_of_those_refusals_pass():
     assert layer.weight_ih_l0.grad.any()
 
 
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_batch_norm_with_half_weights_keeps_float_statistics(is_training):
+    layer, x = nn.BatchNorm1d(2).cuda().train(is_training), torch.eye(2).cuda().half()
+    for parameter in layer.parameters():
+        parameter.data = parameter.data.half()
+    (output := layer(x)).sum().backward()
+    expected = nn.BatchNorm1d(2).train(is_training)(torch.eye(2)).half()
+    torch.testing.assert_close(output.cpu(), expected)
+    assert (layer.running_mean.dtype, layer.weight.grad.dtype) == (torch.float32, torch.float16)
+
+
 def test_a_generator_takes_a_state_that_cuda_has_saved():
     generator = torch.Generator("cuda").set_state(torch.cuda.get_rng_state())
     assert generator.initial_seed() == torch.initial_seed()

@@ -118,15 +118,16 @@ def ask_about_places(calls):
 
 
 def with_other_dtypes(call):
-    """All values in each dtype, and each float operand or list in another precision."""
+    """All values in each dtype, and each float operand, list or pair in another precision."""
     tensors = call.tensors()
     values = [s for s, t in tensors.items() if t.is_floating_point()] or list(tensors)[:1]
     for dtype in (*FLOATS, *OTHERS):
         yield call.replacing({slot: tensors[slot].to(dtype) for slot in values})
-    for one, (own, rest) in itertools.product(
-        values[:5] * (len(values) > 1), itertools.permutations(FLOATS, 2)
-    ):
-        for odd in dict.fromkeys([(one,), tuple(s for s in values if s.key == one.key)]):
+    firsts = values[:5] * (len(values) > 1)
+    lists = (tuple(s for s in values if s.key == one.key) for one in firsts)
+    # A weight and its bias, or a mean and its variance, have one dtype and stand side by side.
+    for odd in dict.fromkeys([*zip(firsts), *lists, *itertools.pairwise(firsts)]):
+        for own, rest in itertools.permutations(FLOATS, 2):
             yield call.replacing({s: tensors[s].to(own if s in odd else rest) for s in values})
 
 

@@ -34,7 +34,7 @@ STOOD_IN_PACKAGES = {
     "deepspeed": Package(
         "DeepSpeed",
         "0.20.4",
-        r"""zero | comm | accelerator | utils(\.logging)? | checkpoint(\.utils)?
+        r"""zero | comm | accelerator | utils(\.logging)? | checkpoint(\.utils)? | checkpointing
         | launcher(\.runner)? | ops(\.(adam|adagrad|lamb|lion)(\.(cpu|fused)_\w+)?)?
         | runtime(\.(engine|utils|lr_schedules|zero|zero\.partition_parameters))?""",
     ),

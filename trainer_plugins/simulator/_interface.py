@@ -51,6 +51,10 @@ def rehearse(
     listen(patches, listener)
 
 
+def has_its_own_device() -> bool:
+    return machine.is_initialised and not machine.forked
+
+
 def track_memory(patches: Patches, card: Card, *, full_size: bool) -> Tracker:
     """Before `rehearse`. Large tensors then have a shape and no values."""
     patches.set(machine, "card", card)

@@ -49,10 +49,12 @@ def _launch(
     as_one: bool,
     original: Function,
     config: Any,
+    entrypoint: object,
     *args: object,
     **kwargs: object,
 ) -> object:
     count = ranks or config.nproc_per_node
+    as_one &= not callable(entrypoint)  # A forked rank has been set up as a single process.
     os.environ[REAL_RANKS] = str(max(ranks or 0, config.nproc_per_node * config.max_nodes))
     if as_one:
         os.environ[PLAYED_RANKS], count = f"{count} {ranks or count * config.max_nodes}", 1
@@ -68,4 +70,4 @@ def _launch(
     config.local_addr, config.run_id = "127.0.0.1", str(uuid.uuid4())
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     logging.disable()  # the command says what went wrong, once
-    return original(config, *args, **kwargs)
+    return original(config, entrypoint, *args, **kwargs)

@@ -97,10 +97,18 @@ class _Group(_ProcessGroup):
                 meet(self._gloo, method, lowered, *_on_the_device(given)[:1])
             if machine.blank_from and any(map(_is_large, tensors_in(lowered))):
                 return
-            if method == "allgather" and not plays_all_ranks():
-                self._gather_any_shapes(*lowered)
-            else:
-                getattr(self._gloo, method)(*lowered).wait()
+            self._carry(method, lowered)
+
+    def _carry(self, method: str, args: list[Any]) -> None:
+        is_an_average = "reduce" in method and args[-1].reduceOp == dist.ReduceOp.AVG
+        if method == "allgather" and not plays_all_ranks():
+            self._gather_any_shapes(*args)
+        elif is_an_average and not (args[0][0].is_floating_point() or args[0][0].is_complex()):
+            # NCCL also averages integers, as Lightning asks it to, and rounds toward zero.
+            self._gloo.allreduce(args[0], dist.AllreduceOptions()).wait()
+            args[0][0].div_(self.size(), rounding_mode="trunc")
+        else:
+            getattr(self._gloo, method)(*args).wait()
 
     def _gather_any_shapes(self, outputs: Any, inputs: Any, opts: object = None) -> None:
         """NCCL counts elements and takes another count from each rank. Gloo wants one shape."""

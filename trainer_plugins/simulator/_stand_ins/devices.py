@@ -33,8 +33,9 @@ def _prepare_backend(
 
     if cpu:
         state.device = torch.device("cpu")
-    elif local_rank() is not None:
-        machine.current = state.device.index
+    elif (index := local_rank()) is not None:
+        # A rank that `notebook_launcher` has forked has inherited the device of its parent.
+        state.device, machine.current = torch.device(state.device.type, index), index
         asked = args[1] if len(args) > 1 else kwargs.get("backend")
         return asked or BACKEND, DistributedType.MULTI_GPU
     return original(state, cpu, *args, **kwargs)

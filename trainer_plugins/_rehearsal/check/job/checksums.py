@@ -33,7 +33,7 @@ class Checksums(TorchFunctionMode):
     """Records a checksum of the result of each torch call, under the user's line that made it."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._process = folder, os.getpid()
+        self._folder = folder
         self._numbers, self._moments = Numbers({}), itertools.count()
 
     def install(self, patches: Patches) -> None:
@@ -44,8 +44,8 @@ class Checksums(TorchFunctionMode):
         patches.enter(self)
 
     def finish(self) -> None:
-        if os.getpid() == self._process and self._numbers.samples:
-            self._folder.post(self._numbers, self._process)
+        if self._numbers.samples:
+            self._folder.post(self._numbers, os.getpid())
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None

@@ -70,7 +70,7 @@ class Learning(Context):
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
         self._own = self._monitor = self._new_monitor(None)
         self._own.stays = (NotFinite, Files, EvalMode)
-        self._watching, self._process = Patches(), os.getpid()
+        self._watching = Patches()
         self._schedulers: dict[int, WatchedScheduler] = {}
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
@@ -184,14 +184,13 @@ class Learning(Context):
             self._watch(self._own)
 
     def finish(self) -> None:
-        if os.getpid() == self._process:
-            self.end_training()
-            self._own.finish()
-            self._own[Files].judge_loads()
-            if not self.has_failed:  # else the script's last lines have not run
-                self._own[Files].judge_saves()
-                if not self._steering.may_hide_code:
-                    self._own[Schedule].judge_at_the_end()
+        self.end_training()
+        self._own.finish()
+        self._own[Files].judge_loads()
+        if not self.has_failed:  # else the script's last lines have not run
+            self._own[Files].judge_saves()
+            if not self._steering.may_hide_code:
+                self._own[Schedule].judge_at_the_end()
 
     def _load_state_dict(
         self, original: Method, model: nn.Module, *args: object, **kwargs: object

@@ -84,6 +84,19 @@ def _finish_and_exit(process: "CheckedProcess", exit: Callable[[int], None], sta
         exit(status)
 
 
+def _unless_a_worker(step: Callable[[], None]) -> Callable[[], None]:
+    """A loader's worker and a rank may both be forked. Only the rank starts to use a device."""
+    from trainer_plugins.simulator._interface import has_its_own_device
+
+    parent = os.getpid()
+
+    def run() -> None:
+        if os.getpid() == parent or has_its_own_device():
+            step()
+
+    return run
+
+
 class CheckedProcess:
     """Sets up everything that `check` changes in one process, and reports when the process ends.
 
@@ -114,6 +127,7 @@ class CheckedProcess:
     def start(self, patches: Patches) -> None:
         # It is never taken away, since rewritten code may outlive a notebook's check.
         setattr(builtins, rewriting.HOOKS, self._steering)
+        os.register_at_fork(after_in_child=self._steering.forget_the_running_loops)
         loading.install(patches, self.rewrite, self._settings.drafts)
         patches.when_torch_is_imported(lambda _: self._install(patches), before=STOOD_IN_PACKAGES)
 
@@ -146,7 +160,7 @@ class CheckedProcess:
             trainers.learning = self._learning
             self._learning.own_loops_steps = lambda: loops.planned_steps
             stand_ins[:0] = self._learning.stand_ins()
-            self._at_the_end.insert(0, self._learning.finish)
+            self._at_the_end.insert(0, _unless_a_worker(self._learning.finish))
         is_data_parallel = bool(settings.devices and not settings.ranks)
         room = functools.partial(require_room, self._folder, "one tensor")
         simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins, room)
@@ -162,7 +176,7 @@ class CheckedProcess:
             from .checksums import Checksums
 
             (checksums := Checksums(self._folder)).install(patches)
-            self._at_the_end.append(checksums.finish)
+            self._at_the_end.append(_unless_a_worker(checksums.finish))
 
     def _sizing(
         self, patches: Patches, rows: "Rows"
@@ -179,7 +193,7 @@ class CheckedProcess:
             return [], None
         self._departures.record(Departure.VALUES, "run it with made-up values")
         run = FullSizeRun(patches, tracker, self._folder, rows)
-        self._at_the_end.append(lambda: run.finish(self._coverage.now))
+        self._at_the_end.append(_unless_a_worker(lambda: run.finish(self._coverage.now)))
         return run.stand_ins(), functools.partial(Growth, tracker)
 
     def _cutting(self, progress: Progress) -> list[StandIn]:

@@ -124,6 +124,10 @@ class Steering:
 
     # What the loops and their cutters call
 
+    def forget_the_running_loops(self) -> None:
+        """Each forked rank was started in another iteration of its parent's loop."""
+        self.thread = _Thread()
+
     def moment(self, nest: list[tuple[Loop, int]]) -> Moment:
         return (self._nests, *(iteration for _, iteration in nest)) if nest else ()
 

@@ -29,7 +29,7 @@ class FullSizeRun:
     """Builds each `from_pretrained` model as blanks, and stores what the job then holds."""
 
     def __init__(self, patches: Patches, tracker: Tracker, folder: RunFolder, rows: Rows) -> None:
-        self._tracker, self._folder, self._process = tracker, folder, os.getpid()
+        self._tracker, self._folder = tracker, folder
         self._observer = Observer(tracker)
         self._trainers, self._rows = Trainers(tracker, self._observer), rows
         self._longest: dict[Stage, LongestRow] = {}
@@ -68,8 +68,6 @@ class FullSizeRun:
             self._longest[self._observer.stage] = longest
 
     def finish(self, coverage: Coverage) -> None:
-        if os.getpid() != self._process:  # a loader's worker has inherited the run
-            return
         has_unseen_rows = coverage.has_unseen_rows or not coverage.rows
         if measurement := conclude(self._tracker, self._observer, self._longest, has_unseen_rows):
             if self._trainers.finds_its_batch_size and measurement.largest_batch_size:

@@ -81,6 +81,10 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
     return param.detach().float()
 
 
+def configure(mpu_: object, *args: object, **options: object) -> None:
+    """Sets up `deepspeed.checkpointing`, as Lightning always does. Here nothing is partitioned."""
+
+
 def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: object, *rest: object) -> None:
     """Tells ZeRO-3 what to gather together. Here every weight is whole."""
 
