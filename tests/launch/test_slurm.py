@@ -53,6 +53,17 @@ def test_several_nodes_run_as_two_ranks(start, line, expected, tmp_path):
     assert done.stdout.startswith("4 a name once\n")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("nodes", "status"), [(4, 0), (3, 2)])
+def test_lightning_compares_its_nodes_with_the_real_count(nodes, status, tmp_path):
+    fabric = f"lightning.Fabric(devices=1, num_nodes={nodes}, strategy='ddp')"
+    source = f"import lightning, torch\n(f := {fabric}).launch()\nf.all_reduce(torch.ones(1))"
+    (tmp_path / "train.py").write_text(source)
+    (tmp_path / "job.sh").write_text(HEADER + "srun python train.py")
+    done = kit.command("check", "sbatch", "job.sh", cwd=tmp_path)
+    assert (done.returncode, "`--nodes=4`" in done.stderr) == (status, bool(status)), done.stderr
+
+
 def test_a_batch_file_is_read_as_sbatch_reads_it(tmp_path):
     header = "#!/bin/bash -u\n#SBATCH --gres=gpu:a100,gpu:v100:2,lscratch:100 --export ALL,LR=3e-4"
     line = 'echo "$SLURM_NNODES $SLURM_GPUS_ON_NODE $LR ${-//[^u]}"'

@@ -2,6 +2,7 @@
 
 import io
 import re
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -142,6 +143,7 @@ def test_flex_attention_and_an_offloaded_cache(tmp_path):
             marks=pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU would make one"),
         ),
         (lambda: torch.cuda.can_device_access_peer(0, 1), "part of torch.cuda .*access_peer"),
+        (lambda: ForkingPickler.dumps(torch.ones(1).cuda()), "sent to another process"),
         (lambda: torch.eye(2).cuda().to_sparse_csr(), "sparse_csr tensors cannot"),
     ],
 )

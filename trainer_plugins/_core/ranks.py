@@ -6,6 +6,7 @@ import re
 PLAYED_RANKS = "TRAINER_PLUGINS_PLAYED_RANKS"  # the counts on one machine and on all
 REAL_RANKS = "TRAINER_PLUGINS_REAL_RANKS"
 RANKS_PER_MACHINE = "TRAINER_PLUGINS_RANKS_PER_MACHINE"  # so many can see the same GPUs
+SLURM_SIZES = "TRAINER_PLUGINS_SLURM_SIZES"  # the real count of nodes, and of tasks on each
 MARK = "TRAINER_PLUGINS_RUN"  # in each process under `check` or `align`: the run's folder
 REHEARSAL = "TRAINER_PLUGINS_REHEARSAL"
 

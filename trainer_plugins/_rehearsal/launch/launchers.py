@@ -10,7 +10,13 @@ from typing import Any
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import PLAYED_RANKS, RANKS_PER_MACHINE, REAL_RANKS, plays_all_ranks
+from trainer_plugins._core.ranks import (
+    PLAYED_RANKS,
+    RANKS_PER_MACHINE,
+    REAL_RANKS,
+    SLURM_SIZES,
+    plays_all_ranks,
+)
 from trainer_plugins._core.stand_ins import StandIn, install
 
 MAX_RANKS = 4  # each takes about a gigabyte
@@ -30,6 +36,9 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
         os.environ["LOCAL_WORLD_SIZE"], os.environ["WORLD_SIZE"] = os.environ[PLAYED_RANKS].split()
     launch = functools.partial(_launch, ranks, devices, as_one)
     stand_ins = [StandIn("torch.distributed.launcher.api:launch_agent", launch)]
+    for package in ("lightning.fabric", "lightning_fabric") if SLURM_SIZES in os.environ else ():
+        target = f"{package}.plugins.environments.slurm:SLURMEnvironment.validate_settings"
+        stand_ins.append(StandIn(target, _validate_as_written, is_optional=True))
     if is_torchrun():  # for --nproc-per-node gpu
         for module in ("torch:cuda", "torch:accelerator"):
             stand_ins.append(StandIn(f"{module}.is_available", lambda _: True))
@@ -37,6 +46,15 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
         stand_ins.append(StandIn("torch:accelerator.current_accelerator", _as_cuda))
         logging.disable()
     install(patches, stand_ins)
+
+
+def _validate_as_written(validate: Function, *args: object, **kwargs: object) -> None:
+    """Lightning compares its settings with SLURM's, which we have cut down to one machine's."""
+    nodes, tasks = os.environ[SLURM_SIZES].split()
+    with Patches() as patches:
+        patches.set_environment("SLURM_NNODES", nodes)
+        patches.set_environment("SLURM_NTASKS_PER_NODE", tasks)
+        validate(*args, **kwargs)
 
 
 def _as_cuda(original: Function, *args: object, **kwargs: object) -> object:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_plugins._core.notes import detail, note
-from trainer_plugins._core.ranks import MARK, RANKS_PER_MACHINE
+from trainer_plugins._core.ranks import MARK, RANKS_PER_MACHINE, SLURM_SIZES
 from trainer_plugins._core.yaml_files import ConfigError
 
 from ..folder import RunFolder
@@ -161,6 +161,7 @@ def _srun(words: list[str]) -> None:
     # torchrun starts the tasks. Each then gets SLURM's variables, and the batch file's own.
     if any(name in options or _variable(name) in os.environ for name in _BINDINGS):
         os.environ[RANKS_PER_MACHINE] = "1"  # Each task may know its own GPU as cuda:0.
+    os.environ[SLURM_SIZES] = f"{step.nodes} {step.tasks // step.nodes}"
     hidden = _TORCHRUNS.split()
     if os.environ.get("WORLD_SIZE") == str(step.tasks):  # We may start fewer tasks than that.
         hidden.remove("WORLD_SIZE")

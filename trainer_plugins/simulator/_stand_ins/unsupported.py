@@ -27,6 +27,7 @@ _TRITON_OPTIONS = {"axolotl": "set lora_mlp_kernel, lora_qkv_kernel and lora_o_k
 _NAMES_OUR_DEVICE = re.compile(
     rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'|\b{NAME} device|device type {NAME}\b"
 )
+_SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")  # of a storage, where CUDA has its own way
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
     *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
@@ -56,6 +57,8 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
     if isinstance(error, SimulatorError):
         return error
     frames = traceback.extract_tb(error.__traceback__)
+    if frames and frames[-1].name in _SHARING and "only available on CPU" in str(error):
+        return SimulatorError("a GPU's tensor cannot be sent to another process in the simulator.")
     packages = {package_of(frame.filename) for frame in frames}
     is_lacking = isinstance(error, ImportError | NotStoodIn)
     for name in (*_WAYS_AROUND, *_WITHOUT_A_STAND_IN):
