@@ -57,7 +57,7 @@ def test_several_nodes_run_as_two_ranks(start, line, expected, tmp_path):
 @pytest.mark.parametrize(("nodes", "status"), [(4, 0), (3, 2)])
 def test_lightning_compares_its_nodes_with_the_real_count(nodes, status, tmp_path):
     fabric = f"lightning.Fabric(devices=1, num_nodes={nodes}, strategy='ddp')"
-    source = f"import lightning, torch\n(f := {fabric}).launch()\nf.all_reduce(torch.ones(1))"
+    source = f"import lightning, torch\n(f := {fabric}).launch()\ntorch.ones(1).cuda() * 2"
     (tmp_path / "train.py").write_text(source)
     (tmp_path / "job.sh").write_text(HEADER + "srun python train.py")
     done = kit.command("check", "sbatch", "job.sh", cwd=tmp_path)

@@ -165,9 +165,13 @@ def _srun(words: list[str]) -> None:
     hidden = _TORCHRUNS.split()
     if os.environ.get("WORLD_SIZE") == str(step.tasks):  # We may start fewer tasks than that.
         hidden.remove("WORLD_SIZE")
+    place = "SLURM_LOCALID=$RANK SLURM_NTASKS_PER_NODE=$WORLD_SIZE SLURM_NNODES=1"
+    if step.tasks == step.nodes:  # Each task then plays a node of its own.
+        place = (
+            "SLURM_NODEID=$RANK SLURM_LOCALID=0 SLURM_NTASKS_PER_NODE=1 SLURM_NNODES=$WORLD_SIZE"
+        )
     each = (
-        "export SLURM_PROCID=$RANK SLURM_LOCALID=$LOCAL_RANK SLURM_NTASKS=$WORLD_SIZE "
-        "SLURM_NPROCS=$WORLD_SIZE SLURM_NTASKS_PER_NODE=$WORLD_SIZE SLURM_NNODES=1; "
+        f"export SLURM_PROCID=$RANK SLURM_NTASKS=$WORLD_SIZE SLURM_NPROCS=$WORLD_SIZE {place}; "
         f'unset {" ".join(hidden)}; exec env "$@"'
     )
     command = [*(f"{name}={os.environ[name]}" for name in hidden if name in os.environ), *command]
