@@ -37,6 +37,7 @@ def with_second_current():
 
 def under_a_default_device():
     with torch.device("cuda:1"):
+        assert torch.get_default_device() == torch.device("cuda:1")
         return torch.ones(1) + nn.Linear(1, 1).weight
 
 
@@ -65,6 +66,7 @@ def under_a_default_tensor_type():
         (lambda: torch.ones(1).type(torch.cuda.FloatTensor), 0),
         (lambda: torch.cuda.FloatTensor([1]), 0),
         (lambda: torch.cuda.ShortTensor([1]), 0),
+        (lambda: torch.cuda.FloatTensor(torch.ones(1).cuda(1)), 1),
         (lambda: torch.rand(1, device="cuda", generator=torch.Generator(device="cuda")), 0),
         (lambda: nn.Linear(1, 1).cuda().weight, 0),
         (lambda: nn.Linear(1, 1).to("cuda:1").weight, 1),
@@ -259,6 +261,7 @@ def strided():
         (lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state_all()), "ByteTensor"),
         (lambda: torch.cuda.set_rng_state_all([torch.get_rng_state()]), "wrong size"),
         (lambda: torch.ones(2).cuda().histogram(2), "Could not run 'aten::histogram"),
+        (lambda: torch.cuda.FloatTensor(torch.ones(1)), "but got torch.FloatTensor"),
         (lambda: recur(strided()), "hx is not contiguous"),
         (lambda: recur((strided().contiguous(), strided()), nn.LSTM), "not contiguous"),
         (lambda: penalise_the_gradient(lambda x: nn.GRU(4, 4).cuda()(x)[0]), "Double backwards"),
@@ -292,6 +295,16 @@ def test_a_batch_norm_with_half_weights_keeps_float_statistics(is_training):
 def test_a_generator_takes_a_state_that_cuda_has_saved():
     generator = torch.Generator("cuda").set_state(torch.cuda.get_rng_state())
     assert generator.initial_seed() == torch.initial_seed()
+
+
+def test_autocast_takes_a_devices_whole_name_and_can_be_set_by_hand():
+    x = torch.ones(1, 1).cuda()
+    with torch.autocast(str(x.device)):
+        assert (x @ x).dtype == torch.float16
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        assert (x @ x).dtype == torch.bfloat16
+        torch.set_autocast_enabled(False)
+        assert (x @ x).dtype == torch.float32
 
 
 def test_custom_fwd_casts_its_inputs():

@@ -6,7 +6,6 @@ there.
 """
 
 import functools
-import re
 import sys
 from collections.abc import Callable
 from types import MethodWrapperType, ModuleType
@@ -27,6 +26,7 @@ from ._backend import runtime
 from ._backend.collectives import BACKEND
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing, refusal
+from ._legacy_types import host_type_for, real_type, stand_in_for_legacy_types
 from ._memory.host import with_blanks_on_the_host
 from ._state import NAME, add_uncertainty, device_of, machine
 
@@ -40,10 +40,8 @@ _RUNTIME_NAMES = """
     get_device_capability get_device_properties Event Stream stream current_stream default_stream
     set_stream is_current_stream_capturing utilization set_sync_debug_mode is_tf32_supported
 """
-_LEGACY_NAMES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
-_LEGACY_TYPE = re.compile(r"torch\.cuda\.(\w+)")
 _MOVES = ("to", "_parse_to", "type")  # These may get a device's name by position.
-_TO, _CUDA, _NEW = torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.__new__
+_TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
 
 
 def translate(device: object) -> Any:
@@ -76,9 +74,9 @@ class _Disguise(TorchFunctionMode):
         if len(args) > 1 and (
             type(args[-1]) is torch.device or getattr(func, "__name__", "") in _MOVES
         ):
-            if func is torch.Tensor.type and (legacy := _LEGACY_TYPE.search(str(args[1]))):
-                return _cuda(args[0].to(getattr(torch, legacy[1]).dtype))
-            args = tuple(translate(_real_type(arg)) for arg in args)
+            if func is torch.Tensor.type and (host_type := host_type_for(args[1])):
+                return _cuda(args[0].to(host_type.dtype))
+            args = tuple(translate(real_type(arg)) for arg in args)
         run = with_blanks_on_the_host(func, args) if machine.full_size else func
         try:
             if not kwargs:
@@ -105,7 +103,7 @@ def _shown_device(tensor: torch.Tensor) -> torch.device:
     return device if knows else torch.device("cuda", device.index)
 
 
-def _current_accelerator(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+def _as_shown(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     device = original(*args, **kwargs)
     is_torch = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
     return device if is_torch or device is None else disguised(device)
@@ -127,10 +125,16 @@ def _stand_in(name: str) -> object:
     return value if name in ("device", "Event", "Stream") else functools.partial(value)
 
 
+def _type_for(device_type: object) -> object:
+    """Autocast also takes a device's whole name, such as "cuda:0"."""
+    is_cuda = isinstance(device_type, str) and device_type.partition(":")[0] == "cuda"
+    return NAME if is_cuda else device_type
+
+
 def _translating(name: str, position: int, *, type_only: bool = False) -> Function:
     def convert(device: object) -> object:
         if type_only:
-            return NAME if device == "cuda" else device
+            return _type_for(device)
         return translate(device)
 
     def around(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -157,24 +161,12 @@ def _set_device(original: Function, device: torch.types.Device) -> None:
 
 
 def _autocast_query(original: Function, device_type: str = "cuda") -> object:
-    return original(NAME if device_type == "cuda" else device_type)
+    return original(_type_for(device_type))
 
 
-def _set_default_tensor_type(
-    constructor: Patches, original: Callable[[object], None], t: object
-) -> None:
-    """Unlike a default device, a default type also applies to `torch.Tensor(...)`."""
-    legacy = _LEGACY_TYPE.search(str(t))
-    torch.set_default_device("cuda" if legacy else None)
-    constructor.undo()
-    if legacy:
-        constructor.set(torch.Tensor, "__new__", staticmethod(_new_on_the_device))
-    original(_real_type(getattr(torch, legacy[1]) if legacy else t))
-
-
-def _new_on_the_device(cls: type[torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
-    tensor = _NEW(cls, *args, **kwargs)
-    return tensor if kwargs or any(map(torch.is_tensor, args)) else _cuda(tensor)
+def _autocast_setting(original: Function, *args: object) -> object:
+    """With no device type before the value, it is CUDA's."""
+    return original(_type_for(args[0]) if len(args) > 1 else NAME, args[-1])
 
 
 def _restore_location(original: Function, storage: object, location: str) -> object:
@@ -183,36 +175,6 @@ def _restore_location(original: Function, storage: object, location: str) -> obj
 
 def _location_tag(original: Callable[..., str], storage: object) -> str:
     return original(storage).replace(NAME, "cuda")  # so that the file loads as a GPU's would
-
-
-class _LegacyType(type):
-    """Stands in for torch.cuda.FloatTensor and its kin, which go straight to the CUDA library."""
-
-    def __call__(cls, *args: object, device: torch.types.Device = None) -> object:
-        return _cuda(getattr(torch, cls.__name__)(*args), device)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        dtype = getattr(torch, cls.__name__).dtype
-        return torch.is_tensor(value) and value.is_cuda and value.dtype == dtype
-
-
-class _HostType(type):
-    """Stands in for torch.LongTensor and its kin, whose refusals no torch function mode sees."""
-
-    real: Any
-
-    def __call__(cls, *args: object, **kwargs: object) -> object:
-        return noticing(cls.real, *args, **kwargs)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, cls.real)
-
-    def __getattr__(cls, name: str) -> object:
-        return getattr(cls.real, name)
-
-
-def _real_type(value: object) -> Any:
-    return value.real if type(value) is _HostType else value
 
 
 _DISGUISE = _Disguise()
@@ -234,17 +196,14 @@ def disguise_as_cuda(patches: Patches) -> None:
     is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
     patches.set(torch.Tensor, "is_cuda", is_cuda)
     patches.set(torch.Tensor, "device", property(_shown_device))
-    patches.wrap(torch.accelerator, "current_accelerator", _current_accelerator)
+    patches.wrap(torch.accelerator, "current_accelerator", _as_shown)
+    patches.wrap(torch, "get_default_device", _as_shown)
     private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)
     for name in ("start", "stop"):
         patches.set(torch.cuda.profiler, name, lambda: None)
-    for name in _LEGACY_NAMES.split():
-        legacy_type = _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"})
-        patches.set(torch.cuda, legacy_type.__name__, legacy_type)
-        members = {"__module__": "torch", "real": getattr(torch, legacy_type.__name__)}
-        patches.set(torch, legacy_type.__name__, _HostType(legacy_type.__name__, (), members))
+    stand_in_for_legacy_types(patches)
 
     patches.wrap(torch.autocast, "__init__", _translating("device_type", 1, type_only=True))
     patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
@@ -253,9 +212,9 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.jit, "load", _translating("map_location", 1))
     patches.wrap(torch, "is_autocast_enabled", _autocast_query)
     patches.wrap(torch, "get_autocast_dtype", _autocast_query)
+    patches.wrap(torch, "set_autocast_enabled", _autocast_setting)
+    patches.wrap(torch, "set_autocast_dtype", _autocast_setting)
     patches.set(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))
-    set_default = functools.partial(_set_default_tensor_type, patches.enter(Patches()))
-    patches.wrap(torch, "set_default_tensor_type", set_default)
     patches.wrap(torch.serialization, "default_restore_location", _restore_location)
     patches.wrap(torch.serialization, "location_tag", _location_tag)
     private.wrap_default_device(patches, _translating("device", 1))
