@@ -104,3 +104,18 @@ FORKS = [(FROM_A_NOTEBOOK, "--gpu=t4", "it fits"), (BY_HAND, "--steps=3", "no ot
 def test_forked_ranks_are_ranks_of_their_own(launch, flag, words, check):
     done, findings = check(FORKED + launch, flag, "--timeout=90")
     assert (done.returncode, findings, words in done.stdout) == (0, [], True), done.stderr
+
+
+@pytest.mark.exhaustive
+def test_fix_gives_spawned_ranks_seeds_of_their_own(run, tmp_path):
+    body = """
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to(rank), device_ids=[rank])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(torch.arange(80.0).view(40, 2) / 80, 4, shuffle=True):
+            output = model(x)
+            (output * torch.ones(2)).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+    """
+    done, findings = run("--fix train.py", textwrap.dedent(body))
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "output.device" in (tmp_path / "train.py").read_text()

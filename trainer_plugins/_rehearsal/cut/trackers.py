@@ -58,9 +58,9 @@ def _construct_accelerator(original: Method, *args: object, **kwargs: object) ->
         from accelerate.tracking import get_available_trackers
 
         detail("accelerate's trackers are off")
-        names = set(map(_name_of, _as_list(asked)))
-        names.update(map(_name_of, get_available_trackers()) if "all" in names else ())
-        kwargs["log_with"] = [_silent(name) for name in sorted(names - {"all"})]
+        names = list(map(_name_of, _as_list(asked)))
+        names += map(_name_of, get_available_trackers() if "all" in names else ())
+        kwargs["log_with"] = [_silent(name) for name in dict.fromkeys(names) if name != "all"]
         if "wandb" in names:
             _start_wandb()
     original(*args, **kwargs)

@@ -1,8 +1,10 @@
 """Seeds the job and sums up its results under --fix, so that an edited run can be compared."""
 
 import itertools
+import multiprocessing
 import os
 import random
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,9 +39,8 @@ class Checksums(TorchFunctionMode):
         self._numbers, self._moments = Numbers({}), itertools.count()
 
     def install(self, patches: Patches) -> None:
-        random.seed(rank())
-        numpy.random.seed(rank())
-        torch.manual_seed(rank())
+        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            seed(_own_number())
         patches.wrap(*RUN_BACKWARD, self._backward)
         patches.enter(self)
 
@@ -64,7 +65,7 @@ class Checksums(TorchFunctionMode):
 
     def _keep(self, line: tuple[str, int], operation: str, tensors: list[Tensor]) -> None:
         for tensor in filter(_has_plain_values, tensors[:1]):
-            samples = self._numbers.samples.setdefault((line, rank(), operation), [])
+            samples = self._numbers.samples.setdefault((line, _own_number(), operation), [])
             if len(samples) < _MAX_CALLS:
                 with without_modes():
                     flat = tensor.detach().flatten()
@@ -72,6 +73,12 @@ class Checksums(TorchFunctionMode):
                     part = part.nan_to_num(0, 0, 0) * torch.linspace(1, 2, len(part), device="cpu")
                     total, size = float(part.sum()), float(part.abs().sum())
                 samples.append(Sample(next(self._moments), total, size))
+
+
+def _own_number() -> int:
+    """Is the same in each run and differs between ranks, also those of `mp.spawn` or `srun`."""
+    identity = rank(), os.environ.get("SLURM_PROCID"), multiprocessing.current_process().name
+    return zlib.crc32(repr(identity).encode())
 
 
 def _has_plain_values(tensor: Tensor) -> bool:

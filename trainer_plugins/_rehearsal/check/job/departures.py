@@ -2,8 +2,6 @@
 
 import time
 
-from trainer_plugins._core.ranks import launched_ranks
-
 from ...folder import RunFolder
 from ..messages import Departed, Departure, Moment, Passed, Settings
 from .coverage import CoverageLog
@@ -64,4 +62,4 @@ class Departures:
             self._folder.post(Passed(error), error)
             # Outside a training loop we cannot tell which visit to a line was the one that failed.
             is_past_all = len(self._passed) == len(places) and all(p.moment for p in places)
-            self._is_past_all = is_past_all and launched_ranks() == 1
+            self._is_past_all = is_past_all and self._coverage.now.ranks == 1
