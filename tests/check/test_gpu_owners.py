@@ -119,3 +119,21 @@ def test_fix_gives_spawned_ranks_seeds_of_their_own(run, tmp_path):
     done, findings = run("--fix train.py", textwrap.dedent(body))
     assert (done.returncode, findings) == (0, []), done.stderr
     assert "output.device" in (tmp_path / "train.py").read_text()
+
+
+@pytest.mark.exhaustive
+def test_a_hang_is_found_though_rank_0_has_taken_the_store_with_it(run):
+    body = """
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", "tcp://127.0.0.1:29577", rank=rank, world_size=2)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to(rank), device_ids=[rank])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(40):
+            for x in torch.utils.data.DataLoader(torch.rand(4_000, 2) + rank, 4):
+                model(x).sum().backward()
+                optimizer.step(), optimizer.zero_grad()
+            if rank == 0 and epoch == 25:
+                break
+    """
+    done, (finding,) = run("train.py", textwrap.dedent(body))
+    assert (done.returncode, finding["kind"]) == (1, "hang"), done.stderr

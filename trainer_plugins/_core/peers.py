@@ -23,7 +23,8 @@ def has_peers() -> bool:
 def enter(key: str) -> None:
     """Say that this rank will share something under `key`, if the others do."""
     if has_peers():
-        default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}/entered", b"1")
+        with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
+            default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}/entered", b"1")
 
 
 def share(key: str, own: Shared, *, with_all: bool = False) -> list[Shared]:

@@ -173,6 +173,10 @@ def replace_collective(name: str, kernel: Function) -> None:
         _libraries["c10d"].impl(name, kernel, "PrivateUse1")
 
 
+def count_of_results(operator: Operator) -> int:
+    return len(operator._schema.returns)
+
+
 def is_joining(ddp: Any) -> bool:
     """Whether DDP runs under `join()`, where a rank that has finished repeats its collectives."""
     return bool(ddp._join_config.enable)

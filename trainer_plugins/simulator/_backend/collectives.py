@@ -95,9 +95,8 @@ class _Group(_ProcessGroup):
         with waiting(method):
             if not plays_all_ranks():
                 meet(self._gloo, method, lowered, *_on_the_device(given)[:1])
-            if machine.blank_from and any(map(_is_large, tensors_in(lowered))):
-                return
-            self._carry(method, lowered)
+            if not lacks_values(lowered):
+                self._carry(method, lowered)
 
     def _carry(self, method: str, args: list[Any]) -> None:
         is_an_average = "reduce" in method and args[-1].reduceOp == dist.ReduceOp.AVG
@@ -205,9 +204,10 @@ for _alias, _method in {  # torch 2.13 renamed these
     setattr(_Group, _alias, getattr(_Group, _method))
 
 
-def _is_large(tensor: torch.Tensor) -> bool:
-    """By its size, on which the ranks agree, and not by whether it is a blank."""
-    return not tensor.is_sparse and Layout.of(tensor).is_large
+def lacks_values(arguments: object) -> bool:
+    """Goes by the tensors' sizes, on which the ranks agree, and not by which of them are blanks."""
+    tensors = tensors_in(arguments) if machine.blank_from else ()
+    return any(not tensor.is_sparse and Layout.of(tensor).is_large for tensor in tensors)
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:

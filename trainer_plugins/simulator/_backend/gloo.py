@@ -8,8 +8,10 @@ import functools
 import torch
 
 from .. import _private as private
+from .._faults import waiting
 from .._private import Operator
 from .._state import machine
+from .collectives import lacks_values
 from .memory import on_host
 
 # Gloo's other operators, such as `send`, take no CUDA tensors either.
@@ -28,9 +30,10 @@ def register_gloo_kernels() -> None:
 def _run_on_the_host(operator: Operator, *args: object, **kwargs: object) -> object:
     """Each operator returns its work, and most return their first argument before that."""
     machine.collectives += 1
-    with private.without_modes():
-        result = operator(*private.map_tensors(on_host, args), **kwargs)
-    has_tensors = isinstance(result, tuple)
-    torch.distributed.Work.unbox(result[1] if has_tensors else result).wait()
+    has_tensors = private.count_of_results(operator) > 1
+    with private.without_modes(), waiting(operator.overloadpacket.__name__.strip("_")):
+        if not lacks_values(args):
+            result = operator(*private.map_tensors(on_host, args), **kwargs)
+            torch.distributed.Work.unbox(result[1] if has_tensors else result).wait()
     work = private.finished_work(args[0]).boxed()
     return (args[0], work) if has_tensors else work

@@ -245,12 +245,17 @@ class Steering:
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
         """Ranks that train together must make the same jumps, even for a branch of one alone."""
+        from torch.distributed import DistNetworkError
+
         from trainer_plugins._core import peers
 
         if self.count_collectives() == loop.collectives:
             return target, end
         key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
-        least = peers.agree(key, (target, end), _least_of_each, _WAIT_SECONDS)
+        try:
+            least = peers.agree(key, (target, end), _least_of_each, _WAIT_SECONDS)
+        except DistNetworkError:  # Rank 0 has ended, which the job's next collective will show.
+            least = None
         return least or (loop.iteration, math.inf)
 
     def iterations_until_exit(self, loop: Loop) -> float:
