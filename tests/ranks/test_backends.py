@@ -25,6 +25,8 @@ def gradient_after(steps, ddp, device):
 
 def scenario_nccl_gathers_by_counts_of_elements(device):
     parts = [torch.empty(1, device=device) for _ in range(2)]
+    dist.all_gather(parts, torch.full((1, 2), RANK + 1.0, device=device)[:, 0])
+    assert [part.tolist() for part in parts] == [[1], [2]]
     dist.all_gather(parts, torch.tensor(RANK + 1.0, device=device))
     assert [part.tolist() for part in parts] == [[1], [2]]
     parts = [torch.empty(size, device=device) for size in (1, 2)]

@@ -113,7 +113,9 @@ class _Group(_ProcessGroup):
         """NCCL counts elements and takes another count from each rank. Gloo wants one shape."""
         for root, output in enumerate(outputs[0]):
             source = inputs[0] if root == self.rank() else output
-            part = source.detach().reshape(output.numel()).contiguous()
+            part = (
+                source.detach().reshape(output.numel()).clone(memory_format=torch.contiguous_format)
+            )
             self._gloo.broadcast(part.view(torch.uint8), root).wait()
             output.detach().copy_(part.view(output.shape))
 
@@ -136,12 +138,8 @@ class _Group(_ProcessGroup):
         if not isinstance(opts, dist.AllreduceOptions):
             opts, operation = dist.AllreduceOptions(), opts
             opts.reduceOp = operation
-        for name in ("BAND", "BOR", "BXOR") if _on_the_device(tensors) else ():
-            if opts.reduceOp == getattr(dist.ReduceOp, name):
-                message, fix = f"Cannot use ReduceOp.{name} with NCCL", "use MIN or MAX for flags"
-                raise refusal(
-                    message, "all_reduce", kind=Kind.COLLECTIVE, fix=fix, error_type=ValueError
-                )
+        if _on_the_device(tensors):
+            _refuse_a_bitwise_reduction(opts.reduceOp)
         return self._run("allreduce", tensors if isinstance(tensors, list) else [tensors], opts)
 
     def allreduce_coalesced(self, tensors: list[torch.Tensor], opts: Any) -> object:
@@ -202,6 +200,13 @@ for _alias, _method in {  # torch 2.13 renamed these
     "all_to_all_single": "alltoall_base",
 }.items():
     setattr(_Group, _alias, getattr(_Group, _method))
+
+
+def _refuse_a_bitwise_reduction(operation: object) -> None:
+    for name in ("BAND", "BOR", "BXOR"):
+        if operation == getattr(dist.ReduceOp, name):
+            text, fix = f"Cannot use ReduceOp.{name} with NCCL", "use MIN or MAX for flags"
+            raise refusal(text, "all_reduce", kind=Kind.COLLECTIVE, fix=fix, error_type=ValueError)
 
 
 def lacks_values(arguments: object) -> bool:
@@ -268,7 +273,5 @@ def _meet_nobody(arguments: dict[str, Any], *, is_first: bool) -> None:
 
 def _object_device(original: Function, group: object = None) -> object:
     if isinstance(ours := group or dist.group.WORLD, _Group):
-        return (
-            torch.device("cpu") if ours.takes_host_tensors else torch.device(NAME, machine.current)
-        )
+        return torch.device("cpu" if ours.takes_host_tensors else f"{NAME}:{machine.current}")
     return original(group)
