@@ -44,6 +44,9 @@ def cases(values, in_ci):
     return [pytest.param(v, marks=() if v in in_ci else pytest.mark.exhaustive) for v in values]
 
 
+needs_two_gpus = pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
+
+
 def first(count, rows):
     """`rows` as parameters, of which CI has time only for the first few."""
     rows = [row if isinstance(row, tuple) else (row,) for row in rows]

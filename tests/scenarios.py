@@ -17,6 +17,16 @@ def names(namespace):
     return [name.removeprefix("scenario_") for name in namespace if name.startswith("scenario_")]
 
 
+def each_on_two_gpus(namespace):
+    """Marks a test that takes each scenario's `name`, and needs two CUDA devices."""
+
+    def mark(test):
+        each = pytest.mark.parametrize("name", names(namespace))
+        return pytest.mark.gpu(pytest.mark.cuda(kit.needs_two_gpus(each(test))))
+
+    return mark
+
+
 def run_all(namespace, *args):
     outcomes = {}
     for name in names(namespace):

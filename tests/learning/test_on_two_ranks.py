@@ -150,10 +150,7 @@ def test_on_the_cpu(name):
     scenarios.assert_passes(__file__, name, ACCELERATE_USE_CPU="1")
 
 
-@pytest.mark.gpu
-@pytest.mark.cuda
-@pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
-@pytest.mark.parametrize("name", scenarios.names(globals()))
+@scenarios.each_on_two_gpus(globals())
 def test_on_cuda(name):
     scenarios.assert_passes(__file__, name, CUDA_VISIBLE_DEVICES="0,1")
 

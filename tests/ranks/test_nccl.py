@@ -68,10 +68,7 @@ def scenario_objects_on_a_mixed_group_are_no_finding(device):
         assert accelerate.utils.gather_object([RANK]) == [0, 1]
 
 
-@pytest.mark.gpu
-@pytest.mark.cuda
-@pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
-@pytest.mark.parametrize("name", scenarios.names(globals()))
+@scenarios.each_on_two_gpus(globals())
 def test_two_ranks(name):
     scenarios.assert_passes(__file__, name, CUDA_VISIBLE_DEVICES="0,1")
 

@@ -12,7 +12,6 @@ from trainer_plugins import DeviceMismatchError, DevicePlacementCallback
 
 pytestmark = [pytest.mark.gpu, pytest.mark.cuda]
 CUDA = torch.device("cuda", 0)
-needs_two = pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two GPUs")
 
 
 class WithATable(nn.Module):
@@ -32,7 +31,7 @@ class WithATable(nn.Module):
         return {"loss": hidden.square().mean()}
 
 
-@needs_two
+@kit.needs_two_gpus
 @pytest.mark.parametrize("where", ["cpu", "cuda:0"])
 def test_each_replica_of_data_parallel_has_its_own_device(where):
     def run(where, callbacks):
@@ -53,7 +52,7 @@ def test_each_replica_of_data_parallel_has_its_own_device(where):
     assert all("register_buffer" in finding.fix for finding in callback.report.findings)
 
 
-@needs_two
+@kit.needs_two_gpus
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"foreach": False}])
 def test_optimizer_state_on_the_wrong_gpu_goes_to_its_parameter(options):
     def run(spoil):

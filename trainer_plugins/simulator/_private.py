@@ -31,7 +31,6 @@ _REQUIRED = (
     "_C._from_dlpack",
     "autograd._engine_run_backward",
 )
-_libraries: dict[str, torch.library.Library] = {}  # a registration lasts as long as its library
 _backward_errors: list[BaseException] = []
 
 
@@ -153,24 +152,25 @@ def wrap_unscaling(patches: Patches, around: Function) -> None:
 # Operators
 
 
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    """The cache keeps it alive, since torch takes a library's kernels away with it."""
+    return torch.library.Library(namespace, "IMPL")
+
+
 def register(op: str, kernel: Function, key: str = "PrivateUse1") -> None:
     """Register a kernel for an aten operator, or with `op="*"` for all that have none."""
-    namespace = "_" if op == "*" else "aten"
-    if namespace not in _libraries:
-        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     if op == "*":
-        _libraries[namespace].fallback(kernel, key)
+        _library("_").fallback(kernel, key)
     else:
-        _libraries[namespace].impl(op, kernel, key)
+        _library("aten").impl(op, kernel, key)
 
 
 def replace_collective(name: str, kernel: Function) -> None:
     """torch's own kernel would look in the group for a backend of the simulated device."""
-    if "c10d" not in _libraries:
-        _libraries["c10d"] = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of each kernel that replaces another.
-        _libraries["c10d"].impl(name, kernel, "PrivateUse1")
+        _library("c10d").impl(name, kernel, "PrivateUse1")
 
 
 def count_of_results(operator: Operator) -> int:

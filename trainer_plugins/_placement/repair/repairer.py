@@ -132,8 +132,6 @@ class Repairer:
         device = self.device
         if device.type == "cpu":
             device = device_outside_a_trainer(call, default_type)
-        if default_type and self.policy.usable_device:  # Only a collective has a default type.
-            device = self.policy.usable_device(device)
         if self.replicating_thread in (None, threading.get_ident()) or device.type == "cpu":
             return Home(device, limit)
         return Home(current_device(device.type), limit, is_replica=True)
@@ -169,10 +167,16 @@ class Repairer:
 
         self.record(plan.kind, name, site, explanation, refusal, error_type)
 
+    def _device_for_a_collective(self, call: Call, device_type: str) -> torch.device:
+        device = self._home(call, device_type).device
+        return self.policy.usable_device(device) if self.policy.usable_device else device
+
     def _run_collective(self, call: Call) -> object:
         if not is_distributed():
             return call.run()
-        plan = collectives.plan_collective(call, lambda kind: self._home(call, kind).device)
+        plan = collectives.plan_collective(
+            call, lambda kind: self._device_for_a_collective(call, kind)
+        )
         if plan is None:
             return call.run()
         is_lost = plan.copy_back and is_coalescing()

@@ -62,9 +62,10 @@ def is_ready_for_the_end() -> bool | None:
 
 def _ends_with_its_loader(frame: FrameType) -> bool:
     """Whether it is a generator that passes the end on to its reader, and starts no new epoch."""
+    if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+        return False
     loops = [node for node in nodes_around(frame) if isinstance(node, ast.For | ast.While)]
-    is_one_pass = len(loops) < 2 and not any(isinstance(loop, ast.While) for loop in loops)
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and is_one_pass
+    return len(loops) < 2 and not any(isinstance(loop, ast.While) for loop in loops)
 
 
 def _calls_a_bare_next(frame: FrameType) -> bool:
