@@ -283,6 +283,77 @@ return count, next(counter)"""
     assert run(loop).result == run(loop, is_steered=False).result
 
 
+@pytest.mark.parametrize(
+    ("start", "rise", "read"),
+    [
+        ("0.0", "count += 0.25", "count * 4"),
+        ("numpy.int64(0)", "count += 1", "count"),
+        ("torch.tensor(0)", "count += 1", "count"),
+        ("torch.zeros(1)", "count = count + 1", "int(count.item())"),
+        ("torch.tensor(0)", "count.add_(1)", "count"),
+    ],
+)
+def test_a_count_of_any_type_is_raised(start, rise, read, run):
+    loop = f"""import numpy, torch
+count = {start}
+for _ in range(900):
+    step()
+    {rise}
+    if {read} % 500 == 0:
+        note(int({read}))
+return int({read})"""
+    done = run(loop)
+    assert (done.log, done.result) == ([500], 900)
+
+
+def test_a_sum_of_uneven_floats_is_no_count(run):
+    loop = "for n in range(900):\n step()\n count += 1 / (n + 1)\nreturn count"
+    assert run(loop).result < 3
+
+
+VISITS = [
+    "count += 1\nif count % {k} == 0: note(done)",
+    "saved.append(str(done))\nif len(saved) >= {k}: note(done), saved.pop(0)",
+    "saved.append(str(done))\nwhile len(saved) >= {k}: note(done), saved.pop(0)",
+    "saved.append(str(done))\nfor old in saved[: -({k} - 1)]: note(done), saved.remove(old)",
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_branch_that_waits_for_the_nth_visit_to_another_is_taken_at_its_real_step(seed, run):
+    draw = random.Random(seed)
+    batches, every = draw.choice([40, 300, 9_000]), draw.randint(50, 700)
+    visit = VISITS[seed % len(VISITS)].format(k=draw.randint(2, 6))
+    loops = f"""saved, done = [], 0
+for epoch in range({9_000 // batches}):
+    for n in range({batches}):
+        step()
+        done += 1
+        if done % {every} == 0:
+{textwrap.indent(visit, " " * 12)}
+return done"""
+    real, steered = run(loops, is_steered=False), run(loops)
+    assert (steered.log[:1], steered.result) == (real.log[:1], real.result), loops
+
+
+def test_a_count_of_visits_that_ends_the_loop_is_not_driven_there(run):
+    loop = """for n in range(1, 9_000):
+    step()
+    if n % 100 == 0:
+        count += 1
+        if count == 4:
+            break
+    if n == 5_050:
+        note(n)"""
+    assert run(loop).log == [5_050]
+
+
+@pytest.mark.parametrize("head", ["for old in log", "while log"])
+def test_a_loop_whose_body_never_ran_is_named(head, run):
+    done = run(f"for n in range(99):\n step()\n {head}: print(log.pop())")
+    assert done.steering.branches.not_taken == {f"`{head}` at train.py:11"}
+
+
 def test_a_case_that_never_ran_is_named(run):
     done = run("for n in range(99):\n step()\n match 'a':\n  case 'a': pass\n  case 'b': pass")
     assert done.steering.branches.not_taken == {"`case 'b'` at train.py:13"}

@@ -36,6 +36,16 @@ def is_readable(tensor: Tensor | None) -> bool:
     return part.numel() > 0 and part.untyped_storage().nbytes() > 0
 
 
+def single_value(tensor: Tensor) -> object:
+    """Returns None unless it is a plain tensor of one element, from which no gradient flows."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing():
+        return None
+    with without_modes():
+        is_single = tensor.numel() == 1 and tensor.layout == torch.strided and not tensor.is_nested
+        is_free = is_single and not tensor.requires_grad and is_readable(tensor)
+        return tensor.item() if is_free else None
+
+
 def not_finite(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     """Returns the tensors that hold NaN or infinity."""
     floats = [t for t in tensors if t is not None and is_readable(t) and _has_fractions(t)]

@@ -16,7 +16,7 @@ from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames, locals_of, owner_of
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.stand_ins import StandIn, install
+from trainer_plugins._core.stand_ins import install, stand_ins_for
 from trainer_plugins._core.torch_compat import RUN_BACKWARD
 from trainer_plugins._core.upstream import LOADER_NEXT
 from trainer_plugins.simulator._interface import collectives_so_far, counts, work_so_far
@@ -37,6 +37,12 @@ from .rows.reader import Rows
 if TYPE_CHECKING:
     from .sizing.growth import Growth
 
+# Methods of libraries that raise a count which the job may read, each with that count's attribute.
+_COUNTING = {
+    "torch.optim.lr_scheduler:LRScheduler.step": "last_epoch",
+    "tqdm.std:tqdm.update": "n",
+    "deepspeed:DeepSpeedEngine.step": "global_steps",
+}
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
@@ -91,8 +97,8 @@ class Loops:
         patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
         self._queues.install(patches)
-        tick = StandIn("torch.optim.lr_scheduler:LRScheduler.step", self._tick)
-        install(patches, [tick, StandIn(LOADER_NEXT, self._next_batch)])
+        ticks = {target: functools.partial(self._tick, name) for target, name in _COUNTING.items()}
+        install(patches, stand_ins_for(ticks | {LOADER_NEXT: self._next_batch}))
 
     def restart(self) -> None:
         self._steps = self._backwards = self.planned_steps = 0  # at least so many, if known
@@ -101,10 +107,11 @@ class Loops:
         self._by_optimizer.clear()
         self._hand_updates = HandUpdates()
 
-    def _tick(self, step: Function, scheduler: Any, *args: object, **kwargs: object) -> object:
-        if self._steering.is_behind(id(scheduler), vars(scheduler).get("last_epoch")):
-            scheduler.last_epoch += self._steering.catch_up(id(scheduler))
-        return step(scheduler, *args, **kwargs)
+    def _tick(
+        self, name: str, method: Function, owner: object, /, *args: object, **kwargs: object
+    ) -> object:
+        self._steering.raise_attribute(owner, name)
+        return method(owner, *args, **kwargs)
 
     def _next_batch(self, original: Function, iterator: object) -> object:
         """A data set's own counts and branches follow its rows, and not the loop's iterations."""

@@ -2,10 +2,10 @@
 
 import collections
 import math
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .counters import number_in
 from .prediction import Comparison, Position, Trend
 
 Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
@@ -32,6 +32,12 @@ class Comparisons:
     def begin_iteration(self) -> None:
         self._asked, self._answers = collections.Counter[Site](), dict[Comparison, bool]()
         self.has_turned = False  # whether the loops' counts have changed an answer just now
+
+    def forget_false_exits(self) -> None:
+        """The training loop goes on, so a test that has just ended something did not end that."""
+        for comparison, answer in self._answers.items():
+            if comparison.exit == answer:
+                comparison.exit = None
 
     def collect(self, site: Site, number: int, value: object) -> list[object] | None:
         """Takes one variable of a comparison. With the last, it returns them all."""
@@ -92,11 +98,9 @@ class Comparisons:
 
 
 def _as_a_number(value: Any) -> object:
-    """A number or a list of them. A tensor's is NaN, since to read it could change the job."""
-    if isinstance(value, numbers.Integral):
-        return int(value) if abs(int(value)) < 2**63 else None
-    if isinstance(value, numbers.Real):
-        return float(value)
+    """Returns a number or a list of them. NaN stands for an array, whose values are data."""
+    if (number := number_in(value)) is not None:
+        return number
     if type(value) in _COLLECTIONS and len(value) <= _MAX_LISTED:
         return list(value) if all(type(item) is int for item in value) else None
     return math.nan if hasattr(type(value), "shape") else None

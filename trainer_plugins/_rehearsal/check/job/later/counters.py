@@ -1,33 +1,61 @@
 """Follows what a job counts as it trains, and what a count would gain in skipped iterations."""
 
 import dataclasses
+import math
+import numbers
+from typing import Any
 
 from .prediction import Trend
 
-Counts = dict[object, int]  # by a counter's key
+Counts = dict[object, float]  # by a counter's key
+_EVEN = 1e-3  # Rises that differ by less are the same, but for the rounding of float32.
+
+
+def number_in(value: Any) -> float | None:
+    """Returns an int or a float for a number, and for a tensor that holds one outside autograd."""
+    if isinstance(value, numbers.Integral):
+        return int(value) if abs(int(value)) < 2**63 else None
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if not hasattr(type(value), "grad_fn"):
+        return None
+    from trainer_plugins._sanity.rules.values import single_value
+
+    return number_in(single_value(value))
 
 
 @dataclasses.dataclass
 class Counter:
-    """An integer that `+=` raises, the length of a list of numbers, or a scheduler's ticks.
+    """A number that `+=` raises, the length of a list of numbers, or a library's count of calls.
 
-    A jump adds to `owed`, and the line that counts adds that to the variable when it next runs.
+    A jump adds to `owed`, and the line that counts adds that to the variable when it next runs. A
+    float is owed something only while it `is_even`, since a sum of losses or times is no count.
     """
 
-    value: int
-    rise: int = 0  # the latest
-    owed: int = 0
+    value: float
+    rise: float = 0  # the latest
+    owed: float = 0
+    is_even: bool = False
 
-    def count(self, value: int) -> bool:
+    def count(self, value: float) -> bool:
         """Returns whether it has been reset, which cancels what it is owed."""
         rise, self.value = value - self.value, value
-        if is_reset := rise * self.rise < 0 or not rise:
+        self.is_even = math.isclose(rise, self.rise, rel_tol=_EVEN)
+        is_irregular = type(value) is float and self.rise != 0 and not self.is_even
+        if is_reset := rise * self.rise < 0 or not rise or is_irregular:
             self.owed = 0
         else:
             self.rise = rise
         return is_reset
 
-    def catch_up(self) -> int:
+    def owe(self, rise: float, strides: int) -> None:
+        if type(self.value) is int:
+            # A mean such as 37.6 is rounded down, so that no schedule is ticked past its end.
+            self.owed += round((int(round(rise, 6)) or rise) * strides)
+        elif self.is_even:
+            self.owed += rise * strides
+
+    def catch_up(self) -> Any:
         owed, self.owed = self.owed, 0
         self.value += owed
         return owed

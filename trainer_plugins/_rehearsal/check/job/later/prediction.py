@@ -5,7 +5,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 Position = Mapping[Any, Any]  # the iteration of each training loop by its site, outermost first
@@ -95,22 +95,66 @@ class Comparison:
         self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
         self.answers = collections.Counter[bool]()
         self.guards: dict[Comparison, bool] | None = None
+        self.was_aimed_at = False  # by a jump
+        self._visits = collections.deque[list[Any]](maxlen=2)  # its variables' last values
+        self._chances = 0  # to be reached that its guards had given it, when it last was
 
     def answer_at(self, at: Position) -> Any:
         """Computes the comparison at those iterations, which may be arrays."""
         import numpy
 
         iterations = {site: numpy.asarray(iteration, float) for site, iteration in at.items()}
+        return self._computed(trend.value_at(iterations) for trend in self.trends)
+
+    def _computed(self, values: Iterable[Any]) -> Any:
+        import numpy
+
         with numpy.errstate(all="ignore"):
-            values = [numpy.asarray(trend.value_at(iterations), float) for trend in self.trends]
-            return eval(self._formula, {"v": values, "isin": numpy.isin})
+            arrays = [numpy.asarray(value, float) for value in values]
+            return eval(self._formula, {"v": arrays, "isin": numpy.isin})
 
     def ask(self, earlier: dict["Comparison", bool]) -> bool:
         """Computes the comparison on its variables' latest values, and counts the answer."""
         guards = earlier if self.guards is None else self.guards
         self.guards = {other: was for other, was in guards.items() if earlier.get(other) == was}
         self.answers[answer := bool(self.answer_at({}).all())] += 1
+        self._visits.append([trend.value for trend in self.trends])
+        self._chances = self._chances_so_far()
         return answer
+
+    @property
+    def deciding_guards(self) -> dict["Comparison", bool]:
+        return {
+            other: was
+            for other, was in (self.guards or {}).items()
+            if other.answers[was] <= other.answers[not was] and not other.depends_on_data
+        }
+
+    def _chances_so_far(self) -> int:
+        return min((each.answers[was] for each, was in self.deciding_guards.items()), default=0)
+
+    def may_count_its_visits(self, most: int) -> bool:
+        """Whether it may turn after at most so many more visits, as `len(saved) > 3` does.
+
+        No jump raises such a count. A second visit shows whether there is one, and how it rises.
+        A count that ends the loop is left alone: patience would hide all later steps.
+        """
+        first, last = self._visits[0], self._visits[-1]
+        is_passed_by = self._chances_so_far() > self._chances
+        if self.exit is not None or float in map(type, last) or is_passed_by:
+            return False
+        if first is last:
+            is_predicted = any(any(trend.paces.values()) for trend in self.trends)
+            return bool(self.deciding_guards) and not is_predicted
+
+        def answer_after(visits: int) -> bool:
+            pairs = zip(first, last, strict=True)
+            later = (b + (b - a) * visits if type(a) is type(b) is int else b for a, b in pairs)
+            return bool(self._computed(later).all())
+
+        return self.was_aimed_at and any(
+            answer_after(n + 1) not in self.answers for n in range(most)
+        )
 
     @property
     def depends_on_data(self) -> bool:
@@ -124,20 +168,18 @@ class Comparison:
         return not self.depends_on_data and any(trend.paces.get(site) for trend in self.trends)
 
     def first_iteration(
-        self, answer: bool, now: Position, lengths: Mapping[Any, float]
+        self, answer: bool | None, now: Position, lengths: Mapping[Any, float]
     ) -> int | None:
-        """The first iteration in which this comparison is reached and gives `answer`.
+        """The first iteration in which this comparison is reached and gives `answer`, if not None.
 
         `lengths` starts with the loop to search and the iterations that it has left. The lengths of
         the loops inside it follow.
         """
-        wanted = {self: answer} | {
-            other: was
-            for other, was in (self.guards or {}).items()
-            if other.answers[was] <= other.answers[not was] and not other.depends_on_data
-        }
+        wanted = self.deciding_guards | ({} if answer is None else {self: answer})
         moving = {site for site in lengths if any(q.moves_with(site) for q in wanted)}
         outer, *inner = lengths
+        if not wanted:
+            return now[outer] if lengths[outer] > 0 else None
         # With rough paces, a value could fall between one epoch's end and the next one's start.
         overlap = 1.5 if self.is_rough else 1
         sizes = {s: int(min(lengths[s] * overlap, _NEAR)) or 1 for s in inner if s in moving}

@@ -67,9 +67,12 @@ class _Rewriter(ast.NodeTransformer):
         return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), _has_exit(inside)
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        site = self._loop_site(node, node.iter, node.target)
+        if not (site := self._loop_site(node, node.iter, node.target)):
+            return self.generic_visit(node)
+        name = self._name_of(f"`for {ast.unparse(node.target)} in ", node.iter)
         self.generic_visit(node)
-        node.iter = _hook("each", node.iter, site, node.iter) if site else node.iter
+        node.iter = _reaching(_hook("each", node.iter, site, node.iter), name)
+        _take(node.body, name)
         return node
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
@@ -84,9 +87,12 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> ast.AST:
         if not (site := self._loop_site(node, None, None)):
             return self.generic_visit(node)
+        name = self._name_of("`while ", node.test)
         self._find_exits(node.test, False)
         self.generic_visit(node)
-        node.test = _joined(ast.And(), _hook("goes_on", node.test, site), node.test)
+        goes_on = _hook("goes_on", node.test, site)
+        node.test = _joined(ast.And(), goes_on, _reaching(node.test, name))
+        _take(node.body, name)
         return _within(_hook("loop", node.test, site), node)
 
     def _find_exits(self, test: ast.expr, answer: bool) -> None:
@@ -97,13 +103,13 @@ class _Rewriter(ast.NodeTransformer):
             for value in test.values if is_each_enough else test.values[-1:]:
                 self._find_exits(value, answer)
 
-    def _name_of(self, words: str, test: ast.expr | ast.pattern) -> str:
+    def _name_of(self, opening: str, test: ast.expr | ast.pattern) -> str:
         quote = ast.unparse(test)
         quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
-        return f"{words.format(quote)} at {short_path(self._file)}:{test.lineno}"
+        return f"{opening}{quote}` at {short_path(self._file)}:{test.lineno}"
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
-        names = {"body": self._name_of("`if {}`", node.test)}
+        names = {"body": self._name_of("`if ", node.test)}
         if isinstance(node, ast.If) and _has_exit(node.body):
             self._find_exits(node.test, True)
         is_an_elif = isinstance(node, ast.If) and [*map(type, node.orelse)] == [ast.If]
@@ -111,7 +117,7 @@ class _Rewriter(ast.NodeTransformer):
             names["orelse"] = f"the other side of {names['body']}"
         self._tests.add(node.test)
         self.generic_visit(node)
-        node.test = _joined(ast.Or(), _hook("reach", node.test, (*names.values(),)), node.test)
+        node.test = _reaching(node.test, *names.values())
         for side, name in names.items():
             if isinstance(code := getattr(node, side), list):
                 _take(code, name)
@@ -123,11 +129,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         """Outside a test, the last operand of `a and b()` is a branch."""
-        last, name = node.values[-1], self._name_of("`{}`", node)
+        last, name = node.values[-1], self._name_of("`", node)
         self._tests.update(node.values if node in self._tests else node.values[:-1])
         self.generic_visit(node)
         if isinstance(last, ast.Call) and node not in self._tests:
-            node.values[0] = _joined(ast.Or(), _hook("reach", node, (name,)), node.values[0])
+            node.values[0] = _reaching(node.values[0], name)
             node.values[-1] = _joined(ast.Or(), _hook("take", last, name), node.values[-1])
         return node
 
@@ -144,6 +150,16 @@ class _Rewriter(ast.NodeTransformer):
             return self._observed(node, [self.visit(node), ast.Constant(0)], ast.NotEq())[0]
         return self.generic_visit(node)
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        """`saved[:-3]` stops being empty where `len(saved) > 3` turns."""
+        self.generic_visit(node)
+        match node.slice:
+            case ast.Slice(None, ast.UnaryOp(ast.USub()) as end, None):
+                site = self._file, node.lineno, node.col_offset, "v[0] + v[1] > 0", ("", ""), None
+                node.value = _hook("see_length", node.value, site, node.value)
+                node.slice.upper = _hook("see", end, site, 1, end)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_unpacking = any(isinstance(argument, ast.Starred) for argument in node.args)
         match node:
@@ -155,13 +171,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
         """Each `case` is a branch, and one with a number compares the subject with that."""
-        names = [self._name_of("`case {}`", case.pattern) for case in node.cases]
+        names = [self._name_of("`case ", case.pattern) for case in node.cases]
         parts = (part for case in node.cases for part in ast.walk(case.pattern))
         numbers = [n for n in parts if isinstance(n, ast.Constant) and type(n.value) is int]
         node.subject = self.visit(node.subject)
         for number in numbers:
             node.subject = self._observed(number, [node.subject, number], ast.Eq())[0]
-        node.subject = _joined(ast.Or(), _hook("reach", node, (*names,)), node.subject)
+        node.subject = _reaching(node.subject, *names)
         for case, name in zip(node.cases, names, strict=True):
             self.generic_visit(case)
             _take(case.body, name)
@@ -228,6 +244,9 @@ class _Rewriter(ast.NodeTransformer):
         match node.value:
             case ast.Call(ast.Attribute(target, "append"), [_]):
                 return self._counting(node, target, "{hooks}.fill({key}, {name})")
+            case ast.Call(ast.Attribute(target, "add_"), [ast.Constant()]):
+                then = _IF_BEHIND + " {name}.add_({hooks}.catch_up({key}))"
+                return self._counting(node, target, then)
         return self.generic_visit(node)
 
     def _counting(
@@ -267,6 +286,10 @@ def _hook(name: str, at: ast.AST, *values: Any) -> ast.expr:
     method = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
     arguments = [v if isinstance(v, ast.expr) else ast.Constant(v) for v in values]
     return ast.copy_location(ast.Call(method, arguments, []), at)
+
+
+def _reaching(value: ast.expr, *branches: str) -> ast.expr:
+    return _joined(ast.Or(), _hook("reach", value, branches), value)
 
 
 def _take(body: list[ast.stmt], name: str) -> None:

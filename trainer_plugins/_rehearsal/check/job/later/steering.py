@@ -20,7 +20,7 @@ from trainer_plugins._core.notes import detail
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
 from .comparisons import Comparisons, Site
-from .counters import Counter, Counts, Pace
+from .counters import Counter, Counts, Pace, number_in
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ..rows.passes import Stack
 
 _MAX_JUMPS = 16  # for comparisons, in one outermost loop
+_MAX_VISITS = 12  # in one outermost loop, to comparisons that count how often they are reached
 _MAX_TRIES = 2  # for one comparison. With accumulation, the first may fall a step short.
 _MAX_ROUGH_TRIES = 8
 _SHORTFALL = 16  # A jump to a rough prediction stops short by this part of the way.
@@ -65,7 +66,7 @@ class Steering:
         self._counters: dict[object, Counter] = {}
         self.comparisons = Comparisons()
         self._tries = collections.Counter[tuple[Comparison, Loop]]()
-        self._nests = self._jumps = 0
+        self._nests = self._jumps = self._visits = 0
 
     # Hooks
 
@@ -90,18 +91,23 @@ class Steering:
             self.ask(site, values)
         return value
 
+    def see_length(self, site: Site, values: Any) -> Any:
+        self.see(site, 0, len(values) if type(values) is list else None)
+        return values
+
     def is_behind(self, key: object, value: object) -> bool:
-        if type(value) is not int or not (self.thread.listens and self.thread.nest):
+        number = number_in(value) if self.thread.listens and self.thread.nest else None
+        if number is None or not math.isfinite(number):
             return False
         if key not in self._counters:
-            self._counters[key] = Counter(value)
-        elif self._counters[key].count(value):
+            self._counters[key] = Counter(number)
+        elif self._counters[key].count(number):
             for loop in self.thread.nest:
                 if loop.pace and loop.counts:  # It was not reset just before this loop began.
                     loop.pace.rises[key] = 0
         return self._counters[key].owed != 0
 
-    def catch_up(self, key: object) -> int:
+    def catch_up(self, key: object) -> Any:
         return self._counters[key].catch_up()
 
     def skip(self, key: object, value: int, counter: Iterator[int]) -> int:
@@ -124,6 +130,13 @@ class Steering:
 
     # What the loops and their cutters call
 
+    def raise_attribute(self, owner: object, name: str) -> None:
+        """Makes up for skipped iterations in a library's count, which not every call raises."""
+        key, value = id(owner), vars(owner).get(name)
+        has_waited = key in self._counters and self._counters[key].value == value
+        if not has_waited and self.is_behind(key, value):
+            setattr(owner, name, value + self.catch_up(key))
+
     def forget_the_running_loops(self) -> None:
         """Each forked rank was started in another iteration of its parent's loop."""
         self.thread = _Thread()
@@ -141,7 +154,7 @@ class Steering:
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:
-            self._nests, self._jumps = self._nests + 1, 0
+            self._nests, self._jumps, self._visits = self._nests + 1, 0, 0
             self.comparisons, self._counters, self._paces = Comparisons(), {}, {}
             self._tries.clear()
         loop.pace = self._paces.setdefault(loop.site, Pace())
@@ -169,6 +182,7 @@ class Steering:
         """Returns whether the iteration is to run. It may have become a later one."""
         assert loop.pace is not None
         loop.pace.is_fed |= loop.feed is not None
+        self.comparisons.forget_false_exits()
         has_stepped, loop.has_stepped = loop.has_stepped, False
         # A comparison at the top of the loop is first heard in the iteration after the first step.
         is_known = has_stepped and loop.pace.stride and (loop.counts or not self.comparisons)
@@ -202,8 +216,7 @@ class Steering:
         # The step before the target lets each counter catch up, at whichever line raises it.
         if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
             for key, rise in loop.pace.rises.items():
-                # A mean such as 37.6 is rounded down, so that no schedule is ticked past its end.
-                self._counters[key].owed += round((int(round(rise, 6)) or rise) * strides)
+                self._counters[key].owe(rise, strides)
             loop.iteration += strides * stride
             loop.ahead += strides * stride
             loop.counts = loop.counts and (loop.iteration, self._counts())
@@ -223,25 +236,44 @@ class Steering:
         # where the real one fails.
         if not (self.departures.allows(Departure.JUMP) or loop.is_fed):
             return math.inf
-        now, iterations = self._position(), dict[Comparison, int]()
-        asked = self.comparisons.asked_inside(now) if self._jumps < _MAX_JUMPS else ()
-        for comparison, inside in asked:
-            tries = _MAX_ROUGH_TRIES if comparison.is_rough else _MAX_TRIES
-            if len(comparison.answers) == 1 and self._tries[comparison, loop] < tries:
-                lengths = {loop.site: loop.end - loop.iteration}
-                lengths |= {site: self._paces[site].length for site in inside}
-                iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
-                iterations |= {} if iteration is None else {comparison: iteration}
+        iterations, visits = self._turns(loop)
         if not iterations:
             is_counted = loop.pace.index.at or any(loop.pace.rises.values())
             return loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
         first = min(iterations.values())
         nearest = [each for each in iterations if iterations[each] == first]
+        for comparison in nearest:
+            comparison.was_aimed_at = True
+        if first in visits:
+            self._visits += 1
+            return first
         self._tries.update((each, loop) for each in nearest)
         is_rough = any(each.is_rough for each in nearest)
         shortfall = math.ceil((first - loop.iteration) / _SHORTFALL) if is_rough else 0
         self._jumps += not shortfall
         return first - shortfall
+
+    def _turns(self, loop: Loop) -> tuple[dict[Comparison, int], set[int | None]]:
+        """Returns the iteration to go to for each comparison, and those that are only visits."""
+        now, iterations, visits = self._position(), dict[Comparison, int](), set[int | None]()
+        visits_left = _MAX_VISITS - self._visits
+        for comparison, inside in self.comparisons.asked_inside(now):
+            if len(comparison.answers) > 1:
+                continue
+            lengths = {loop.site: loop.end - loop.iteration}
+            lengths |= {site: self._paces[site].length for site in inside}
+            most = _MAX_ROUGH_TRIES if comparison.is_rough else _MAX_TRIES
+            has_tries = self._tries[comparison, loop] < most
+            # One that every iteration reaches is first tried by jumps, which cost less.
+            may_visit = comparison.deciding_guards or not (inside or has_tries)
+            iteration = None
+            if may_visit and visits_left and comparison.may_count_its_visits(visits_left):
+                visits.add(iteration := comparison.first_iteration(None, now, lengths))
+            elif has_tries and self._jumps < _MAX_JUMPS:
+                iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
+            if iteration is not None:
+                iterations[comparison] = iteration
+        return iterations, visits
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
         """Ranks that train together must make the same jumps, even for a branch of one alone."""
