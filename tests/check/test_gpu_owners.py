@@ -137,3 +137,16 @@ def test_a_hang_is_found_though_rank_0_has_taken_the_store_with_it(run):
     """
     done, (finding,) = run("train.py", textwrap.dedent(body))
     assert (done.returncode, finding["kind"]) == (1, "hang"), done.stderr
+
+
+@pytest.mark.slow
+def test_a_job_may_choose_its_gpus_until_it_first_uses_one(check):
+    done, _ = check("""
+        import os, torch
+        for visible in ("3", "0,1,2,3", "1"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible
+            print("sees", torch.cuda.device_count())
+            if "," in visible:
+                torch.ones(1, device="cuda:3") * 2
+        """)
+    assert (done.returncode, done.stdout.split()[1:6:2]) == (0, ["1", "4", "4"]), done.stderr

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from trainer_plugins._core.cards import Card
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.ranks import launched_ranks
+from trainer_plugins._core.ranks import launched_ranks, local_world_size
 from trainer_plugins._core.stand_ins import StandIn, install
 
 from ._backend.autocast import cache_casts
@@ -49,6 +49,12 @@ def rehearse(
     patches.set(machine, "keeps_the_cpus_bits", False)
     stand_in_for_packages(patches)
     listen(patches, listener)
+
+
+def show_devices(count: int) -> None:
+    """Changes how many there are, unless one has been used."""
+    if not machine.is_initialised:
+        machine.devices = max(count, local_world_size())
 
 
 def has_its_own_device() -> bool:

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 
 # Collections of younger objects. At Python's 10, full ones take a tenth of the time of the imports.
 _FULL_COLLECTION_AFTER = 200
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def join(settings: Settings, member: Member) -> None:
@@ -163,7 +164,9 @@ class CheckedProcess:
             self._at_the_end.insert(0, _unless_a_worker(self._learning.finish))
         is_data_parallel = bool(settings.devices and not settings.ranks)
         room = functools.partial(require_room, self._folder, "one tensor")
-        simulator.rehearse(patches, self._devices(), is_data_parallel, self.log, stand_ins, room)
+        devices = self._devices(os.environ.get(_VISIBLE, ""))
+        simulator.rehearse(patches, devices, is_data_parallel, self.log, stand_ins, room)
+        patches.wrap(os, "putenv", self._set_a_variable)
         rows.install(patches)
         resuming.install(patches)
         self.loops.install(patches)
@@ -239,8 +242,15 @@ class CheckedProcess:
         patches.enter_in_new_threads(lambda: Watch(repairer))
         patches.enter(Watch(repairer))
 
-    def _devices(self) -> int:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    def _set_a_variable(self, putenv: Callable[..., None], name: bytes, value: bytes, /) -> None:
+        """A job may choose its GPUs after it has imported torch, until it first uses one."""
+        from trainer_plugins.simulator._interface import show_devices
+
+        putenv(name, value)
+        if os.fsdecode(name) == _VISIBLE:
+            show_devices(self._devices(os.fsdecode(value)))
+
+    def _devices(self, visible: str) -> int:
         is_listed = visible and not visible.startswith("-")
         return self._settings.devices or (len(visible.split(",")) if is_listed else DEFAULT_DEVICES)
 
