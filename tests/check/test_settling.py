@@ -283,6 +283,70 @@ def test_a_nan_from_counts_that_a_cut_epoch_left_at_zero_is_settled(rows, status
     assert [(f["line"], "div()" in f["problem"]) for f in findings] == [(13, True)] * status
 
 
+DIVERGING = f"""{LOOP}
+        import copy
+        start = copy.deepcopy(model.state_dict())
+        def fit(rates):
+            for rate in rates:
+                optimizer.param_groups[0]["lr"] = rate
+                step()
+        def again(rate):
+            global optimizer
+            optimizer = torch.optim.SGD(model.parameters(), rate)
+            torch.optim.lr_scheduler.LinearLR(optimizer, 1e-9)
+            for _ in range(5):
+                step()
+        fit([10.0**n for n in range(-3, 30)])"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("then", "status"),
+    [
+        ("model.load_state_dict(start); fit([0.01] * 5)", 0),
+        ("model = torch.nn.Linear(4, 1).cuda(); again(1e30)", 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("model = torch.nn.Linear(4, 1).cuda(); again(0.01)", 0),
+                ("fit([0.01] * 5)", 1),
+                ("model.load_state_dict(start); fit([0.01] + [1e30] * 5)", 1),
+            ]
+        ),
+    ],
+)
+def test_a_nan_counts_unless_the_job_trains_on_from_sound_weights(then, status, check):
+    done, findings = check(f"{DIVERGING}\n        {then}")
+    assert (done.returncode, [f["kind"] for f in findings]) == (status, ["learning"] * status)
+
+
+@slow
+def test_counts_of_libraries_and_of_visits_reach_their_branches(check):
+    done, findings = check(
+        f"""{LOOP}
+        import deepspeed, tqdm
+        config = {{"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        bar, saved, taken = tqdm.tqdm(disable=False), [], torch.zeros(1).cuda()
+        for _ in range(10**6):
+            engine.backward(engine(x[:2].cuda()).square().mean())
+            engine.step()
+            bar.update()
+            taken += 1
+            if bar.n == 90_000:
+                model.bias.detach().numpy()
+            if engine.global_steps == 70_000:
+                model.bias.detach().numpy()
+            if taken % 200_000 == 0:
+                saved.append("a file")
+                for old in saved[:-3]:
+                    model.bias.detach().numpy()
+        """,
+        "--steps=3",
+    )
+    assert [finding["line"] for finding in findings] == [18, 20, 24], done.stderr
+
+
 @slow
 @pytest.mark.exhaustive
 def test_a_row_is_not_blamed_for_a_table_that_a_cut_evaluation_left_short(check):

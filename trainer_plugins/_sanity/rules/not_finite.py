@@ -1,6 +1,8 @@
 """Finds weights that a step has made NaN or infinite."""
 
-from typing import TYPE_CHECKING
+import gc
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +21,26 @@ if TYPE_CHECKING:
 _FIND_IT = "find the operation with torch.autograd.set_detect_anomaly(True)"
 
 
+class _Divergence(NamedTuple):
+    """The update that has made these weights NaN."""
+
+    weights: list[weakref.ref[Tensor]]
+    optimizer: weakref.ref[Optimizer]
+    rate: float
+
+
+def _rate_of(optimizer: Optimizer, *, at_its_peak: bool = False) -> float:
+    groups, names = optimizer.param_groups, ["lr"]
+    if at_its_peak:  # A warm-up starts below it.
+        groups, names = [*groups, optimizer.defaults], ["lr", "initial_lr", "max_lr"]
+    return max(float(group.get(name) or 0) for group in groups for name in names)
+
+
 class NotFinite(Rule):
     """An update raises a suspicion, which must still hold when the step is over.
 
-    So a job that puts a bad step right by itself is left alone. `check` may set a `tracer`.
+    So a job that puts a bad step right by itself is left alone. A loop that is no trainer's may
+    also do so later, and its finding is then withdrawn. `check` may set a `tracer`.
     """
 
     def __init__(self, run: Run) -> None:
@@ -31,6 +49,8 @@ class NotFinite(Rule):
         self._suspects: list[Tensor] = []
         self._had_finite_gradients = False
         self._site: Site | None = None
+        self._divergence: _Divergence | None = None
+        self._compared: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # with that divergence
         self.tracer: Tracer | None = None
 
     @property
@@ -51,7 +71,23 @@ class NotFinite(Rule):
         self._meet(self.run.trained_weights())
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if self._divergence and self._is_put_right(self._divergence, optimizer):
+            self._divergence = None
+            self.run.withdraw(NOT_FINITE, UNTRACED)
         self._meet(parameters_of(optimizer))
+
+    def _is_put_right(self, divergence: _Divergence, optimizer: Optimizer) -> bool:
+        """Whether the job trains on from sound weights, as after a rollback or a rate finder.
+
+        A new optimizer at the same rate is the next fold or seed, which does not mend the last.
+        """
+        if optimizer is not divergence.optimizer():
+            is_slower = _rate_of(optimizer, at_its_peak=True) < divergence.rate
+            if optimizer in self._compared or not is_slower:
+                return False
+            self._compared.add(optimizer)
+            gc.collect()  # A scheduler's cycle may still hold a copy that the job has dropped.
+        return not not_finite(weight() for weight in divergence.weights)
 
     def after_update(self, optimizer: Optimizer) -> None:
         if broken := self._newly_not_finite(parameters_of(optimizer)):
@@ -59,6 +95,9 @@ class NotFinite(Rule):
             gradients = [weight.grad for weight in broken if weight.grad is not None]
             self._had_finite_gradients = bool(gradients) and not not_finite(gradients)
             self._site = Site.of_caller()
+            if self.run.trainer is None:
+                weights = [weakref.ref(weight) for weight in broken]
+                self._divergence = _Divergence(weights, weakref.ref(optimizer), _rate_of(optimizer))
 
     def after_step(self) -> None:
         # The model's weights come first, since an optimizer's copies of them have no names.

@@ -66,6 +66,10 @@ class Context:
     def confirm(self, finding: Finding, outcome: str) -> None:
         """The harm of a reported finding has been seen, and `outcome` says what was."""
 
+    def withdraw(self, finding: Finding) -> None:
+        """The job has put a reported fault right. A trainer's run never comes here."""
+        raise NotImplementedError
+
     def note(self, message: str) -> None:
         raise NotImplementedError
 
@@ -112,6 +116,11 @@ class Run:
 
     def confirm(self, test: str, outcome: str) -> None:
         self.context.confirm(self._found[test], outcome)
+
+    def withdraw(self, *tests: str) -> None:
+        """Takes back what these tests have found. They may then report again."""
+        for test in self._found.keys() & tests:
+            self.context.withdraw(self._found.pop(test))
 
     def has_found(self, test: str) -> bool:
         return test in self._found

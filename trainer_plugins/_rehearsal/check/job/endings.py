@@ -1,11 +1,13 @@
 """Says why a script ended: at a fault, at a limit or an error of ours, or at some other error."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
@@ -94,26 +96,26 @@ class Endings:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         return self._post(failure, finding, stack, _suspects_at(stack))
 
-    def settles_later(self, finding: Finding) -> bool:
+    def settles_later(self, finding: Finding) -> Callable[[], None] | None:
         """Posts weights that have just become NaN as an error, if a cut may be the cause.
 
         A cut leaves a job's counts and tables unfilled, and it may divide by them. The job goes on.
+        If an error is posted, this returns the function that takes it back.
         """
         from .rows.blame import picking_pass
 
         stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         current = picking_pass(self.rows, stack) if self.rows else None
         suspects = _suspects_at(stack).intersection(CUTS)
-        if current is not None and not current.plan.follows_a_cut:
-            return False
-        if not self._steering.departures.made & suspects:
-            return False
+        is_a_rows = current is not None and not current.plan.follows_a_cut
+        if is_a_rows or not self._steering.departures.made & suspects:
+            return None
         message = f"a weight was NaN or infinite after the step at {finding._place}"
         failure = Failure(Cause.ERROR, message)
         detail(f"{message}, which our cuts may have caused")
         failure = self._post(failure, finding, stack, suspects, is_likely=current is not None)
-        self._folder.post(failure, (os.getpid(), failure.time))
-        return True
+        self._folder.post(failure, key := (os.getpid(), failure.time))
+        return functools.partial(self._folder.withdraw, Failure, key)
 
     def _blame_a_row(self, finding: Finding, stack: "Stack") -> frozenset[Departure] | None:
         """If a picked batch is the cause, returns the departures that could still excuse it."""

@@ -62,7 +62,7 @@ class Learning(Context):
         coverage: CoverageLog,
         log: FaultLog,
         steering: Steering,
-        settles_later: Callable[[Finding], bool],
+        settles_later: Callable[[Finding], Callable[[], None] | None],
     ) -> None:
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
         self._steering, self._settles_later = steering, settles_later
@@ -71,6 +71,7 @@ class Learning(Context):
         self._own = self._monitor = self._new_monitor(None)
         self._own.stays = (NotFinite, Files, EvalMode)
         self._watching = Patches()
+        self._withdrawals: dict[str, Callable[[], None]] = {}  # of findings posted as errors
         self._schedulers: dict[int, WatchedScheduler] = {}
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
@@ -113,9 +114,13 @@ class Learning(Context):
     def report(self, finding: Finding) -> None:
         if finding.operation in (NOT_FINITE, UNTRACED):
             blame_a_value(self._rows, finding)
-            if self._settles_later(finding):
+            if withdrawal := self._settles_later(finding):
+                self._withdrawals[finding.operation] = withdrawal
                 return
         self._log.store(finding)
+
+    def withdraw(self, finding: Finding) -> None:
+        self._withdrawals.pop(finding.operation, lambda: self._log.withdraw(finding))()
 
     def note(self, message: str) -> None:
         note(message)
