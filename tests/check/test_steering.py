@@ -359,8 +359,9 @@ def test_a_case_that_never_ran_is_named(run):
     assert done.steering.branches.not_taken == {"`case 'b'` at train.py:13"}
 
 
-def test_a_history_of_numbers_has_an_entry_for_each_iteration(run):
-    loop = "for n in range(999):\n step()\n log.append(0.5)\n log[n]"
+@pytest.mark.parametrize("loss", ["0.5", "torch.tensor(0.5)"])
+def test_a_history_of_numbers_has_an_entry_for_each_iteration(loss, run):
+    loop = f"import torch\nfor n in range(999):\n step()\n log.append({loss})\n log[n]"
     assert run(loop).log == [0.5] * 999
 
 

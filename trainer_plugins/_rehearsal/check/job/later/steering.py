@@ -33,6 +33,7 @@ _MAX_TRIES = 2  # for one comparison. With accumulation, the first may fall a st
 _MAX_ROUGH_TRIES = 8
 _SHORTFALL = 16  # A jump to a rough prediction stops short by this part of the way.
 _MAX_FILLED = 10**6  # items that we add to a list
+_MAX_FILLED_TENSORS = 20_000  # The job may call a simulated kernel on each.
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
 _WAIT_SECONDS = 5  # for the other ranks. Without their answer, a loop takes its next iteration.
 
@@ -116,11 +117,12 @@ class Steering:
             return value
         return next(number for number in counter if abs(number - value) >= abs(owed))
 
-    def fill(self, key: object, values: object) -> None:
+    def fill(self, key: object, values: Any) -> None:
         """A list of losses gets an entry for each skipped step, since the job may index it."""
-        is_a_history = type(values) is list and isinstance(values[-1], numbers.Real)
-        if is_a_history and self.is_behind(key, len(values)):  # type: ignore[arg-type]
-            values += values[-1:] * min(self.catch_up(key), _MAX_FILLED)  # type: ignore[index]
+        is_a_history = self.thread.listens and type(values) is list
+        if is_a_history and number_in(values[-1]) is not None and self.is_behind(key, len(values)):
+            most = _MAX_FILLED if isinstance(values[-1], numbers.Real) else _MAX_FILLED_TENSORS
+            values += values[-1:] * min(self.catch_up(key), most)
 
     @contextlib.contextmanager
     def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
