@@ -1,9 +1,11 @@
 """Patches, stand-ins, notes, and telling the user's code from a library's."""
 
+import importlib
 import importlib.util
 import inspect
 import sys
 import textwrap
+from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
@@ -86,3 +88,21 @@ def test_an_error_in_a_users_deepspeed_folder_is_the_users(tmp_path, monkeypatch
     with pytest.raises(KeyError) as caught:
         module.train()
     assert as_simulator_error(caught.value) is None
+
+
+def test_an_import_hook_acts_on_its_own_module_where_one_loader_serves_several():
+    class Loader:
+        def find_spec(self, name, path, target=None):
+            return ModuleSpec(name, self) if name.startswith("served_") else None
+
+        def create_module(self, spec): ...
+
+        def exec_module(self, module): ...
+
+    seen = []
+    with Patches() as patches:
+        patches.add_finder(Loader())
+        patches.when_imported("served_first", lambda module: seen.append(module.__name__))
+        for name in ("served_first", "served_second"):
+            patches.on_undo(sys.modules.pop, importlib.import_module(name).__name__)
+    assert seen == ["served_first"]

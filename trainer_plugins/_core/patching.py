@@ -245,7 +245,8 @@ class _ImportHook:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                self._action(module)
+                if module.__spec__ is spec:  # One loader may serve many modules.
+                    self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
