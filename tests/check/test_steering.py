@@ -7,6 +7,9 @@ import textwrap
 
 import pytest
 
+from trainer_plugins import Report
+from trainer_plugins._rehearsal.check.command import wording
+from trainer_plugins._rehearsal.check.command.verdict import Verdict
 from trainer_plugins._rehearsal.check.job.coverage import CoverageLog
 from trainer_plugins._rehearsal.check.job.departures import Departures
 from trainer_plugins._rehearsal.check.job.later.rewriting import HOOKS, rewrite
@@ -352,6 +355,12 @@ def test_a_count_of_visits_that_ends_the_loop_is_not_driven_there(run):
 def test_a_loop_whose_body_never_ran_is_named(head, run):
     done = run(f"for n in range(99):\n step()\n {head}: print(log.pop())")
     assert done.steering.branches.not_taken == {f"`{head}` at train.py:11"}
+
+
+def test_a_branch_of_the_loop_is_named_before_one_of_a_function_that_it_calls(run):
+    loop = "def f():\n if log: pass\nfor n in range(99):\n step(), f()\n if is_done: pass"
+    verdict = Verdict(Report(), None, branches=run(loop).steering.branches)
+    assert "never ran at train.py:13, train.py:10;" in wording.coverage(verdict)
 
 
 def test_a_case_that_never_ran_is_named(run):

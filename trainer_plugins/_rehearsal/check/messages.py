@@ -149,16 +149,16 @@ class Part(NamedTuple):
 class Branches(NamedTuple):
     """The branches whose tests the job has come to while it trained, and all that it has taken."""
 
-    reached: set[str]
+    reached: dict[str, int]  # each with the depth of the call stack there
     taken: set[str]
 
     @property
     def not_taken(self) -> set[str]:
-        return self.reached - self.taken
+        return self.reached.keys() - self.taken
 
     @classmethod
     def of_all(cls, parts: list["Branches"]) -> "Branches":
-        reached = {branch for part in parts for branch in part.reached}
+        reached = {branch: depth for part in parts for branch, depth in part.reached.items()}
         return cls(reached, {branch for part in parts for branch in part.taken})
 
 

@@ -80,9 +80,11 @@ def coverage(verdict: Verdict) -> str:
 
 
 def _branches_not_run(verdict: Verdict) -> list[str]:
-    def place(name: str) -> tuple[str, int, str]:
+    """Those of the loop itself come first. A model's are deeper, and mostly wait for a setting."""
+
+    def place(name: str) -> tuple[int, str, int, str]:
         file, _, line = name.rpartition("` at ")[2].rpartition(":")
-        return file, int(line), name
+        return verdict.branches.reached[name], file, int(line), name
 
     return sorted(verdict.branches.not_taken, key=place)
 

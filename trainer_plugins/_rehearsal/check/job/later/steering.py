@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainer_plugins._core.findings.finding import short_path
+from trainer_plugins._core.frames import frames
 from trainer_plugins._core.notes import detail
 
 from ...messages import Branches, Departure, Moment
@@ -60,7 +61,7 @@ class Steering:
         self.departures, self.thread = departures, _Thread()
         self.is_due: Callable[[], bool] = bool
         self.count_collectives: Callable[[], int] = int
-        self.branches = Branches(set(), set())
+        self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self._paces: dict[LoopSite, Pace] = {}
@@ -83,8 +84,8 @@ class Steering:
         return loop.pace is None or self.begin_iteration(loop)
 
     def reach(self, branches: tuple[str, ...]) -> None:
-        if self.thread.listens:
-            self.branches.reached.update(branches)
+        if self.thread.listens and branches[0] not in self.branches.reached:
+            self.branches.reached.update(dict.fromkeys(branches, len([*frames()])))
 
     def see(self, site: Site, number: int, value: Any) -> Any:
         is_heard = self.thread.listens and self.thread.nest
