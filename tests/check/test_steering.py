@@ -309,8 +309,9 @@ return int({read})"""
     assert (done.log, done.result) == ([500], 900)
 
 
-def test_a_sum_of_uneven_floats_is_no_count(run):
-    loop = "for n in range(900):\n step()\n count += 1 / (n + 1)\nreturn count"
+@pytest.mark.parametrize("rise", ["1 / (n + 1)", "0.9999**n / 8", "torch.tensor(2.0**-7)"])
+def test_a_sum_of_losses_and_a_weight_are_no_counts(rise, run):
+    loop = f"import torch\nfor n in range(900):\n step()\n count += {rise}\nreturn count"
     assert run(loop).result < 3
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from .prediction import Trend
 
 Counts = dict[object, float]  # by a counter's key
-_EVEN = 1e-3  # Rises that differ by less are the same, but for the rounding of float32.
+_EVEN = 1e-6  # Rises that differ by less are the same, but for rounding.
 
 
 def number_in(value: Any) -> float | None:
@@ -22,6 +22,14 @@ def number_in(value: Any) -> float | None:
     from trainer_plugins._sanity.rules.values import single_value
 
     return number_in(single_value(value))
+
+
+def count_in(value: object) -> float | None:
+    """A tensor with a fraction is no count. It may be a weight that the job updates by hand."""
+    number = number_in(value)
+    if number is None or not math.isfinite(number):
+        return None
+    return number if isinstance(value, numbers.Real) or number % 1 == 0 else None
 
 
 @dataclasses.dataclass

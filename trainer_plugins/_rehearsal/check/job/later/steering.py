@@ -21,7 +21,7 @@ from trainer_plugins._core.notes import detail
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
 from .comparisons import Comparisons, Site
-from .counters import Counter, Counts, Pace, number_in
+from .counters import Counter, Counts, Pace, count_in, number_in
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
 
@@ -98,8 +98,7 @@ class Steering:
         return values
 
     def is_behind(self, key: object, value: object) -> bool:
-        number = number_in(value) if self.thread.listens and self.thread.nest else None
-        if number is None or not math.isfinite(number):
+        if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
         if key not in self._counters:
             self._counters[key] = Counter(number)
