@@ -349,6 +349,21 @@ def test_counts_of_libraries_and_of_visits_reach_their_branches(check):
 
 @slow
 @pytest.mark.exhaustive
+def test_a_callback_that_waits_for_a_count_of_tokens_is_reached(check):
+    done, findings = check("""
+        import kit, transformers
+        class Late(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, model, **kwargs):
+                if state.num_input_tokens_seen > 50_000:
+                    model.lm_head.weight.detach().numpy()
+        options = {"max_steps": 50_000, "include_num_input_tokens_seen": True}
+        kit.trainer(None, callbacks=[Late()], **options).train()
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 5)], done.stderr
+
+
+@slow
+@pytest.mark.exhaustive
 def test_a_row_is_not_blamed_for_a_table_that_a_cut_evaluation_left_short(check):
     done, findings = check(f"""{LOOP}
         with torch.no_grad():

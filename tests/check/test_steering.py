@@ -290,6 +290,7 @@ return count, next(counter)"""
     ("start", "rise", "read"),
     [
         ("0.0", "count += 0.25", "count * 4"),
+        ("[0]", "count[0] += 1", "count[0]"),
         ("numpy.int64(0)", "count += 1", "count"),
         ("torch.tensor(0)", "count += 1", "count"),
         ("torch.zeros(1)", "count = count + 1", "int(count.item())"),

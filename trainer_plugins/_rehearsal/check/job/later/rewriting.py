@@ -258,7 +258,7 @@ class _Rewriter(ast.NodeTransformer):
         """Follows the statement with one that makes up for skipped iterations."""
         self.generic_visit(node)
         part: Any = target
-        while isinstance(part, ast.Attribute) or _has_a_text_key(part):
+        while isinstance(part, ast.Attribute) or _has_a_constant_key(part):
             part = part.value
         if not isinstance(part, ast.Name):  # To read any other target again could have an effect.
             return node
@@ -271,8 +271,8 @@ class _Rewriter(ast.NodeTransformer):
         return [node, statement]
 
 
-def _has_a_text_key(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) and type(getattr(node.slice, "value", 0)) is str
+def _has_a_constant_key(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
 
 
 def _has_exit(nodes: Iterable[ast.AST]) -> bool:

@@ -134,7 +134,7 @@ class Steering:
 
     def raise_attribute(self, owner: object, name: str) -> None:
         """Makes up for skipped iterations in a library's count, which not every call raises."""
-        key, value = id(owner), vars(owner).get(name)
+        key, value = (id(owner), name), vars(owner).get(name)
         has_waited = key in self._counters and self._counters[key].value == value
         if not has_waited and self.is_behind(key, value):
             setattr(owner, name, value + self.catch_up(key))
