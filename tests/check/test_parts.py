@@ -19,10 +19,10 @@ from trainer_plugins._core.findings.finding import Finding
 from trainer_plugins._core.findings.report import Report
 from trainer_plugins._rehearsal.check.command import fixing, source_files, wording
 from trainer_plugins._rehearsal.check.command.verdict import Verdict
-from trainer_plugins._rehearsal.check.job import crashes, from_config, shrink
+from trainer_plugins._rehearsal.check.job import crashes, from_config, lightning, shrink
 from trainer_plugins._rehearsal.check.job.faults import diagnose
 from trainer_plugins._rehearsal.check.job.faults.evidence import Evidence
-from trainer_plugins._rehearsal.check.job.later import checkpoints, lightning
+from trainer_plugins._rehearsal.check.job.later import checkpoints
 from trainer_plugins._rehearsal.check.job.later.reading import is_ready_for_the_end, length_in
 from trainer_plugins._rehearsal.check.messages import LOSSES, Coverage, Numbers, Sample
 from trainer_plugins._rehearsal.cut import evaluation

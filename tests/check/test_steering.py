@@ -365,6 +365,18 @@ def test_a_branch_of_the_loop_is_named_before_one_of_a_function_that_it_calls(ru
     assert "never ran at train.py:13, train.py:10;" in wording.coverage(verdict)
 
 
+def test_no_jump_passes_the_end_of_a_generator_that_has_run_whole(run):
+    loop = """for epoch in range(50):
+    for n, _ in enumerate(letter for letter in "x" * 20):
+        step()
+        count += 1
+        if n == 25:
+            note(n)
+return count"""
+    done = run(loop, due_after=25)
+    assert (done.log, done.result) == ([], 1_000)
+
+
 def test_a_case_that_never_ran_is_named(run):
     done = run("for n in range(99):\n step()\n match 'a':\n  case 'a': pass\n  case 'b': pass")
     assert done.steering.branches.not_taken == {"`case 'b'` at train.py:13"}

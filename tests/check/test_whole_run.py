@@ -263,37 +263,45 @@ def test_lightning_validates_a_cut_epoch_and_goes_on_to_its_test(check):
 
 @slow
 @pytest.mark.parametrize(
-    ("test", "length"),
+    ("test", "data", "options", "end"),
     [
-        ("self.current_epoch >= 30", "max_epochs=50"),
-        pytest.param(
-            "self.global_step >= 30 * len(loader)",
-            "max_steps=50 * len(loader)",
-            marks=pytest.mark.exhaustive,
+        ("self.global_step == 77_000", "rows", "max_epochs=50", 50),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("self.current_epoch == 31", "rows", "max_steps=50 * len(loader)", 50),
+                ("number == 3_000", "Stream()", "max_epochs=50", 50),
+                ("number == 3_000", "rows", "max_epochs=100, accumulate_grad_batches=2", 100),
+            ]
         ),
     ],
 )
-def test_lightning_comes_to_its_last_epoch_if_a_branch_waits(test, length, check):
+def test_lightning_comes_to_a_branch_and_ends_at_the_real_step(test, data, options, end, check):
     done, findings = check(
         f"""{LOOP}
         import lightning
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return zip(x[:32_000], y)
         class Job(lightning.LightningModule):
-            def training_step(self, batch):
-                return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
-            def on_train_epoch_start(self):
-                print("epoch", self.current_epoch, end=";")
+            def training_step(self, batch, number):
                 if {test}:
                     next(self.parameters()).detach().numpy()
+                if number == 4_000:
+                    raise KeyError("past the epoch's end")
+                return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+            def on_train_end(self):
+                print("ends at", self.current_epoch, self.global_step)
             def configure_optimizers(self):
                 return optimizer
-        (job := Job()).model = model
-        loader = DataLoader(TensorDataset(x, y), 8)
-        lightning.Trainer(devices=1, {length}, enable_progress_bar=False).fit(job, loader)
+        (job := Job()).model, rows = model, TensorDataset(x[:32_000], y[:32_000])
+        loader = DataLoader({data}, 8)
+        lightning.Trainer(devices=1, {options}, enable_progress_bar=False).fit(job, loader)
         """,
-        *("--rows=0", "--steps=3"),
+        "--steps=3",
     )
     assert [finding["kind"] for finding in findings] == ["host"], done.stderr
-    assert "epoch 0;epoch 1;epoch 49;\n" in done.stdout
+    assert f"ends at {end} 200000\n" in done.stdout
 
 
 @slow

@@ -101,6 +101,7 @@ def test_the_usual_questions():
         end.record()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
+    torch._C._cuda_clearCublasWorkspaces()
     assert start.elapsed_time(end) >= 0
 
 

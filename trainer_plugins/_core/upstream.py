@@ -50,6 +50,14 @@ IS_XET_AVAILABLE = _path("huggingface_hub.utils._runtime:is_xet_available")
 LINK_A_DOWNLOAD = _path("huggingface_hub.file_download:_create_symlink")
 TORCH_HUB_CHECKOUT = _path("torch.hub:_get_cache_or_reload")
 OFFLOAD_HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook")
+_LOOPS = "lightning.pytorch.loops"
+LIGHTNING_FIT = _path(f"{_LOOPS}.fit_loop:_FitLoop.run")
+LIGHTNING_BEGIN_EPOCH = _path(f"{_LOOPS}.fit_loop:_FitLoop.on_advance_start")
+LIGHTNING_EPOCH = _path(f"{_LOOPS}.training_epoch_loop:_TrainingEpochLoop.run")
+LIGHTNING_FETCH = _path(f"{_LOOPS}.fetchers:_PrefetchDataFetcher.__next__")
+LIGHTNING_LOGGED_STEP = _name(
+    f"{_LOOPS}.training_epoch_loop:_TrainingEpochLoop._batches_that_stepped"
+)
 PRECOMPUTE_LOGPS = _name("trl.trainer.dpo_trainer:DPOTrainer._precompute_ref_logps")
 
 # Functions that we recognise on the call stack

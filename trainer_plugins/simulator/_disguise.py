@@ -203,6 +203,7 @@ def disguise_as_cuda(patches: Patches) -> None:
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)
     for name in ("start", "stop"):
         patches.set(torch.cuda.profiler, name, lambda: None)
+    private.offer_cublas_workspaces(patches)
     stand_in_for_legacy_types(patches)
 
     patches.wrap(torch.autocast, "__init__", _translating("device_type", 1, type_only=True))

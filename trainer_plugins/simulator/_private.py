@@ -145,6 +145,11 @@ def forget_copy_streams(patches: Patches) -> None:
     patches.set(torch.nn.parallel._functions, "_get_stream", lambda device: None)
 
 
+def offer_cublas_workspaces(patches: Patches) -> None:
+    """Lightning up to 2.0 frees them without asking whether torch's build has any."""
+    patches.set(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+
+
 def wrap_unscaling(patches: Patches, around: Function) -> None:
     patches.wrap(torch.amp.GradScaler, "_unscale_grads_", around)
 

@@ -150,7 +150,8 @@ class Endings:
     ) -> Failure:
         steering, place = self._steering, Place()
         nest = [(loop, iteration) for loop, iteration in steering.latest if loop.holds(stack)]
-        is_in_a_cut = steering.is_in_a_cut(stack) or is_in_a_trainer(stack)
+        is_fed = any(loop.feed for loop, _ in nest)
+        is_in_a_cut = is_fed or steering.is_in_a_cut(stack) or is_in_a_trainer(stack)
         for frame, line in stack:
             code = frame.f_code
             # The statement around a lambda has run long before the lambda does.

@@ -23,10 +23,10 @@ from trainer_plugins.simulator._interface import collectives_so_far, counts, wor
 
 from ...cut.evaluation import WHOLE_UP_TO
 from ..messages import Departure, Settings
+from . import lightning
 from .coverage import CoverageLog
 from .evaluations import Evaluations
 from .hand_updates import HandUpdates
-from .later import lightning
 from .later.loop import Loop
 from .later.reading import is_in_a_trainer, is_ready_for_the_end
 from .later.steering import Steering
@@ -87,6 +87,7 @@ class Loops:
         self._watch_growth, self._is_taken, self._stop = watch_growth, is_taken, stop
         self._settings, self._rows, self._coverage = settings, rows, coverage
         self._steering, self._departures, self._queues = steering, steering.departures, Queues()
+        self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
         self._starts: weakref.WeakKeyDictionary[Pass, _Start] = weakref.WeakKeyDictionary()
         self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -97,6 +98,7 @@ class Loops:
         patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
         self._queues.install(patches)
+        install(patches, self._fits.stand_ins())
         ticks = {target: functools.partial(self._tick, name) for target, name in _COUNTING.items()}
         install(patches, stand_ins_for(ticks | {LOADER_NEXT: self._next_batch}))
 
@@ -237,8 +239,9 @@ class Loops:
             return
         if start.loops is None:
             start.loops = self._running_loops()
-            for loop in (owner_of(f) for f in frames() if f.f_code is Loop.items.__code__):
-                loop.feed = loop.feed or (current if loop.iteration == 0 else None)
+        for frame in frames() if current.count <= 1 else ():
+            if frame.f_code is Loop.items.__code__ and (loop := owner_of(frame)).iteration == 0:
+                loop.feed = loop.feed or (current if current.count <= loop.prefetched else None)
         if start.growth:
             start.growth.tick()
         if current.beside:  # another may cut it, and cannot see how it is read
@@ -302,7 +305,7 @@ class Loops:
             other.replan(**vars(current.plan) | {"ends": other.plan.ends})
         self._rows.cut(current, *others)
         if trainer and trainer.training:
-            lightning.shorten(trainer, current.count + len(current.tail or ()), self._steering)
+            self._fits.shorten_if_not_steered(trainer, current.count + len(current.tail or ()))
         if start.growth:
             start.growth.extend(_skipped(current))
         role = "training" if current.plan.is_training else "evaluation"

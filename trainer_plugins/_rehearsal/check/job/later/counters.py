@@ -74,6 +74,7 @@ class Pace:
     """What one loop of the source has been seen to do, in any of its runs."""
 
     length: float = 1  # in iterations
+    true_length: float = math.inf  # of the latest run whose real end we know
     is_fed: bool = False  # by a loader
     stride: int = 0  # the iterations from one optimizer step to the next, once that is known
     index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets

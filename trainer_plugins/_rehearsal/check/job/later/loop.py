@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +44,7 @@ class Loop:
     counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
+    prefetched = 0  # items that its reader may have taken from a loader before it began
     collectives = 0  # that the job had made when it began to train
     has_stepped = has_repeated = is_exhausted = False
     end = math.inf
@@ -80,7 +81,7 @@ class Loop:
         is_there = any(frame.f_code is self._code and line in lines for frame, line in stack)
         return is_there and not self.is_exhausted
 
-    def items(self, iterable: Iterable[Any]) -> Iterator[Any]:
+    def items(self, iterable: Iterable[Any]) -> Generator[Any, None, None]:
         with self:
             iterator, spare = iter(iterable), _END
             while True:
@@ -88,7 +89,7 @@ class Loop:
                 # The cut of a pass shows before this fetch if its reader is ahead, and else after.
                 yield from self._repeats(spare) if self.feed else ()
                 if (item := next(iterator, _END)) is _END:
-                    (self.pace or Pace()).length, self.is_exhausted = self.iteration, True
+                    self.note_the_end(self.iteration)
                     return
                 if self.feed:
                     yield from self._repeats(spare)
@@ -100,6 +101,22 @@ class Loop:
                     item = self._shifted(item)
                 yield item
                 del item
+
+    def note_the_end(self, iterations: int) -> None:
+        self.is_exhausted = True
+        if self.pace is not None:
+            self.pace.length = iterations
+            is_cut = self.ahead or (self.feed and self.feed.tail is not None)
+            if not is_cut or iterations == self.end:
+                self.pace.true_length = iterations
+
+    def likely_end(self) -> float:
+        """A stream or a generator is taken to be as long as in the loop's last run."""
+        fed = self.feed.length if self.is_fed and self.feed else math.inf
+        is_unknown = min(self.length, fed) == math.inf
+        if is_unknown and self.pace and self.iteration < self.pace.true_length:
+            self.length = self.pace.true_length
+        return min(self.length, fed)
 
     def _note_the_index(self, pace: Pace, index: int | None) -> None:
         if index is not None and self.site.name != "_":
@@ -121,7 +138,7 @@ class Loop:
             return
         if self.iteration != feed.head + len(feed.tail) - 1 or feed.lengths:
             return
-        self.end = min(self.length, feed.length)
+        self.end = self.likely_end()
         steering = self._steering
         while steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1:
             self.ahead += 1

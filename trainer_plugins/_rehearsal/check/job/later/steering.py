@@ -197,7 +197,7 @@ class Steering:
         may_leave = not loop.is_fed and loop.length > _SHORT
         is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
         if goes_on and is_due and is_known and loop.iteration > loop.target:
-            loop.end = loop.end if must_steer else loop.length
+            loop.end = loop.end if must_steer else loop.likely_end()
             if not (goes_on := self.advance(loop)) and not must_steer:
                 self._depart(loop, "ended {} early")
         self.comparisons.begin_iteration()
