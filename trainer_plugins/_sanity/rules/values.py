@@ -1,6 +1,7 @@
 """Reads the values of a run's tensors with no effect on the run, and with little memory."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -49,14 +50,15 @@ def single_value(tensor: Tensor) -> object:
 def not_finite(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     """Returns the tensors that hold NaN or infinity."""
     floats = [t for t in tensors if t is not None and is_readable(t) and _has_fractions(t)]
-    sums = _fetch(floats, _is_the_sum_finite)
+    sums = _fetch(floats, _sum)
     # A sum of finite values may overflow, so a suspect is looked at element by element.
-    suspects = (tensor for tensor, (is_finite,) in zip(floats, sums, strict=True) if not is_finite)
+    suspects = (t for t, (total,) in zip(floats, sums, strict=True) if not math.isfinite(total))
     return [tensor for tensor in suspects if not own_part(tensor).isfinite().all()]
 
 
-def _is_the_sum_finite(part: Tensor) -> Tensor:
-    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None).isfinite()[None]
+def _sum(part: Tensor) -> Tensor:
+    """The host tests the sum, since `isfinite()` would launch four more kernels for each tensor."""
+    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None).float()[None]
 
 
 def _has_fractions(tensor: Tensor) -> bool:
@@ -82,7 +84,7 @@ def _summary(part: Tensor) -> Tensor:
     return torch.cat([bits[:: len(bits) // _SAMPLE + 1], total[None]]).long()
 
 
-def _fetch(tensors: list[Tensor], summarise: Callable[[Tensor], Tensor]) -> list[list[int]]:
+def _fetch(tensors: list[Tensor], summarise: Callable[[Tensor], Tensor]) -> list[list[float]]:
     """Brings a short vector for each tensor to the host, with one wait for each device."""
     summaries = [summarise(own_part(tensor)) for tensor in tensors]
     by_device = defaultdict(list)
