@@ -1,5 +1,6 @@
 """Whose fault an error is, is shown by running again, or is said to be unconfirmed."""
 
+import dataclasses
 import json
 import sys
 import textwrap
@@ -86,6 +87,14 @@ def test_reruns_go_from_the_cheapest_until_the_error_is_settled(runs, status, re
 def test_no_finding_of_an_earlier_run_is_dropped(rerun):
     verdict, _ = settled(ran(STEPS, line=1, findings=(MISMATCH,)), rerun)
     assert (verdict.status, MISMATCH in verdict.report.findings) == (FOUND, True)
+
+
+@pytest.mark.parametrize(("line", "notes"), [(7, 0), (8, 1)])
+def test_an_error_that_a_rerun_has_found_as_a_fault_is_not_called_unconfirmed(line, notes):
+    first = ran(JUMP, line=7, is_likely=True)
+    fault = dataclasses.replace(first.doubt.error.finding, line=line)
+    verdict, _ = settled(first, ran(failure=Failure(Cause.FAULT, "stopped"), findings=(fault,)))
+    assert (verdict.status, len(verdict.notes)) == (FOUND, notes)
 
 
 def test_an_unconfirmed_error_says_what_was_changed_and_how_to_settle_it():

@@ -40,7 +40,8 @@ def settle(verdict: Verdict, run_again: RunAgain, seconds: float) -> Verdict:
         verdict = dataclasses.replace(joined(again, verdict), report=joined(verdict, again).report)
         others = [doubt for doubt in _still_open(doubts, again, without) if not again.has(doubt)]
         if again.failure and not again.doubt:  # It has met a fault, or could not be checked.
-            return verdict.with_notes(*(doubt.failure.message for doubt in others))
+            left = (doubt for doubt in others if not again.has_proved(doubt))
+            return verdict.with_notes(*(doubt.failure.message for doubt in left))
         is_met = any(map(again.has, doubts))
         tried.append(f"a run {_RUNS[kind]} {'met it too' if is_met else 'did not come there'}")
         doubts = [*others, *filter(None, [again.doubt])]

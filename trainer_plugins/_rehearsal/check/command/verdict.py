@@ -107,6 +107,11 @@ class Verdict:
         """Whether this run has ended as the doubted one did."""
         return self.ending == _ending(doubt.raised, doubt.error)
 
+    def has_proved(self, doubt: Unsettled) -> bool:
+        """Whether the doubted error is among this run's findings."""
+        found = {finding._line_key for finding in self.report.findings}
+        return doubt.error is not None and doubt.error.finding._line_key in found
+
     def left_with(self, doubt: Unsettled) -> "Verdict":
         """Returns the verdict for an error that no rerun has settled."""
         if doubt.error and doubt.error.is_likely:
