@@ -388,6 +388,64 @@ def test_a_history_of_numbers_has_an_entry_for_each_iteration(loss, run):
     assert run(loop).log == [0.5] * 999
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_best_entry_of_a_history_is_of_an_iteration_that_ran(seed, run):
+    loop = f"""import random
+losses, saved = [], set()
+for epoch in range(300):
+    step()
+    losses.append(random.Random(epoch * {seed + 1}).random())
+    saved.add(epoch)
+    if epoch == 150:
+        note(epoch)
+return losses, saved"""
+    losses, saved = run(loop).result
+    assert len(saved) < 30 < len(losses) == 300
+    assert {losses.index(min(losses)), losses.index(max(losses))} <= saved
+
+
+@pytest.mark.parametrize("size", [0, 2, 500])
+def test_a_window_of_losses_fills_at_its_real_step_and_keeps_a_spread(size, run):
+    loop = f"""import collections
+window = collections.deque(maxlen={size})
+for n in range(900):
+    step()
+    window.append(1 / (n + 1))
+    if len(window) == 500:
+        note((n, len(set(list(window)[100:400])) > 1))
+return len(window), list(window)[-1:]"""
+    real, steered = run(loop, is_steered=False), run(loop)
+    assert (steered.log[:1], steered.result) == (real.log[:1], real.result)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for n in range(900):\n step()\n job.left -= 1\n if job.left: continue\n note(n)",
+        "for n in range(900):\n step()\n job.left -= 1\n if not job.left: note(n)",
+        "for n in range(900):\n step()\n job.left -= 1\n job.left or note(n)",
+        "while job.left:\n step()\n job.left -= 1\n count += 1\n if count == 800: note(count)",
+        "for n in bar:\n step()\n job.left -= 1\n if not job.left: break\n if n == 800: note(n)",
+    ],
+)
+def test_a_countdown_comes_to_zero_and_is_not_passed(loop, run):
+    body = f"job = types.SimpleNamespace(left=700)\n{loop}\nreturn job.left"
+    real, steered = run(body, is_steered=False), run(body)
+    assert (steered.log, steered.result) == (real.log, real.result)
+
+
+@pytest.mark.parametrize("test", ["n >= 700", "not n < 700", "not left"])
+def test_the_end_of_a_loop_is_known_beforehand_however_its_test_is_written(test, run):
+    loop = f"""steering, left = {HOOKS}, 701
+for n in bar:
+    step()
+    left -= 1
+    if {test}:
+        break
+    n != 2 or note(steering.iterations_until_exit(steering.thread.nest[0]))"""
+    assert run(loop).log == [698]
+
+
 def random_loops(draw):
     """Two nested loops that accumulate gradients, with a branch on some of their counters."""
     epochs, batches, passes = draw.randint(5, 40), draw.randint(30, 300), draw.choice([1, 1, 2, 4])

@@ -11,6 +11,8 @@ from typing import Any
 from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.syntax import called, lines_of
 
+from .comparisons import Site
+
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
 _IF_BEHIND = "if {hooks}.is_behind({key}, {name}):"
@@ -42,6 +44,10 @@ class _Rewriter(ast.NodeTransformer):
         self._compared: set[ast.AST] = set()  # the arithmetic that a comparison's formula holds
 
     def visit(self, node: ast.AST) -> Any:
+        if node in self._tests and isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            # `while steps_left:` compares a count with 0.
+            site = self._site(node, "v[0] != 0", (ast.unparse(node),))
+            return _hook("see_truth", node, site, super().visit(node))
         new = super().visit(node)
         if node not in self._errors:
             return new
@@ -89,6 +95,7 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         name = self._name_of("`while ", node.test)
         self._find_exits(node.test, False)
+        self._tests.add(node.test)
         self.generic_visit(node)
         goes_on = _hook("goes_on", node.test, site)
         node.test = _joined(ast.And(), goes_on, _reaching(node.test, name))
@@ -98,7 +105,9 @@ class _Rewriter(ast.NodeTransformer):
     def _find_exits(self, test: ast.expr, answer: bool) -> None:
         """Marks the comparisons that are enough, once they are reached, to give that answer."""
         self._exits[test] = answer
-        if isinstance(test, ast.BoolOp):
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            self._find_exits(test.operand, not answer)
+        elif isinstance(test, ast.BoolOp):
             is_each_enough = isinstance(test.op, ast.Or) == answer
             for value in test.values if is_each_enough else test.values[-1:]:
                 self._find_exits(value, answer)
@@ -138,7 +147,8 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        self._tests.add(node.operand)
+        if isinstance(node.op, ast.Not):
+            self._tests.add(node.operand)
         return self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -155,7 +165,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         match node.slice:
             case ast.Slice(None, ast.UnaryOp(ast.USub()) as end, None):
-                site = self._file, node.lineno, node.col_offset, "v[0] + v[1] > 0", ("", ""), None
+                site = self._site(node, "v[0] + v[1] > 0", ("", ""))
                 node.value = _hook("see_length", node.value, site, node.value)
                 node.slice.upper = _hook("see", end, site, 1, end)
         return node
@@ -223,8 +233,11 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(operator, ast.In | ast.NotIn):
             text = f"isin({left}, {right}) == {isinstance(operator, ast.In)}"
         names = tuple(getattr(part, "source", None) or ast.unparse(part) for part in variables)
-        site = self._file, node.lineno, node.col_offset, text, names, self._exits.get(node)
+        site = self._site(node, text, names)
         return [*map(observe, pair)]
+
+    def _site(self, node: ast.expr, formula: str, names: tuple[str, ...]) -> Site:
+        return self._file, node.lineno, node.col_offset, formula, names, self._exits.get(node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
         is_a_sum = isinstance(node.op, ast.Add | ast.Sub)

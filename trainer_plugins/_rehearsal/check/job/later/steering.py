@@ -97,6 +97,9 @@ class Steering:
         self.see(site, 0, len(values) if type(values) is list else None)
         return values
 
+    def see_truth(self, site: Site, value: Any) -> Any:
+        return self.see(site, 0, value) if type(value) is int else value
+
     def is_behind(self, key: object, value: object) -> bool:
         if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
@@ -118,11 +121,16 @@ class Steering:
         return next(number for number in counter if abs(number - value) >= abs(owed))
 
     def fill(self, key: object, values: Any) -> None:
-        """A list of losses gets an entry for each skipped step, since the job may index it."""
-        is_a_history = self.thread.listens and type(values) is list
+        """A history of losses gets an entry for each skipped step, since the job may index it.
+
+        The new entries repeat earlier ones, and go before the latest. So the first of equal
+        entries, which `argmin` gives, is always of a step that ran.
+        """
+        is_a_history = self.thread.listens and type(values) in (list, collections.deque) and values
         if is_a_history and number_in(values[-1]) is not None and self.is_behind(key, len(values)):
             most = _MAX_FILLED if isinstance(values[-1], numbers.Real) else _MAX_FILLED_TENSORS
-            values += values[-1:] * min(self.catch_up(key), most)
+            latest, count = values.pop(), max(min(self.catch_up(key), most), 0)
+            values += [*itertools.islice(itertools.cycle(values or [latest]), count), latest]
 
     @contextlib.contextmanager
     def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
