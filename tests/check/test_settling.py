@@ -402,6 +402,20 @@ def test_a_callback_sees_the_epochs_in_the_middle_and_its_count_of_them_is_true(
 
 
 @slow
+@pytest.mark.parametrize("epochs", [40, 39.5])
+def test_a_callback_sees_the_last_epoch_begin(epochs, check):
+    done, findings = check(f"""
+        import kit, transformers
+        class Schedule(transformers.TrainerCallback):
+            def on_epoch_begin(self, args, state, control, model, **kwargs):
+                devices = ["cuda"] * 39 + ["cpu"]
+                model.lm_head.weight + model.lm_head.weight.to(devices[round(state.epoch)])
+        kit.trainer(None, callbacks=[Schedule()], max_steps=-1, num_train_epochs={epochs}).train()
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("operation", 5)], done.stderr
+
+
+@slow
 @pytest.mark.exhaustive
 def test_a_callback_that_counts_on_the_whole_run_at_its_end_is_not_blamed(check):
     done, findings = check("""

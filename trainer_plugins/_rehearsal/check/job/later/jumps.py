@@ -73,13 +73,14 @@ class Jumps:
             self._end_epochs()
 
     def _end_epochs(self) -> None:
-        """Comes to the ends of two epochs, and to further ones while a branch has not run."""
+        """Comes to the start of the last epoch and the ends of two, or more for a branch's sake."""
         step, steps_per_epoch = self._trainer.state.global_step, self._steps_per_epoch
         if self.loop.ahead and step % steps_per_epoch == 0:
             self._trainer.control.should_epoch_stop = True
         epoch = step // steps_per_epoch + 1
         if epoch <= (_MAX_EPOCHS if self._steering.branches.not_taken else 2):
             self._ask(f"v[0] == {epoch * steps_per_epoch}")
+        self._ask(f"v[0] == {(self.loop.end - 1) // steps_per_epoch * steps_per_epoch}")
 
     def _ask(self, formula: str) -> None:
         site = "trainer", formula, ("state.global_step",), None
