@@ -404,6 +404,30 @@ return losses, saved"""
     assert {losses.index(min(losses)), losses.index(max(losses))} <= saved
 
 
+@pytest.mark.parametrize("key", ["name", "f'val_{name}'"])
+def test_the_histories_in_a_dict_stay_equally_long_however_they_are_named(key, run):
+    loop = f"""import collections
+history = collections.defaultdict(list)
+for epoch in range(300):
+    step()
+    history["epoch"].append(epoch)
+    for name in ("loss", "accuracy"):
+        history[{key}].append(0.5)
+return [*map(len, history.values())]"""
+    assert run(loop).result == [300] * 3
+
+
+def test_a_history_for_each_row_is_not_followed(run):
+    loop = """rows = {row: [] for row in range(5_000)}
+for epoch in range(300):
+    step()
+    for row in rows:
+        rows[row].append(0.5)
+return len(rows[0])"""
+    done = run(loop)
+    assert done.result == done.steps
+
+
 @pytest.mark.parametrize("size", [0, 2, 500])
 def test_a_window_of_losses_fills_at_its_real_step_and_keeps_a_spread(size, run):
     loop = f"""import collections

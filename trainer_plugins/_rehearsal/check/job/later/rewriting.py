@@ -255,6 +255,12 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> object:
         match node.value:
+            case ast.Call(ast.Attribute(ast.Subscript(table, entry), "append"), [_]) if _is_a_name(
+                entry
+            ):
+                return self._counting(
+                    node, table, "{hooks}.fill_in({key}, {name}, {entry})", ast.unparse(entry)
+                )
             case ast.Call(ast.Attribute(target, "append"), [_]):
                 return self._counting(node, target, "{hooks}.fill({key}, {name})")
             case ast.Call(ast.Attribute(target, "add_"), [ast.Constant()]):
@@ -267,6 +273,7 @@ class _Rewriter(ast.NodeTransformer):
         node: ast.stmt,
         target: ast.expr,
         then: str = _IF_BEHIND + " {name} += {hooks}.catch_up({key})",
+        entry: str = "",
     ) -> object:
         """Follows the statement with one that makes up for skipped iterations."""
         self.generic_visit(node)
@@ -278,7 +285,7 @@ class _Rewriter(ast.NodeTransformer):
         name = ast.unparse(target)
         key = repr(f"{self._file} {self._function} {name}")
         key = f"({key}, {HOOKS}.identity({part.id}))" if part is not target else key
-        (statement,) = ast.parse(then.format(hooks=HOOKS, key=key, name=name)).body
+        (statement,) = ast.parse(then.format(hooks=HOOKS, key=key, name=name, entry=entry)).body
         for part in ast.walk(statement):
             ast.copy_location(part, node)
         return [node, statement]
@@ -286,6 +293,12 @@ class _Rewriter(ast.NodeTransformer):
 
 def _has_a_constant_key(node: ast.AST) -> bool:
     return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
+
+
+def _is_a_name(key: ast.expr) -> bool:
+    """Whether it is a key such as `"loss"`, `name` or `f"val_{name}"`, which can be read again."""
+    kinds = ast.Constant | ast.Name | ast.Load | ast.JoinedStr | ast.FormattedValue
+    return all(isinstance(part, kinds) for part in ast.walk(key))
 
 
 def _has_exit(nodes: Iterable[ast.AST]) -> bool:

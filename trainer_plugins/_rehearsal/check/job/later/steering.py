@@ -35,6 +35,7 @@ _MAX_ROUGH_TRIES = 8
 _SHORTFALL = 16  # A jump to a rough prediction stops short by this part of the way.
 _MAX_FILLED = 10**6  # items that we add to a list
 _MAX_FILLED_TENSORS = 20_000  # The job may call a simulated kernel on each.
+_MAX_HISTORIES = 200  # in one table. One with more is by row, and would slow each step.
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
 _WAIT_SECONDS = 5  # for the other ranks. Without their answer, a loop takes its next iteration.
 
@@ -131,6 +132,12 @@ class Steering:
             most = _MAX_FILLED if isinstance(values[-1], numbers.Real) else _MAX_FILLED_TENSORS
             latest, count = values.pop(), max(min(self.catch_up(key), most), 0)
             values += [*itertools.islice(itertools.cycle(values or [latest]), count), latest]
+
+    def fill_in(self, key: object, table: Any, name: object) -> None:
+        """Fills one of several histories, as after `history[name].append(loss)`."""
+        is_small = isinstance(table, dict | list) and len(table) <= _MAX_HISTORIES
+        if is_small and isinstance(name, str | int):
+            self.fill((key, name), table[name])
 
     @contextlib.contextmanager
     def watching(self, errors: tuple[int, ...]) -> Iterator[None]:
