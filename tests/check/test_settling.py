@@ -71,6 +71,12 @@ def settled(first, *reruns):
         ([ran(STEPS, line=1), ran(STEPS, line=1, passed=[0]), ran()], CLEAN, [STEPS, STEPS]),
         ([ran(STEPS, line=1, spared=[STEPS])], FOUND, []),
         ([ran(JUMP, STEPS, line=1, spared=[STEPS]), ran(STEPS), ran(line=1)], FOUND, [JUMP, STEPS]),
+        (
+            [ran(JUMP, STEPS, line=1, spared=[STEPS], is_likely=True), ran(STEPS), ran(line=1)],
+            FOUND,
+            [JUMP, STEPS],
+        ),
+        ([ran(STEPS, line=1, spared=[STEPS], is_likely=True)], FOUND, []),
         ([ran(WIDTH, line=1)], UNCHECKED, []),
         ([ran(WIDTH, STEPS, line=1), ran(WIDTH, line=1)], UNCHECKED, [STEPS]),
         ([ran(EVALUATION, line=1, is_likely=True), ran(failure=OUT_OF_TIME)], FOUND, [EVALUATION]),
@@ -413,6 +419,24 @@ def test_a_callback_sees_the_last_epoch_begin(epochs, check):
         kit.trainer(None, callbacks=[Schedule()], max_steps=-1, num_train_epochs={epochs}).train()
         """)
     assert [(f["kind"], f["line"]) for f in findings] == [("operation", 5)], done.stderr
+
+
+@slow
+@pytest.mark.parametrize(("every", "lines"), [(100, []), (200, [9])])
+def test_no_jump_leaves_a_module_on_the_host_that_a_skipped_step_would_fetch(every, lines, check):
+    done, findings = check(f"""
+        import torch
+        model, judge = torch.nn.Linear(2, 2).cuda(), torch.nn.Linear(2, 2)
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(2).cuda()
+        for step in range(1, 90_001):
+            optimizer.zero_grad(), model(x).square().sum().backward(), optimizer.step()
+            if step % {every}00 == 9_000:
+                judge.cuda()
+            if step % 10_000 == 0:
+                judge(x)
+                judge.cpu()
+        """)
+    assert ([f["line"] for f in findings], done.returncode) == (lines, len(lines)), done.stderr
 
 
 @slow

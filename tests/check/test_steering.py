@@ -126,7 +126,7 @@ def test_branches_are_taken_in_the_real_order_and_none_past_a_break(run):
         break
 return count"""
     done = run(loop)
-    assert (done.log, done.result) == ([300, 500], 701)
+    assert (done.log, done.result) == ([300, 500, 600], 701)
     assert done.steering.branches.not_taken == {"`if count == 9000` at train.py:16"}
 
 
@@ -217,8 +217,10 @@ return count, job.count, job.state['n']"""
     ],
 )
 def test_a_branch_is_taken_however_it_is_written(statement, taken, run):
-    done = run(HELPERS.format(textwrap.indent(statement, "    ")))
-    assert (done.log, done.result) == (taken, (9_999,) * 3)
+    body = HELPERS.format(textwrap.indent(statement, "    "))
+    done, real = run(body), run(body, is_steered=False)
+    assert (done.log[: len(taken)], done.result) == (taken, (9_999,) * 3)
+    assert set(done.log) <= set(real.log)
 
 
 KEEPERS = """
@@ -339,6 +341,41 @@ for epoch in range({9_000 // batches}):
 return done"""
     real, steered = run(loops, is_steered=False), run(loops)
     assert (steered.log[:1], steered.result) == (real.log[:1], real.result), loops
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_recurring_branch_runs_a_second_time(seed, run):
+    draw = random.Random(seed)
+    batches, every = draw.choice([40, 300, 9_000]), draw.randint(50, 3_000)
+    loops = f"""for epoch in range({9_000 // batches}):
+    for n in range({batches}):
+        step()
+        count += 1
+        if count % {every} == 0:
+            note(count)"""
+    assert run(loops).log[:2] == [every, 2 * every]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_branches_that_fetch_a_module_and_send_it_back_keep_their_order(seed, run):
+    draw = random.Random(seed)
+    every, rounds = draw.randint(2, 9) * 100, draw.randint(5, 40)
+    fetch = draw.randrange(10, every, 10)
+    loop = f"""is_fetched = False
+for n in range(1, {every * rounds + 1}):
+    step()
+    if n % 10 == 0: pass
+    if n % {every} == {fetch}:
+        is_fetched = True
+        {HOOKS}.on_move(to_the_host=False)
+    if n % {every} == 0:
+        note(is_fetched)
+        is_fetched = False
+        {HOOKS}.on_move(to_the_host=True)
+    if n % {every * draw.randint(2, 5)} == 0: pass
+return n"""
+    done = run(loop)
+    assert (set(done.log), done.result) == ({True}, every * rounds), loop
 
 
 def test_a_count_of_visits_that_ends_the_loop_is_not_driven_there(run):

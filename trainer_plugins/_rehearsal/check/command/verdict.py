@@ -227,8 +227,7 @@ def _doubt_in(reported: Reported) -> Unsettled | None:
         departures.append(Departed(0, 0, Departure.CONTAINMENT, "contained its effects"))
     if error:
         # A cut that is no suspect still counts, since a rerun that keeps it may skip the place.
-        relevant = error.suspects if error.is_likely else error.suspects.union(CUTS)
-        departures = [each for each in departures if each.kind in relevant]
+        departures = [each for each in departures if each.kind in error.suspects.union(CUTS)]
     doubt = Unsettled(failure, error, tuple(departures))
     return doubt if doubt.suspects else None
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainer_plugins._core import peers
@@ -17,7 +18,7 @@ from trainer_plugins._core.frames import frames, locals_of, owner_of
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import install, stand_ins_for
-from trainer_plugins._core.torch_compat import RUN_BACKWARD
+from trainer_plugins._core.torch_compat import CONVERT_TENSORS, RUN_BACKWARD
 from trainer_plugins._core.upstream import LOADER_NEXT
 from trainer_plugins.simulator._interface import collectives_so_far, counts, work_so_far
 
@@ -97,6 +98,7 @@ class Loops:
         self._evaluations = Evaluations(patches, self._on_evaluate, self._on_forward)
         patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
+        patches.wrap(*CONVERT_TENSORS, self._move)
         self._queues.install(patches)
         install(patches, self._fits.stand_ins())
         ticks = {target: functools.partial(self._tick, name) for target, name in _COUNTING.items()}
@@ -120,6 +122,15 @@ class Loops:
         with Patches() as patches:
             patches.set(self._steering.thread, "listens", False)
             return original(iterator)
+
+    def _move(
+        self, original: Function, module: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        before = _count_on_the_host(module)
+        result = original(module, *args, **kwargs)
+        if (after := _count_on_the_host(module)) != before:
+            self._steering.on_move(to_the_host=after > before)
+        return result
 
     def _on_evaluate(self) -> None:
         if not (self._coverage.now.evaluated or is_in_a_trainer()):  # which says so itself
@@ -319,6 +330,10 @@ def _reads_an_older_generator(loop: Loop) -> bool:
     names = loop.frame.f_globals | locals_of(loop.frame) if loop.frame else {}
     running = (n for n, value in names.items() if type(value) is GeneratorType and value.gi_running)
     return not set(running) <= set(loop.site.bound)
+
+
+def _count_on_the_host(module: nn.Module) -> int:
+    return sum(t.is_cpu for t in (*module.parameters(False), *module.buffers(False)))
 
 
 def _skipped(current: Pass) -> float:

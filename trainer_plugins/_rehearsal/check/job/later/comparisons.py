@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .counters import number_in
-from .prediction import Comparison, Position, Trend
+from .prediction import FARTHEST, Comparison, Guarded, Position, Trend
 
 Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
+TRAINER = "trainer"  # the place of a trainer's tests for its events, which its last step repeats
 _MAX_ASKED = 16  # times in an iteration for which a comparison is followed
 _MAX_LISTED = 1000  # items of a list after `in`
 _COLLECTIONS = (list, tuple, set, frozenset, range, dict)
@@ -24,6 +25,7 @@ class Comparisons:
         self._comparisons: dict[tuple[tuple[Any, ...], Site, int], Comparison] = {}
         self._trends: dict[str, Trend] = {}  # the latest of each variable, by its name
         self._values: dict[Site, list[object]] = {}  # of each comparison that is being computed
+        self._moves: dict[tuple[tuple[Any, ...], bool], Guarded] = {}  # by loops and direction
         self.begin_iteration()
 
     def __bool__(self) -> bool:
@@ -68,7 +70,7 @@ class Comparisons:
                 for number, name in enumerate(names)
             )
             trends = [Trend(collections.ChainMap({}, each.paces) if each else {}) for each in known]
-            self._comparisons[key] = Comparison(formula, trends, exit)
+            self._comparisons[key] = Comparison(formula, trends, exit, repeats=site[0] != TRAINER)
         comparison = self._comparisons[key]
         for name, trend, value in zip(names, comparison.trends, values, strict=True):
             trend.add(value, at, may_refute=may_refute)
@@ -91,6 +93,40 @@ class Comparisons:
         for (sites, *_), comparison in self._comparisons.items():
             if sites[: len(now)] == tuple(now):
                 yield comparison, sites[len(now) :]
+
+    def second_turn(
+        self, comparison: Comparison, now: Position, lengths: Mapping[Any, float]
+    ) -> int | None:
+        """When a branch that a jump has led to runs again, since a second `os.mkdir` may fail.
+
+        A branch that may end the loop is left alone, for patience would hide all later steps.
+        """
+        answer, times = comparison.answers.most_common()[-1]
+        if not (comparison.repeats and comparison.was_aimed_at and times == 1):
+            return None
+        exits = (each for each in self._comparisons.values() if each.exit is not None)
+        if any(comparison in each.deciding_guards for each in exits):
+            return None
+        return comparison.first_iteration(answer, now, lengths)
+
+    def note_a_move(self, at: Position, *, to_the_host: bool) -> None:
+        self._moves.setdefault((tuple(at), to_the_host), Guarded()).reach(self._answers)
+
+    def move_before(self, target: float, now: Position) -> int | None:
+        """An iteration that must run before `target`, so that each module is where it would be.
+
+        If one branch fetches a module from the host and another sends it back, a jump may skip
+        only whole rounds of the two. So it goes to the last run of the branch that is due next.
+        """
+        moves = [self._moves.get((tuple(now), to_the_host)) for to_the_host in (False, True)]
+        runs = [
+            move.iterations_before(int(target), now)
+            for move in moves
+            if move and move.deciding_guards and target < FARTHEST
+        ]
+        if len(runs) < 2 or runs[0] == runs[1]:
+            return None
+        return min(filter(None, runs))[-1]
 
     @property
     def depend_on_data(self) -> bool:

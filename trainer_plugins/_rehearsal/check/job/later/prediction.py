@@ -83,19 +83,55 @@ class Trend:
         return value.round(3) // 1 if type(self.value) is int else value.round(12)
 
 
-class Comparison:
-    """One comparison of the user's, with the trend of each of its variables.
+class Guarded:
+    """A place in a training loop, with the comparisons that decide whether it is reached.
 
-    `exit` is the answer at which it ends its loop, if any does. `guards` holds the earlier
-    comparisons that always had the same answer when this one was reached. A guard whose answer was
-    its rarer one is taken to decide whether this one is reached.
+    `guards` holds the earlier comparisons that always had the same answer when the place was
+    reached. A guard whose answer was its rarer one is taken to decide.
     """
 
-    def __init__(self, formula: str, trends: list[Trend], exit: bool | None) -> None:
+    guards: dict["Comparison", bool] | None = None
+
+    def reach(self, earlier: dict["Comparison", bool]) -> None:
+        guards = earlier if self.guards is None else self.guards
+        self.guards = {other: was for other, was in guards.items() if earlier.get(other) == was}
+
+    @property
+    def deciding_guards(self) -> dict["Comparison", bool]:
+        return {
+            other: was
+            for other, was in (self.guards or {}).items()
+            if other.answers[was] <= other.answers[not was] and not other.depends_on_data
+        }
+
+    def iterations_before(self, end: int, now: Position) -> list[int]:
+        """Those of the innermost loop in which the place is reached, from now until `end`.
+
+        Of a very long span, only the start and the end are searched.
+        """
+        import numpy
+
+        *_, site = now
+        span = range(now[site], end)
+        iterations = numpy.array([*span[:_NEAR], *span[_NEAR:][-_NEAR:]], int)
+        at = {**now, site: iterations}
+        matches = (each.answer_at(at) == was for each, was in self.deciding_guards.items())
+        return list(iterations[functools.reduce(operator.and_, matches, iterations >= 0)].tolist())
+
+
+class Comparison(Guarded):
+    """One comparison of the user's, with the trend of each of its variables.
+
+    `exit` is the answer at which it ends its loop, if any does.
+    """
+
+    def __init__(
+        self, formula: str, trends: list[Trend], exit: bool | None, *, repeats: bool
+    ) -> None:
         self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
         self.answers = collections.Counter[bool]()
-        self.guards: dict[Comparison, bool] | None = None
         self.was_aimed_at = False  # by a jump
+        self.repeats = repeats  # whether its branch is to run a second time
         self._visits = collections.deque[list[Any]](maxlen=2)  # its variables' last values
         self._chances = 0  # to be reached that its guards had given it, when it last was
 
@@ -115,20 +151,11 @@ class Comparison:
 
     def ask(self, earlier: dict["Comparison", bool]) -> bool:
         """Computes the comparison on its variables' latest values, and counts the answer."""
-        guards = earlier if self.guards is None else self.guards
-        self.guards = {other: was for other, was in guards.items() if earlier.get(other) == was}
+        self.reach(earlier)
         self.answers[answer := bool(self.answer_at({}).all())] += 1
         self._visits.append([trend.value for trend in self.trends])
         self._chances = self._chances_so_far()
         return answer
-
-    @property
-    def deciding_guards(self) -> dict["Comparison", bool]:
-        return {
-            other: was
-            for other, was in (self.guards or {}).items()
-            if other.answers[was] <= other.answers[not was] and not other.depends_on_data
-        }
 
     def _chances_so_far(self) -> int:
         return min((each.answers[was] for each, was in self.deciding_guards.items()), default=0)

@@ -28,7 +28,7 @@ from .prediction import Comparison, Position
 if TYPE_CHECKING:
     from ..rows.passes import Stack
 
-_MAX_JUMPS = 16  # for comparisons, in one outermost loop
+_MAX_JUMPS = 16  # for comparisons that have not turned yet, in one outermost loop
 _MAX_VISITS = 12  # in one outermost loop, to comparisons that count how often they are reached
 _MAX_TRIES = 2  # for one comparison. With accumulation, the first may fall a step short.
 _MAX_ROUGH_TRIES = 8
@@ -154,6 +154,11 @@ class Steering:
         if not has_waited and self.is_behind(key, value):
             setattr(owner, name, value + self.catch_up(key))
 
+    def on_move(self, *, to_the_host: bool) -> None:
+        """The job has moved a module between the host and the device."""
+        if self.thread.nest:
+            self.comparisons.note_a_move(self._position(), to_the_host=to_the_host)
+
     def forget_the_running_loops(self) -> None:
         """Each forked rank was started in another iteration of its parent's loop."""
         self.thread = _Thread()
@@ -254,10 +259,13 @@ class Steering:
         if not (self.departures.allows(Departure.JUMP) or loop.is_fed):
             return math.inf
         iterations, visits = self._turns(loop)
+        is_counted = loop.pace.index.at or any(loop.pace.rises.values())
+        last = loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
+        first = min(iterations.values(), default=last)
+        if (move := self.comparisons.move_before(first, self._position())) is not None:
+            return move
         if not iterations:
-            is_counted = loop.pace.index.at or any(loop.pace.rises.values())
-            return loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
-        first = min(iterations.values())
+            return last
         nearest = [each for each in iterations if iterations[each] == first]
         for comparison in nearest:
             comparison.was_aimed_at = True
@@ -267,7 +275,7 @@ class Steering:
         self._tries.update((each, loop) for each in nearest)
         is_rough = any(each.is_rough for each in nearest)
         shortfall = math.ceil((first - loop.iteration) / _SHORTFALL) if is_rough else 0
-        self._jumps += not shortfall
+        self._jumps += not shortfall and any(len(each.answers) == 1 for each in nearest)
         return first - shortfall
 
     def _turns(self, loop: Loop) -> tuple[dict[Comparison, int], set[int | None]]:
@@ -275,8 +283,6 @@ class Steering:
         now, iterations, visits = self._position(), dict[Comparison, int](), set[int | None]()
         visits_left = _MAX_VISITS - self._visits
         for comparison, inside in self.comparisons.asked_inside(now):
-            if len(comparison.answers) > 1:
-                continue
             lengths = {loop.site: loop.end - loop.iteration}
             lengths |= {site: self._paces[site].length for site in inside}
             most = _MAX_ROUGH_TRIES if comparison.is_rough else _MAX_TRIES
@@ -284,7 +290,10 @@ class Steering:
             # One that every iteration reaches is first tried by jumps, which cost less.
             may_visit = comparison.deciding_guards or not (inside or has_tries)
             iteration = None
-            if may_visit and visits_left and comparison.may_count_its_visits(visits_left):
+            if len(comparison.answers) > 1:
+                if self._tries[comparison, loop] < most + _MAX_TRIES:
+                    iteration = self.comparisons.second_turn(comparison, now, lengths)
+            elif may_visit and visits_left and comparison.may_count_its_visits(visits_left):
                 visits.add(iteration := comparison.first_iteration(None, now, lengths))
             elif has_tries and self._jumps < _MAX_JUMPS:
                 iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
