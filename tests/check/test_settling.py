@@ -422,11 +422,12 @@ def test_a_callback_sees_the_last_epoch_begin(epochs, check):
 
 
 @slow
-@pytest.mark.parametrize(("every", "lines"), [(100, []), (200, [9])])
+@pytest.mark.parametrize(("every", "lines"), [(100, []), (200, [10])])
 def test_no_jump_leaves_a_module_on_the_host_that_a_skipped_step_would_fetch(every, lines, check):
     done, findings = check(f"""
         import torch
-        model, judge = torch.nn.Linear(2, 2).cuda(), torch.nn.Linear(2, 2)
+        class Judge(torch.nn.Linear): buffers = lambda self: iter(())
+        model, judge = torch.nn.Linear(2, 2).cuda(), Judge(2, 2)
         optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(2).cuda()
         for step in range(1, 90_001):
             optimizer.zero_grad(), model(x).square().sum().backward(), optimizer.step()

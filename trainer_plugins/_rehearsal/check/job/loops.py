@@ -333,7 +333,9 @@ def _reads_an_older_generator(loop: Loop) -> bool:
 
 
 def _count_on_the_host(module: nn.Module) -> int:
-    return sum(t.is_cpu for t in (*module.parameters(False), *module.buffers(False)))
+    """Counts a module's own tensors. A subclass's `parameters()` may take no `recurse`."""
+    listings = nn.Module.named_parameters, nn.Module.named_buffers
+    return sum(t.is_cpu for listing in listings for _, t in listing(module, recurse=False))
 
 
 def _skipped(current: Pass) -> float:

@@ -68,9 +68,8 @@ _BY_NUMBER = {getattr(c, _MACHINE): c for c in _CALLS if getattr(c, _MACHINE, No
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _ASK = 0x7FFF0000, 0x7FC00000
 _SET_FILTER, _WITH_LISTENER = 1, 8
-_WAIT_KILLABLE = (
-    32  # From Linux 5.19: once we have a notification, only a fatal signal ends its wait.
-)
+# From Linux 5.19: once we have a notification, only a fatal signal ends its wait.
+_WAIT_KILLABLE = 32
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 
 
