@@ -102,7 +102,8 @@ class Comparisons:
         A branch that may end the loop is left alone, for patience would hide all later steps.
         """
         answer, times = comparison.answers.most_common()[-1]
-        if not (comparison.repeats and comparison.was_aimed_at and times == 1):
+        is_on_a_count = comparison.repeats and any(map(comparison.moves_with, lengths))
+        if not (is_on_a_count and comparison.was_aimed_at and times == 1):
             return None
         exits = (each for each in self._comparisons.values() if each.exit is not None)
         if any(comparison in each.deciding_guards for each in exits):
