@@ -128,6 +128,19 @@ def test_a_loop_that_cycles_through_its_loader_ends(check):
 
 
 @slow
+def test_an_epoch_that_ends_after_one_step_is_not_counted_as_another_set(check):
+    done, _ = check(f"""{LOOP}
+        import accelerate
+        loader = accelerate.Accelerator().prepare(DataLoader(TensorDataset(x[:96], y[:96]), 8))
+        for steps in (6, 1):
+            batches = iter(loader)
+            for _ in range(steps):
+                next(batches), step(*next(batches))
+        """)
+    assert " 96 of 96 rows" in done.stdout
+
+
+@slow
 def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
     done, findings = check(
         f"""{LOOP}

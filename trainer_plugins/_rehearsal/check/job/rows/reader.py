@@ -68,6 +68,7 @@ class Rows:
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
         self._surveyed: dict[object, list[tuple[object, float]]] = {}  # each set, and how far
         self._counts: dict[object, _Count] = {}  # by the data set's name
+        self._known_to_train_at: dict[object, int] = {}  # the batch, by the data set's name
         self._shown = 0.0
 
     def install(self, patches: Patches) -> None:
@@ -208,8 +209,10 @@ class Rows:
             total = round(min(reach, length) * per_batch) if length and size else None
             seen = min(round(batches * per_batch), total) if total else source.rows_seen
         name, as_training = _name_of(current), _name_of(current, trains=True)
-        # A reader that is ahead has two batches before any step, and so is first taken to evaluate.
-        if current.count <= 2 and as_training in self._counts:
+        # A pass looks like an evaluation until it has read the batches of its first step.
+        if current.plan.is_training:
+            self._known_to_train_at.setdefault(as_training, current.count)
+        elif current.count < self._known_to_train_at.get(as_training, 0):
             name = as_training
         self._counts = {n: c for n, c in self._counts.items() if n == name or c.key != current.key}
         if name not in self._counts or seen >= self._counts[name].seen:
