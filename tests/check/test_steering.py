@@ -221,6 +221,7 @@ def test_a_branch_is_taken_however_it_is_written(statement, taken, run):
     done, real = run(body), run(body, is_steered=False)
     assert (done.log[: len(taken)], done.result) == (taken, (9_999,) * 3)
     assert set(done.log) <= set(real.log)
+    assert len(done.log) <= 2 * len(taken)
 
 
 KEEPERS = """

@@ -126,6 +126,8 @@ class Loops:
     def _move(
         self, original: Function, module: nn.Module, *args: object, **kwargs: object
     ) -> object:
+        if not self._steering.thread.nest:
+            return original(module, *args, **kwargs)
         before = _count_on_the_host(module)
         result = original(module, *args, **kwargs)
         if (after := _count_on_the_host(module)) != before:

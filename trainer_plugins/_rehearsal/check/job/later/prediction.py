@@ -114,9 +114,8 @@ class Guarded:
         *_, site = now
         span = range(now[site], end)
         iterations = numpy.array([*span[:_NEAR], *span[_NEAR:][-_NEAR:]], int)
-        at = {**now, site: iterations}
-        matches = (each.answer_at(at) == was for each, was in self.deciding_guards.items())
-        return list(iterations[functools.reduce(operator.and_, matches, iterations >= 0)].tolist())
+        is_reached = _all_hold(self.deciding_guards, {**now, site: iterations}, iterations)
+        return list(iterations[is_reached].tolist())
 
 
 class Comparison(Guarded):
@@ -216,13 +215,18 @@ class Comparison(Guarded):
             for site, size in reversed(sizes.items()):
                 count, at[site] = divmod(count, size)
             at[outer] = now[outer] + count
-            matches = (each.answer_at(at) == was for each, was in wanted.items())
-            return functools.reduce(operator.and_, matches, count >= 0)
+            return _all_hold(wanted, at, count)
 
         iterations = min(lengths[outer], FARTHEST if outer in moving else 1)
         per_iteration = math.prod(sizes.values())
         count = _first(holds, min(int(iterations) * per_iteration, FARTHEST)) if moving else None
         return None if count is None else now[outer] + count // per_iteration
+
+
+def _all_hold(wanted: Mapping[Comparison, bool], at: Position, counts: Any) -> Any:
+    """Whether each comparison gives its wanted answer, in an array of the shape of `counts`."""
+    matches = (each.answer_at(at) == was for each, was in wanted.items())
+    return functools.reduce(operator.and_, matches, counts >= 0)
 
 
 def _first(holds: Callable[[Any], Any], end: int) -> int | None:

@@ -155,9 +155,8 @@ class Steering:
             setattr(owner, name, value + self.catch_up(key))
 
     def on_move(self, *, to_the_host: bool) -> None:
-        """The job has moved a module between the host and the device."""
-        if self.thread.nest:
-            self.comparisons.note_a_move(self._position(), to_the_host=to_the_host)
+        """A training loop has moved a module between the host and the device."""
+        self.comparisons.note_a_move(self._position(), to_the_host=to_the_host)
 
     def forget_the_running_loops(self) -> None:
         """Each forked rank was started in another iteration of its parent's loop."""
