@@ -87,6 +87,14 @@ def train(replays=False, **options):
 
 
 @slow
+@pytest.mark.exhaustive
+def test_ddp_names_the_parameters_that_were_frozen_after_it_was_built(check):
+    frozen = "model.zero_grad(), model.module.used.bias.requires_grad_(False)"
+    _, (finding,) = check(DDP.replace("model.zero_grad()", frozen) + "train()", "--ranks=2")
+    assert finding["subject"] == "parameter used.bias, spare.weight, spare.bias"
+
+
+@slow
 def test_ddp_behaves_as_ddp(check):
     done, findings = check(
         DDP

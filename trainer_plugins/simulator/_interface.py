@@ -8,6 +8,7 @@ from trainer_plugins._core.ranks import launched_ranks, local_world_size
 from trainer_plugins._core.stand_ins import StandIn, install
 
 from ._backend.autocast import cache_casts
+from ._backend.ddp import names_in_the_reducer as names_in_the_reducer
 from ._backend.owners import usable_device as usable_device
 from ._faults import Fault as Fault
 from ._faults import Listener, listen

@@ -182,11 +182,6 @@ def count_of_results(operator: Operator) -> int:
     return len(operator._schema.returns)
 
 
-def is_joining(ddp: Any) -> bool:
-    """Whether DDP runs under `join()`, where a rank that has finished repeats its collectives."""
-    return bool(ddp._join_config.enable)
-
-
 def find_operator(name: str) -> Operator | None:
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet, None), overload or "default", None)
@@ -324,6 +319,15 @@ def finished_work(result: object) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future)
+
+
+BUILD_REDUCER = torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper"
+REDUCE_A_STATIC_GRAPH = torch.distributed.Reducer, "_delay_all_reduce"
+
+
+def enter_for_one_node(node: Any, mode: DispatchMode) -> None:
+    """The mode lasts through the node's hooks. Autograd then restores its thread's state."""
+    node.register_prehook(lambda gradients: _C._push_on_torch_dispatch_stack(mode))
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -38,11 +38,12 @@ def explain(evidence: Evidence) -> Explanation | None:
 def _names(evidence: Evidence, pattern: re.Pattern[str]) -> str:
     from torch.nn.parallel import DistributedDataParallel
 
+    from trainer_plugins.simulator._interface import names_in_the_reducer
+
     values = (v for frame, _ in reversed(evidence.frames()) for v in locals_of(frame).values())
     wrappers = (value for value in values if issubclass(type(value), DistributedDataParallel))
     wrapper, numbers = next(wrappers, None), pattern.search(evidence.text)
     if wrapper is None or numbers is None:
         return "some parameters"
-    known = [name for name, p in wrapper.module.named_parameters() if p.requires_grad]
-    names = [known[int(number)] for number in numbers[1].split() if int(number) < len(known)]
-    return listed(names, 4)
+    names = names_in_the_reducer(wrapper)
+    return listed([names[int(n)] for n in numbers[1].split() if int(n) < len(names)], 4)

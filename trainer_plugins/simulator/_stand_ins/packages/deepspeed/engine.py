@@ -16,7 +16,6 @@ from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.ranks import local_rank, plays_all_ranks
 from trainer_plugins.simulator import _private as private
-from trainer_plugins.simulator._backend.ddp import average_gradients
 from trainer_plugins.simulator._state import machine
 
 from .. import NotStoodIn, announce
@@ -102,7 +101,7 @@ class DeepSpeedEngine(nn.Module):
     def step(self, lr_kwargs: dict[str, object] | None = None) -> None:
         if self.is_gradient_accumulation_boundary():
             if self._has_peers():
-                average_gradients(self.optimizer.weights, None)
+                _average_gradients(self.optimizer.weights)
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.global_steps += 1
@@ -290,3 +289,17 @@ def initialize(
     if training_data is not None:
         loader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     return engine, engine.optimizer, loader, lr_scheduler
+
+
+@torch.no_grad()
+def _average_gradients(weights: list[Tensor]) -> None:
+    """A weight that no rank has used keeps no gradient."""
+    users = torch.tensor([w.grad is not None for w in weights], device=weights[0].device).int()
+    dist.all_reduce(users)
+    used = [weight for weight, count in zip(weights, users.tolist(), strict=True) if count]
+    gradients = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in used]
+    if used:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat.div_(dist.get_world_size()))
+        for weight, part in zip(used, flat.split([w.numel() for w in used]), strict=True):
+            weight.grad = part.view_as(weight).to(weight.dtype)
