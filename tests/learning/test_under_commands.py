@@ -178,3 +178,35 @@ def test_one_rank_may_load_an_average_of_the_weights_to_save_it(check):
         "--ranks=2",
     )
     assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("trained", "at_step_500", "found"),
+    kit.first(
+        1,
+        [
+            ("ddp.module", "[dist.all_reduce(p.data) for p in ddp.parameters()]", []),
+            ("ddp.module", "dist.barrier()", ["parameter weight"]),
+            ("ddp", "ddp.requires_grad_(True)", ["parameter bias"]),
+        ],
+    ),
+)
+def test_replicas_are_followed_past_the_first_steps(trained, at_step_500, found, check):
+    done, findings = check(
+        f"""
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        model = torch.nn.Linear(2, 1).cuda()
+        model.bias.requires_grad_(False)
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
+        for step in range(1, 900):
+            ({trained}(torch.ones(2).cuda()).sum() * (1 + rank)).backward()
+            optimizer.step(), optimizer.zero_grad(), dist.barrier()
+            if step % 500 == 0:
+                {at_step_500}
+        """,
+        "--ranks=2",
+    )
+    assert (done.returncode, [f["subject"] for f in findings]) == (len(found), found), done.stderr

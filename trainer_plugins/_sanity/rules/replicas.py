@@ -49,7 +49,7 @@ class Replicas(Rule):
         self._group: tuple[int, ...] = ()
         self._moments: dict[bool, dict[int, int]] = {True: {}, False: {}}
         self._last: dict[tuple[bool, str], int] = {}
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._met: set[int] = set()  # the ids of the weights that have been seen to train
         self._reads_a_shard = self._is_sharded = self._has_synced = self._has_own_hook = False
         self._update_site: Site | None = None
         self._bypass: Site | None = None  # the line that calls the model inside the wrapper
@@ -89,10 +89,14 @@ class Replicas(Rule):
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._update_site = self._update_site or Site.of_caller()
-        if not self.run.steps and optimizer not in self._optimizers and self._has_replicas():
-            self._optimizers.add(optimizer)
-            self._follow(parameters_of(optimizer))
-            self._look(_START)
+        if not self._has_replicas():
+            return
+        new = [p for p in parameters_of(optimizer) if p.requires_grad and id(p) not in self._met]
+        if new:
+            self._met.update(map(id, new))
+            self._follow(new)
+            if not self.run.steps:
+                self._look(_START)
 
     def _has_replicas(self) -> bool:
         is_unwrapped = self._reads_a_shard and self.run.trainer is None
@@ -105,9 +109,10 @@ class Replicas(Rule):
             inside, ignored = set(map(id, wrapper.parameters())), wrapper.parameters_to_ignore
             group, self._has_own_hook = wrapper.process_group, bool(communication_hooks_of(wrapper))
         self._group = tuple(dist.get_process_group_ranks(group))
-        whole = [p for p in parameters if p.requires_grad and not _is_a_shard(p)]
+        whole = [p for p in parameters if not _is_a_shard(p)]
         for name, weight in zip(self.run.names_of(whole), whole, strict=True):
-            if name not in ignored:
+            # Outside DDP, only the start shows whether a weight is meant as a replica.
+            if name not in ignored and (id(weight) in inside or not self.run.steps):
                 self._weights[id(weight) in inside, name] = weight
 
     def before_backward(self, roots: list[Tensor]) -> None:

@@ -69,7 +69,7 @@ class Learning(Context):
         self._folder, self._numbers = folder, itertools.count()
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
         self._own = self._monitor = self._new_monitor(None)
-        self._own.stays = (NotFinite, Files, EvalMode)
+        self._own.stays = (NotFinite, Replicas, Files, EvalMode)
         self._watching = Patches()
         self._withdrawals: dict[str, Callable[[], None]] = {}  # of findings posted as errors
         self._schedulers: dict[int, WatchedScheduler] = {}
@@ -172,7 +172,7 @@ class Learning(Context):
         if not hasattr(trainer, "training_step"):  # PPO's loop is taken as any other
             return
         self._planned, monitor = planned, self._new_monitor(trainer)
-        monitor.stays = (NotFinite,)
+        monitor.stays = (NotFinite, Replicas)
         monitor[Files].trained = self._own[Files].trained
         self._watch(monitor)
         dataset = trainer.train_dataset
