@@ -422,6 +422,20 @@ def test_a_callback_sees_the_last_epoch_begin(epochs, check):
 
 
 @slow
+def test_a_stock_trainer_jumps_for_a_function_that_it_was_handed(check):
+    done, findings = check("""
+        import torch, trl_kit
+        def reward(completions, trainer_state, **kwargs):
+            scores = torch.rand(len(completions))
+            if trainer_state.global_step > 5_000:
+                scores = scores * torch.ones(len(scores)).cuda()
+            return scores.tolist()
+        trl_kit.grpo(None, [], reward, max_steps=9_000).train()
+        """)
+    assert [(f["kind"], f["line"]) for f in findings] == [("operation", 5)], done.stderr
+
+
+@slow
 @pytest.mark.parametrize(("every", "lines"), [(100, []), (200, [10])])
 def test_no_jump_leaves_a_module_on_the_host_that_a_skipped_step_would_fetch(every, lines, check):
     done, findings = check(f"""

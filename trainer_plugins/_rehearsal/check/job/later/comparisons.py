@@ -129,6 +129,9 @@ class Comparisons:
             return None
         return min(filter(None, runs))[-1]
 
+    def move_with(self, site: object) -> bool:
+        return any(comparison.moves_with(site) for comparison in self._comparisons.values())
+
     @property
     def depend_on_data(self) -> bool:
         return any(comparison.depends_on_data for comparison in self._comparisons.values())

@@ -1,5 +1,6 @@
 """Takes a trainer to the later steps that the user's code waits for, and to its last."""
 
+import functools
 import math
 
 from trainer_plugins._core import peers
@@ -31,12 +32,17 @@ class Jumps:
         self._callbacks = [each for each in callbacks if not is_stock_class(type(each))]
         methods = (getattr(each, name, None) for each in self._callbacks for name in _EPOCH_EVENTS)
         self._hears_epochs = not all(map(is_stock, methods))
-        # A library's own code and schedules support any step, so there is nothing to look for.
+
+    @functools.cached_property
+    def _is_wanted(self) -> bool:
+        """Whether the first steps ran code of the user's. A library's own supports any step."""
+        trainer, steering = self._trainer, self._steering
         schedule = getattr(trainer.lr_scheduler, "lr_lambdas", None)
         is_own = not (is_stock_class(type(trainer)) and is_stock_class(type(trainer.model)))
         is_own |= bool(self._callbacks) or not (schedule and all(map(is_stock, schedule)))
+        is_own |= steering.comparisons.move_with(self.loop.site)  # as in a reward function
         is_own &= steering.departures.allows(Departure.JUMP)
-        self._is_wanted = any(peers.share(peers.new_key("jumps"), is_own, with_all=True))
+        return any(peers.share(peers.new_key("jumps"), is_own, with_all=True))
 
     @property
     def has_more(self) -> bool:
