@@ -510,6 +510,27 @@ def test_ranks_whose_streams_end_apart_hang(check):
 
 
 @slow
+@pytest.mark.exhaustive
+def test_ranks_that_a_skipped_batch_has_put_out_of_step_come_to_their_hang_in_time(check):
+    done, findings = check(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(rank := dist.get_rank())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(300):
+            if rank == 1 and step == 100:
+                continue
+            model(torch.ones(1).cuda()).backward(), optimizer.step(), optimizer.zero_grad()
+        dist.barrier()
+        """,
+        *("--ranks=2", "--timeout=90"),
+    )
+    assert (done.returncode, {f["kind"] for f in findings}) == (1, {"hang"}), done.stderr
+
+
+@slow
 def test_memory_that_grows_is_extended_to_the_whole_loop(check, tmp_path):
     done, (finding,) = check(
         """

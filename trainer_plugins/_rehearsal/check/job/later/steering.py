@@ -37,7 +37,8 @@ _MAX_FILLED = 10**6  # items that we add to a list
 _MAX_FILLED_TENSORS = 20_000  # The job may call a simulated kernel on each.
 _MAX_HISTORIES = 200  # in one table. One with more is by row, and would slow each step.
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
-_WAIT_SECONDS = 5  # for the other ranks. Without their answer, a loop takes its next iteration.
+_WAIT_SECONDS = 5.0  # for the other ranks. Without their answer, a loop takes its next iteration.
+_LEAST_WAIT_SECONDS = 0.02
 
 
 class _Thread(threading.local):
@@ -70,6 +71,7 @@ class Steering:
         self.comparisons = Comparisons()
         self._tries = collections.Counter[tuple[Comparison, Loop]]()
         self._nests = self._jumps = self._visits = 0
+        self._wait = _WAIT_SECONDS
 
     # Hooks
 
@@ -310,9 +312,11 @@ class Steering:
             return target, end
         key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
         try:
-            least = peers.agree(key, (target, end), _least_of_each, _WAIT_SECONDS)
+            least = peers.agree(key, (target, end), _least_of_each, self._wait)
         except DistNetworkError:  # Rank 0 has ended, which the job's next collective will show.
             least = None
+        # Once a rank has skipped a batch, the ranks are in different iterations for good.
+        self._wait = _WAIT_SECONDS if least else max(self._wait / 2, _LEAST_WAIT_SECONDS)
         return least or (loop.iteration, math.inf)
 
     def iterations_until_exit(self, loop: Loop) -> float:
