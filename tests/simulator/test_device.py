@@ -26,6 +26,17 @@ def fail(*args):
     raise KeyError("from backward")
 
 
+@pytest.mark.parametrize(
+    "function", [torch.cov, torch.corrcoef, lambda x: torch.combinations(x[0])]
+)
+def test_tensors_that_torch_makes_in_cpp_are_versioned_apart(function, sim):
+    def gradient(device):
+        x = torch.tensor([[1.0, 2, 4], [3, 1, 0]], device=device, requires_grad=True)
+        return torch.autograd.grad((function(x) * function(x)).sum(), x)[0].cpu()
+
+    torch.testing.assert_close(gradient(sim), gradient("cpu"))
+
+
 def test_an_error_in_a_backward_hook_is_raised(sim):
     x = torch.ones(2, device=sim, requires_grad=True)
     (y := x * 2).register_hook(fail)

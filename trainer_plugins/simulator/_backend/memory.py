@@ -24,6 +24,11 @@ def _template(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         return host if device == HOST else private.relabelled(host, device.index)
 
 
+def _new_tensor(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """`.data` gives it a version counter of its own, which an alias would share with all others."""
+    return private.make_alias(torch.Tensor, _template(device, dtype).data)
+
+
 def resolve(device: torch.device) -> torch.device:
     """The simulated device with its index."""
     index = machine.current if device.index is None else device.index
@@ -87,7 +92,7 @@ def on_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
         raise SimulatorError(f"{host.layout} tensors cannot be simulated: use .to_sparse_coo().")
     if host.is_nested:
         return private.nested_like(host, on_device(host.values(), device))
-    return rebind(private.make_alias(torch.Tensor, _template(device, host.dtype)), host)
+    return rebind(_new_tensor(device, host.dtype), host)
 
 
 def holds_a_blank(tensor: torch.Tensor) -> bool:
@@ -97,7 +102,7 @@ def holds_a_blank(tensor: torch.Tensor) -> bool:
 
 def over(memory: torch.UntypedStorage, device: torch.device, layout: Layout) -> torch.Tensor:
     """A device tensor over a host storage."""
-    tensor = private.make_alias(torch.Tensor, _template(device, layout.dtype))
+    tensor = _new_tensor(device, layout.dtype)
     private.set_storage(tensor, _device_storage(memory, device), 0, layout.shape, layout.stride)
     return tensor
 
