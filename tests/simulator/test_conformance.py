@@ -104,6 +104,34 @@ def test_two_devices_do_not_mix(device, second_device):
         ones(device=device) + ones(2, device=second_device)
 
 
+@pytest.mark.parametrize("make", [lambda x: x * 2, lambda x: x.cpu().to(x.device), torch.ones_like])
+def test_inference_mode_makes_tensors_that_cannot_be_trained_on(make, device):
+    x = ones(2, device=device)
+    with torch.inference_mode():
+        made, view = make(x), x[:1]
+    assert [t.is_inference() for t in (made, view, made.clone(), make(x))] == [1, 0, 0, 0]
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        made * x.requires_grad_()
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        made.add_(1)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, -3.4e38)])
+def test_where_refuses_a_number_that_overflows_and_an_assignment_takes_it(dtype, value, device):
+    x = ones(2, device=device).to(dtype)
+    for call in (lambda: torch.where(x > 0, x, value), lambda: torch.where(x > 0, value, x)):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            call()
+    x[x > 0] = value
+    assert x.tolist() == torch.where(x > 0, x, -torch.inf).tolist() == [-torch.inf] * 2
+
+
+def test_autocast_to_float32_widens(device):
+    x = ones(2, 2, device=device)
+    with torch.autocast(device.type, torch.float32):
+        assert F.linear(x.half(), x).dtype == torch.float32
+
+
 def test_autocast_policies(device):
     x = ones(2, 2, device=device)
     with torch.autocast(device.type, torch.bfloat16):

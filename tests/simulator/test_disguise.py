@@ -77,6 +77,8 @@ def under_a_default_tensor_type():
         (lambda: reloaded(torch.ones(1), map_location="cuda"), 0),
         (lambda: in_a_thread(torch.ones(1).cuda), 0),
         (lambda: torch.compile(lambda: torch.ones(1, device="cuda"), fullgraph=True)(), 0),
+        (lambda: torch.cuda.comm.broadcast(torch.ones(1).cuda(), [0, 1])[1], 1),
+        (lambda: torch.rand(1, device="cuda:1", generator=torch.cuda.default_generators[1]), 1),
         (with_second_current, 1),
         (under_a_default_device, 1),
         (under_a_default_tensor_type, 0),
@@ -102,6 +104,8 @@ def test_the_usual_questions():
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     torch._C._cuda_clearCublasWorkspaces()
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
     assert start.elapsed_time(end) >= 0
 
 
@@ -234,9 +238,12 @@ def test_a_tensors_type_is_cudas():
     )
 
 
-def test_a_property_that_the_simulated_card_lacks_is_our_gap():
+@pytest.mark.parametrize(
+    "ask", [lambda: torch.cuda.get_device_properties(0).uuid, lambda: torch._C._cuda_getDevice()]
+)
+def test_what_only_a_real_card_or_build_has_is_our_gap(ask):
     with pytest.raises(AttributeError) as raised:
-        _ = torch.cuda.get_device_properties(0).uuid
+        ask()
     assert is_a_gap(raised.value)
 
 

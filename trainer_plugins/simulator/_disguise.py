@@ -190,6 +190,8 @@ def disguise_as_cuda(patches: Patches) -> None:
             if hasattr(module, name):
                 patches.set(module, name, _stand_in(name))
     patches.set(torch, "Stream", runtime.Stream)  # only here, since Dynamo needs the real one
+    generators = tuple(map(runtime.generator_on, range(machine.devices)))
+    patches.set(torch.cuda, "default_generators", generators)
     for name in ("is_available", "is_initialized"):
         patches.set(torch.cuda, name, lambda: not _is_asked_by_torch())
     patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)

@@ -115,6 +115,7 @@ def stand_in_for_accelerator(patches: Patches, runtime: ModuleType) -> None:
         "resetPeakStats": runtime.reset_peak_memory_stats,
         "resetAccumulatedStats": runtime.reset_accumulated_memory_stats,
         "emptyCache": runtime.empty_cache,
+        "emptyHostCache": lambda: None,
     }.items():
         patches.set(_C, f"_accelerator_{hook}", functools.partial(function))
 

@@ -125,6 +125,14 @@ def _rms_norm(*args: object) -> Tensor:
         return private.composite(aten.rms_norm.default, *args)
 
 
+def _where(op: private.Operator, condition: Tensor, *sides: Any) -> Tensor:
+    """CUDA refuses a number that overflows the result, as -1e9 does float16. The CPU takes it."""
+    with private.without_modes():
+        (number,) = (side for side in sides if not isinstance(side, Tensor))
+        torch.full((2,), number, dtype=torch.result_type(*sides), device="cpu")
+        return private.composite(op, condition, *sides)
+
+
 def register_all() -> None:
     composites: dict[str, Method] = {
         "_thnn_fused_lstm_cell": _lstm_cell,
@@ -132,6 +140,8 @@ def register_all() -> None:
         "scaled_dot_product_attention": _attention,
         "dropout": _dropout,
         "rms_norm": _rms_norm,
+        "where.ScalarSelf": functools.partial(_where, aten.where.ScalarSelf),
+        "where.ScalarOther": functools.partial(_where, aten.where.ScalarOther),
     }
     products = {
         f"{name}.{overload}": functools.partial(_product_in_another_dtype, name)

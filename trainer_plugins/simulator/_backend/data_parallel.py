@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.cuda.comm
 from torch import Tensor
 from torch.nn.parallel import comm
 
@@ -14,9 +15,11 @@ from .._state import NAME
 
 
 def stand_in_for_peer_copies(patches: Patches) -> None:
-    patches.set(comm, "broadcast_coalesced", _broadcast)
-    patches.set(comm, "scatter", _scatter)
-    patches.set(comm, "gather", _gather)
+    for module in (comm, torch.cuda.comm):
+        patches.set(module, "broadcast", _broadcast)
+        patches.set(module, "broadcast_coalesced", _broadcast_all)
+        patches.set(module, "scatter", _scatter)
+        patches.set(module, "gather", _gather)
     private.forget_copy_streams(patches)
 
 
@@ -26,7 +29,11 @@ def _device(place: Any) -> torch.device:
     return torch.empty(0, device=NAME if place is None else place).device
 
 
-def _broadcast(
+def _broadcast(tensor: Tensor, devices: Sequence[object]) -> tuple[Tensor, ...]:
+    return tuple(tensor.to(_device(device)) for device in devices)
+
+
+def _broadcast_all(
     tensors: Sequence[Tensor], devices: Sequence[object], buffer_size: int = 0
 ) -> object:
     return [[tensor.to(_device(device)) for tensor in tensors] for device in devices]

@@ -18,15 +18,17 @@ _LARGE = 2**26  # elements
 
 
 @functools.cache
-def _template(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False):
+def _template(device: torch.device, dtype: torch.dtype, is_inference: bool = False) -> torch.Tensor:
+    """An alias of it is an inference tensor if it is one itself, whatever the mode is by then."""
+    with torch.inference_mode(is_inference):
         host = torch.empty(1, dtype=dtype, device=HOST)
         return host if device == HOST else private.relabelled(host, device.index)
 
 
 def _new_tensor(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """`.data` gives it a version counter of its own, which an alias would share with all others."""
-    return private.make_alias(torch.Tensor, _template(device, dtype).data)
+    template = _template(device, dtype, torch.is_inference_mode_enabled())
+    return private.make_alias(torch.Tensor, template.data)
 
 
 def resolve(device: torch.device) -> torch.device:

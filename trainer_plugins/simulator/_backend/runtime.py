@@ -113,7 +113,8 @@ def utilization(device: torch.types.Device = None) -> int:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+    """CUDA's autocast casts to any of these. Jobs ask for float32 to widen a part of a model."""
+    return [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -224,12 +225,14 @@ class _GeneratorFactory(type):
 
     def __call__(cls, device: torch.types.Device = "cpu") -> torch.Generator:
         device = torch.empty(0, device=device).device
-        if device.type != NAME:
-            return _HostGenerator(device)
-        generator = _DeviceGenerator()
-        generator._device = device
-        _device_generators[private.identity(generator)] = generator
-        return generator
+        return generator_on(device.index) if device.type == NAME else _HostGenerator(device)
+
+
+def generator_on(index: int) -> torch.Generator:
+    generator = _DeviceGenerator()
+    generator._device = torch.device(NAME, index)
+    _device_generators[private.identity(generator)] = generator
+    return generator
 
 
 class Generator(metaclass=_GeneratorFactory):

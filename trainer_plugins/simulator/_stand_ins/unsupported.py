@@ -87,6 +87,8 @@ def is_a_gap(error: BaseException) -> bool:
         return True
     if type(getattr(error, "obj", None)).__module__.startswith("trainer_plugins.simulator"):
         return True  # an attribute that the real class has
+    if isinstance(error, AttributeError) and str(error.name).startswith("_cuda_"):
+        return True  # Only a CUDA build has these functions in `torch._C`.
     package, instruction = raised_at(error)
     files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
     if package == "torch" and any("_higher_order_ops" in file for file in files):
