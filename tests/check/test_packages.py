@@ -110,7 +110,7 @@ def test_flash_attention_liger_and_vllm_keep_their_packages_rules(check, tmp_pat
 
 
 @slow
-@pytest.mark.parametrize("version", ["0.30.0", "0.36.0"])
+@pytest.mark.parametrize("version", kit.first(1, ["0.36.0", "0.30.0"]))
 def test_trl_walks_its_weights_whichever_vllm_is_installed(version, check, tmp_path):
     kit.save_checkpoint(tmp_path / "model")
     (installed := tmp_path / f"vllm-{version}.dist-info").mkdir()

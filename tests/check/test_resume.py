@@ -37,7 +37,7 @@ def loop(restore="state['average'].cuda()", period=1000, best="0.5"):
 
 @slow
 @pytest.mark.parametrize(
-    "machine", kit.first(2, ["this one", "docker", "unprivileged", "unguarded"])
+    "machine", kit.first(1, ["this one", "docker", "unprivileged", "unguarded"])
 )
 def test_the_second_launch_sees_the_files_of_the_first_checkpoint(machine, tmp_path):
     (tmp_path / "old").touch()
@@ -63,6 +63,7 @@ def test_a_checkpoint_that_cannot_be_loaded_is_a_crash_once_a_whole_run_confirms
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_rerun_stops_at_a_file_of_weights_if_the_job_saves_nothing_better(check):
     source = """
         import os, torch
@@ -103,7 +104,7 @@ def test_an_error_that_only_our_shorter_epoch_causes_is_cleared(check):
 @pytest.mark.parametrize(
     ("source", "words"),
     kit.first(
-        2,
+        1,
         [
             (loop(period=5000), "finds itself finished"),
             (loop().replace('exists("out/state', 'exists("out/other'), "starts from nothing"),
@@ -149,6 +150,7 @@ def test_fix_mends_a_fault_of_the_second_launch(check, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_checkpoint_that_stays_on_the_gpu_is_a_part_of_its_own(check, tmp_path):
     source = """
         import os, torch

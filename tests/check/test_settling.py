@@ -281,7 +281,7 @@ def test_an_index_into_the_results_of_a_cut_epoch_is_settled(line, kinds, check)
 
 
 @slow
-@pytest.mark.parametrize(("rows", "status"), [(2_000, 0), (2_001, 1)])
+@pytest.mark.parametrize(("rows", "status"), kit.first(1, [(2_000, 0), (2_001, 1)]))
 def test_a_nan_from_counts_that_a_cut_epoch_left_at_zero_is_settled(rows, status, check):
     done, findings = check(
         f"""{LOOP}
@@ -408,7 +408,7 @@ def test_a_callback_sees_the_epochs_in_the_middle_and_its_count_of_them_is_true(
 
 
 @slow
-@pytest.mark.parametrize("epochs", [40, 39.5])
+@pytest.mark.parametrize("epochs", kit.first(1, [39.5, 40]))
 def test_a_callback_sees_the_last_epoch_begin(epochs, check):
     done, findings = check(f"""
         import kit, transformers
@@ -436,7 +436,7 @@ def test_a_stock_trainer_jumps_for_a_function_that_it_was_handed(check):
 
 
 @slow
-@pytest.mark.parametrize(("every", "lines"), [(100, []), (200, [10])])
+@pytest.mark.parametrize(("every", "lines"), kit.first(1, [(100, []), (200, [10])]))
 def test_no_jump_leaves_a_module_on_the_host_that_a_skipped_step_would_fetch(every, lines, check):
     done, findings = check(f"""
         import torch

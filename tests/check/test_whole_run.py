@@ -75,6 +75,7 @@ def test_a_bad_row_is_named_with_its_step_and_its_kin(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_loaders_that_are_read_side_by_side_stay_paired_and_are_each_surveyed(check):
     done, (finding,) = check(f"""{LOOP}
         ragged = [x[: 1 + number * 7 % 31 + 9 * (number == 3_000)] for number in range(4_000)]
@@ -159,12 +160,15 @@ def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
 @slow
 @pytest.mark.parametrize(
     ("outside", "inside", "outer", "inner", "status"),
-    [
-        ("batches = forever(loader)", "pass", 1_800, 2, 0),
-        ("batches = forever(loader)", "pass", 2, 1_900, 1),
-        ("batches = iter(loader)", "pass", 2, 1_900, 1),
-        ("pass", "batches = forever(loader)", 2, 1_900, 0),
-    ],
+    kit.first(
+        2,
+        [
+            ("batches = forever(loader)", "pass", 1_800, 2, 0),
+            ("batches = forever(loader)", "pass", 2, 1_900, 1),
+            ("batches = iter(loader)", "pass", 2, 1_900, 1),
+            ("pass", "batches = forever(loader)", 2, 1_900, 0),
+        ],
+    ),
 )
 def test_a_pass_is_read_as_far_as_the_loops_that_it_outlasts_go(
     outside, inside, outer, inner, status, check

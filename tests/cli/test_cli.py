@@ -183,7 +183,7 @@ def test_the_fixture_serves_another_project(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", kit.first(1, ["wheel", "git"]))
 def test_it_trains_when_installed_elsewhere(source, tmp_path):
     pip, target = [sys.executable, "-m", "pip", "-q"], tmp_path / "site"
     requirement = f"git+{kit.ROOT.as_uri()}"

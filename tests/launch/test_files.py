@@ -117,7 +117,7 @@ def test_allow_writes_lifts_it(project):
 
 
 @slow
-@pytest.mark.parametrize("machine", kit.cases(list(MACHINES)[1:], in_ci=["unprivileged", "docker"]))
+@pytest.mark.parametrize("machine", kit.cases(list(MACHINES)[1:], in_ci=["docker"]))
 def test_a_trainer_with_workers_on_two_ranks_is_clean(machine, project):
     (project / "rows.jsonl").write_text('{"input_ids": [3, 4, 5]}\n' * 8)
     before = tree(project)
