@@ -139,7 +139,6 @@ def test_autocast_policies(device):
         dtypes = [
             t.dtype for t in (low, low + low, low.softmax(0), low.sum(), torch.addcmul(low, low, x))
         ]
-        assert low.trace().dtype == torch.bfloat16  # Only the CPU's autocast widens this.
         assert (ones(2, 2) @ ones(2, 2)).dtype == torch.float32
         with pytest.raises(RuntimeError, match="unsafe to autocast"):
             F.binary_cross_entropy(x, x)
