@@ -305,7 +305,7 @@ def test_shrink_checks_a_large_model_and_caps_the_batch(check, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", kit.cases([1, 2], in_ci=[2]))
 @pytest.mark.parametrize(
-    "name", kit.cases(["sft", "dpo", "grpo", "kto", "reward", "rloo"], in_ci=["dpo", "grpo"])
+    "name", kit.cases(["sft", "dpo", "grpo", "kto", "reward", "rloo"], in_ci=["grpo"])
 )
 def test_trls_own_scripts_are_clean(name, ranks, tmp_path):
     rows = [{"prompt": text, "chosen": " device", "rejected": " host"} for text in kit.texts()]

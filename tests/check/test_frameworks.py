@@ -28,6 +28,7 @@ def test_a_trainer_with_its_own_events_and_evaluation_is_cut(check):
     assert "3 of 1,000,000 steps" in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_an_evaluation_loop_that_never_calls_the_stock_one_is_cut_and_its_rows_are_seen(check):
     done, (finding,) = check("""
         import kit, torch, transformers

@@ -37,6 +37,7 @@ def test_four_bit_weights_survive_a_checkpoint(shape):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_deepspeed_config_is_held_to_the_job_as_written(check, tmp_path):
     transformers.LlamaConfig(vocab_size=kit.VOCABULARY, num_hidden_layers=1).save_pretrained(
         tmp_path

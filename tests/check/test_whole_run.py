@@ -142,6 +142,7 @@ def test_an_epoch_that_ends_after_one_step_is_not_counted_as_another_set(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
     done, findings = check(
         f"""{LOOP}
@@ -161,7 +162,7 @@ def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
 @pytest.mark.parametrize(
     ("outside", "inside", "outer", "inner", "status"),
     kit.first(
-        2,
+        1,
         [
             ("batches = forever(loader)", "pass", 1_800, 2, 0),
             ("batches = forever(loader)", "pass", 2, 1_900, 1),

@@ -135,6 +135,7 @@ trainer.train()
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_restart_does_not_meet_the_old_notes(tmp_path):
     """The first launch ends in a NaN, and the second is sound."""
     (tmp_path / "train.py").write_text(RESTARTED)

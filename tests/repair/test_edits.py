@@ -253,6 +253,7 @@ def test_an_edit_that_changes_the_numbers_gives_way_to_one_on_the_line(check, tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_copy_of_the_example_is_left_clean(tmp_path):
     source = (kit.ROOT / "examples/five_bugs.py").read_text()
     (tmp_path / "train.py").write_bytes(
