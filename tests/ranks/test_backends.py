@@ -1,7 +1,8 @@
-"""What NCCL and gloo take and refuse. The same scenarios run on the simulator and on CUDA."""
+"""What NCCL, gloo and DDP take and refuse. The same scenarios run on the simulator and on CUDA."""
 
 import contextlib
 import os
+import random
 
 import pytest
 import scenarios
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer_plugins.simulator import simulate
 
 RANK = int(os.environ.get("RANK", 0))
+HEADS = range(4)
 
 
 def gradient_after(steps, ddp, device):
@@ -64,6 +66,62 @@ def scenario_ddp_joins_while_it_looks_for_unused_parameters(device):
     ddp = DistributedDataParallel(nn.Linear(1, 1).to(device), find_unused_parameters=True)
     with ddp.join():
         assert gradient_after(2 + RANK, ddp, device) == (1 if RANK else 1.5)
+
+
+class Heads(nn.ModuleList):
+    def forward(self, x, heads):
+        return {head: self[head](x) for head in heads}
+
+
+def some(draw, items):
+    return draw.sample(items, draw.randint(1, len(items)))
+
+
+def gradients(seed, device, group):
+    """Of each pass in a random run. Head 0 always learns, since DDP waits for a first gradient."""
+    alike, own = random.Random(seed), random.Random(f"{seed} {RANK}")
+    torch.manual_seed(seed)
+    model = Heads(nn.Linear(1, 1, bias=False) for _ in HEADS).to(device)
+    model[-1].requires_grad_(alike.random() < 0.7)
+    ddp = DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
+    for _ in range(6):
+        if alike.random() < 0.5:
+            head = model[alike.choice(HEADS[1:])]
+            head.requires_grad_(not head.weight.requires_grad)
+        with ddp.no_sync() if alike.random() < 0.3 else contextlib.nullcontext():
+            outputs = ddp(torch.full((1,), RANK + 1.0, device=device), {0, *some(own, HEADS)})
+            sum(outputs[head] for head in {0, *some(own, list(outputs))}).backward()
+        yield [None if p.grad is None else p.grad.item() for p in model.parameters()]
+        if ddp.require_forward_param_sync and alike.random() < 0.7:
+            ddp.zero_grad()
+
+
+def scenario_random_runs_with_unused_parameters_get_the_gradients_of_the_host(device):
+    gloo = dist.new_group(backend="gloo")
+    for seed in range(40):
+        assert [*gradients(seed, device, None)] == [*gradients(seed, "cpu", gloo)], seed
+
+
+def scenario_a_frozen_model_only_passes_gradients_on(device):
+    ddp = DistributedDataParallel(nn.Linear(1, 1).to(device), find_unused_parameters=True)
+    ddp.requires_grad_(False)
+    for _ in range(2 + RANK):
+        ddp(x := torch.ones(1, device=device, requires_grad=True)).backward()
+        assert (x.grad.item(), ddp.module.weight.grad) == (ddp.module.weight.item(), None)
+
+
+def scenario_a_static_graph_may_leave_out_the_same_parameters_in_each_step(device):
+    model = Heads(nn.Linear(1, 1, bias=False) for _ in HEADS).to(device)
+    ddp = DistributedDataParallel(model, static_graph=True)
+
+    def step(*heads):
+        ddp.zero_grad()
+        sum(ddp(torch.full((1,), RANK + 1.0, device=device), heads).values()).backward()
+        return [None if p.grad is None else p.grad.item() for p in model.parameters()]
+
+    assert [step(0, 1) for _ in range(3)] == [[1.5, 1.5, None, None]] * 3
+    with pytest.raises(RuntimeError, match="graph has changed"):
+        step(0, 1, 2)
 
 
 @pytest.mark.slow
