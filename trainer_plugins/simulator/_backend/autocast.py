@@ -20,7 +20,7 @@ _LOWER_PRECISION = """
     _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     scaled_dot_product_attention
 """
-# `trace` is in no list, but its CUDA kernel calls `sum`, which is.
+# ATen does not list `trace`, but its CUDA kernel calls `sum`, and so gives float32 too.
 _FLOAT32 = """
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
     pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm

@@ -294,7 +294,8 @@ def initialize(
 @torch.no_grad()
 def _average_gradients(weights: list[Tensor]) -> None:
     """A weight that no rank has used keeps no gradient."""
-    users = torch.tensor([w.grad is not None for w in weights], device=weights[0].device).int()
+    is_used = [weight.grad is not None for weight in weights]
+    users = torch.tensor(is_used, dtype=torch.int32, device=weights[0].device)
     dist.all_reduce(users)
     used = [weight for weight, count in zip(weights, users.tolist(), strict=True) if count]
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in used]
