@@ -1,6 +1,7 @@
 """What NCCL, gloo and DDP take and refuse. The same scenarios run on the simulator and on CUDA."""
 
 import contextlib
+import datetime
 import os
 import random
 
@@ -10,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import kit
 from trainer_plugins.simulator import simulate
 
 RANK = int(os.environ.get("RANK", 0))
@@ -41,6 +44,95 @@ def scenario_nccl_has_no_int16_and_no_bitwise_reduction(device):
         dist.all_reduce(torch.ones(1, device=device).short())
     with pytest.raises(ValueError, match="BOR with NCCL"):
         dist.all_reduce(torch.ones(1, device=device).int(), dist.ReduceOp.BOR)
+    with pytest.raises(ValueError, match="BOR with NCCL"):
+        dist.reduce(torch.ones(1, device=device).int(), 0, dist.ReduceOp.BOR)
+
+
+def scenario_nccl_wants_a_fitting_output_and_a_known_source(device):
+    x = torch.ones(2, 2, device=device)
+    with pytest.raises(TypeError, match="same type"):
+        dist.all_gather_into_tensor(x.new_empty(4, 2).int(), x)
+    with pytest.raises(TypeError, match="same type"):
+        dist.reduce_scatter_tensor(x.new_empty(1, 2).half(), x)
+    with pytest.raises(ValueError, match="contiguous"):
+        dist.all_gather_into_tensor(x.new_empty(2, 4).t(), x)
+    with pytest.raises(RuntimeError, match="divide equally"):
+        dist.all_to_all_single(x.new_empty(1, 2), x[:1])
+    with pytest.raises(NotImplementedError, match="recvAnysource"):
+        dist.recv(x)
+
+
+def scenario_nccl_takes_no_sparse_gradient_though_gloo_does(device):
+    def backward(group):
+        table = nn.Embedding(2, 1, sparse=True).to(device if group is None else "cpu")
+        ddp = DistributedDataParallel(table, process_group=group)
+        ddp(torch.tensor([RANK], device=table.weight.device)).sum().backward()
+        return table.weight.grad.to_dense().tolist()
+
+    assert backward(dist.new_group(backend="gloo")) == [[0.5], [0.5]]
+    with pytest.raises(RuntimeError, match=r"(?i)sparse"):
+        backward(None)
+
+
+def scenario_nccl_scatters_uneven_sums_and_carries_float8(device):
+    x, part = torch.arange(3.0, device=device), torch.empty(1 + RANK, device=device)
+    dist.reduce_scatter(part, [x[:1], x[1:]])
+    assert part.tolist() == [[0], [2, 4]][RANK]
+    dist.broadcast(small := (x + RANK).to(torch.float8_e4m3fn), 1)
+    assert small.float().tolist() == [1, 2, 3]
+
+
+def scenario_work_takes_a_timeout_and_reduce_writes_to_its_root_alone(device):
+    total = torch.ones(1, device=device)
+    assert dist.reduce(total, 1, async_op=True).wait(datetime.timedelta(minutes=1))
+    assert total.item() == 1 + RANK
+
+
+def scenario_fsdp_takes_a_divisor(device):
+    kit.skip_if_hollow(device, "a sum with a factor")
+    model = fully_shard(nn.Linear(1, 2, bias=False))
+    model.set_gradient_divide_factor(4.0)
+    model(torch.full((1,), RANK + 1.0, device=device)).sum().backward()
+    assert model.weight.grad.to_local().item() == 0.75
+
+
+def scenario_each_pair_of_ranks_may_exchange_another_size(device):
+    kit.skip_if_hollow(device, "NCCL's send and receive")
+
+    def part(source, target):
+        return torch.rand(rows[source][target], 3, generator=draw(source, target)).to(device)
+
+    def draw(*ranks):
+        return torch.Generator().manual_seed(hash(ranks) % 2**31)
+
+    for seed in range(20):
+        rows = torch.randint(4, (2, 2), generator=draw(seed)).tolist()
+        sent, expected = [part(RANK, r) for r in (0, 1)], [part(r, RANK) for r in (0, 1)]
+        dist.all_to_all(received := [*map(torch.zeros_like, expected)], sent)
+        whole = torch.zeros_like(torch.cat(expected))
+        dist.all_to_all_single(whole, torch.cat(sent), [*map(len, expected)], rows[RANK])
+        assert torch.cat(received).tolist() == whole.tolist() == torch.cat(expected).tolist()
+        posts = [(dist.isend, sent[1 - RANK]), (dist.irecv, received[1 - RANK].zero_())]
+        for work in dist.batch_isend_irecv([dist.P2POp(*post, 1 - RANK) for post in posts]):
+            work.wait()
+        assert torch.cat(received).tolist() == whole.tolist()
+
+
+def scenario_sizes_that_do_not_match_are_a_hang(device):
+    if "IS_SIMULATED" not in os.environ:
+        pytest.skip("NCCL would hang")
+    x = torch.ones(2 + 2 * RANK, device=device)
+    with pytest.raises(RuntimeError, match="rank 0 sends 4 bytes and rank 1 expects 8"):
+        dist.all_to_all_single(torch.empty_like(x), x)
+    with pytest.raises(RuntimeError, match="rank 1 sends 16 bytes and rank 0 expects 8"):
+        dist.all_gather([x.new_empty(2), x.new_empty(2)], x)
+    group = dist.new_group()
+    waiting = dist.isend(x, 1, group) if RANK == 0 else None
+    dist.barrier()
+    if waiting is None:
+        with pytest.raises(RuntimeError, match="rank 0 sends 8 bytes and rank 1 expects 16"):
+            dist.recv(x, 0, group)
+    dist.barrier()
 
 
 def scenario_nccl_averages_integers(device):

@@ -239,12 +239,19 @@ def test_a_tensors_type_is_cudas():
 
 
 @pytest.mark.parametrize(
-    "ask", [lambda: torch.cuda.get_device_properties(0).uuid, lambda: torch._C._cuda_getDevice()]
+    ("ask", "is_ours"),
+    [
+        (lambda: torch.cuda.get_device_properties(0).uuid, True),
+        (lambda: torch._C._cuda_getDevice(), True),
+        (lambda: torch.distributed.ProcessGroupNCCL.Options(), True),
+        (lambda: torch.nn.Module()._cuda_graph, False),
+        (lambda: object()._cuda_graph, False),
+    ],
 )
-def test_what_only_a_real_card_or_build_has_is_our_gap(ask):
+def test_only_what_a_real_card_or_build_has_is_our_gap(ask, is_ours):
     with pytest.raises(AttributeError) as raised:
         ask()
-    assert is_a_gap(raised.value)
+    assert is_a_gap(raised.value) == is_ours
 
 
 def penalise_the_gradient(layer):

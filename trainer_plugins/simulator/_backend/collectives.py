@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from .._memory.blanks import Layout
 from .._private import aten
 from .._state import NAME, machine
 from . import owners
-from .meeting import meet
+from .carrier import Carrier
+from .meeting import Messages, meet
 from .memory import on_host
 from .mirror import Mirror
 
 BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
+_PAIRED = ("send", "recv")
 
 
 _ProcessGroup: Any = dist.ProcessGroup  # its signatures differ between torch versions
@@ -37,11 +40,8 @@ class _Group(_ProcessGroup):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
-        is_alone = plays_all_ranks()
-        self._gloo: Any = (
-            Mirror(size) if is_alone else dist.ProcessGroupGloo(store, rank, size, timeout)
-        )
-        self._name = ""
+        self._gloo: Any = Mirror(size) if plays_all_ranks() else Carrier(store, rank, size, timeout)
+        self._messages, self._name = Messages(store), ""
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -66,24 +66,19 @@ class _Group(_ProcessGroup):
         )
         if value.is_cpu and not self.takes_host_tensors:
             raise refuse("No backend type associated with device type cpu")
-        if not value.is_cpu and value.dtype == torch.int16:
-            message = "Input tensor data type is not supported for NCCL process group: Short"
-            raise refuse(message, kind=Kind.DTYPE, fix="cast it with .int()", error_type=TypeError)
-        # NCCL copies the items of a list of outputs, and takes any dense layout between two ranks.
-        is_exempt = depth > 2 or operator.startswith(("send", "recv")) or value.is_cpu
-        if not (is_exempt or value.is_sparse or value.is_contiguous() or _is_channels_last(value)):
-            raise refuse(
-                "Tensors must be contiguous",
-                fix="NCCL takes no strided view, though gloo does: pass tensor.contiguous()",
-                error_type=ValueError,
-            )
+        if not value.is_cpu:
+            # NCCL copies the items of a list of outputs, and takes any layout between two ranks.
+            _require_what_nccl_takes(value, refuse, may_be_strided=depth > 2 or operator in _PAIRED)
         return on_host(value)
 
-    def _start(self, method: str, *args: object) -> object:
+    def _start(self, method: str, tensors: list[torch.Tensor], peer: int, tag: int) -> object:
         with private.without_modes():
-            for tensor in _on_the_device(args):
+            lowered = self._lower(method, tensors)
+            for tensor in _on_the_device(tensors):
                 owners.require_own(method, tensor)
-            return getattr(self._gloo, method)(*self._lower(method, list(args)))
+                ends = (self.rank(), peer) if method == "send" else (peer, self.rank())
+                self._messages.match(method, (*ends, tag), tensor)
+            return getattr(self._gloo, method)(lowered, peer, tag)
 
     def _run(self, method: str, *args: object) -> object:
         with private.without_modes():
@@ -92,44 +87,29 @@ class _Group(_ProcessGroup):
 
     def _exchange(self, method: str, lowered: list[Any], given: object) -> None:
         machine.collectives += 1
+        if "reduce" in method and _on_the_device(given):
+            _refuse_a_bitwise_reduction(lowered[-1].reduceOp)
         with waiting(method):
             if not plays_all_ranks():
                 meet(self._gloo, method, lowered, *_on_the_device(given)[:1])
             if not lacks_values(lowered):
-                self._carry(method, lowered)
-
-    def _carry(self, method: str, args: list[Any]) -> None:
-        is_an_average = "reduce" in method and args[-1].reduceOp == dist.ReduceOp.AVG
-        if method == "allgather" and not plays_all_ranks():
-            self._gather_any_shapes(*args)
-        elif is_an_average and not (args[0][0].is_floating_point() or args[0][0].is_complex()):
-            # NCCL also averages integers, as Lightning asks it to, and rounds toward zero.
-            self._gloo.allreduce(args[0], dist.AllreduceOptions()).wait()
-            args[0][0].div_(self.size(), rounding_mode="trunc")
-        else:
-            getattr(self._gloo, method)(*args).wait()
-
-    def _gather_any_shapes(self, outputs: Any, inputs: Any, opts: object = None) -> None:
-        """NCCL counts elements and takes another count from each rank. Gloo wants one shape."""
-        for root, output in enumerate(outputs[0]):
-            source = inputs[0] if root == self.rank() else output
-            part = (
-                source.detach().reshape(output.numel()).clone(memory_format=torch.contiguous_format)
-            )
-            self._gloo.broadcast(part.view(torch.uint8), root).wait()
-            output.detach().copy_(part.view(output.shape))
+                getattr(self._gloo, method)(*lowered).wait()
 
     def barrier(self, opts: object = None) -> object:
         return self._run("barrier")
 
-    def send(self, *args: object) -> object:
+    def send(self, *args: Any) -> object:
         return self._start("send", *args)
 
-    def recv(self, *args: object) -> object:
+    def recv(self, *args: Any) -> object:
         return self._start("recv", *args)
 
-    def recv_anysource(self, *args: object) -> object:
-        return self._start("recv_anysource", *args)
+    def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> object:
+        if _on_the_device(tensors):
+            text, fix = "ProcessGroupNCCL does not support recvAnysource", "give recv() its src"
+            error = NotImplementedError
+            raise refusal(text, "recv", kind=Kind.COLLECTIVE, fix=fix, error_type=error)
+        return self._gloo.recv_anysource(self._lower("recv", tensors), tag)
 
     # Gloo lacks the rest, or takes fewer shapes than NCCL.
 
@@ -138,8 +118,6 @@ class _Group(_ProcessGroup):
         if not isinstance(opts, dist.AllreduceOptions):
             opts, operation = dist.AllreduceOptions(), opts
             opts.reduceOp = operation
-        if _on_the_device(tensors):
-            _refuse_a_bitwise_reduction(opts.reduceOp)
         return self._run("allreduce", tensors if isinstance(tensors, list) else [tensors], opts)
 
     def allreduce_coalesced(self, tensors: list[torch.Tensor], opts: Any) -> object:
@@ -151,24 +129,46 @@ class _Group(_ProcessGroup):
         self, output: torch.Tensor, tensor: torch.Tensor, opts: object = None
     ) -> object:
         with private.without_modes():
+            self._lower("all_gather", [output, tensor])
+            _require_one_dtype("all_gather", output, tensor)
             parts = list(output.detach().view(self.size(), *tensor.shape).unbind())
         return self._run("allgather", [parts], [tensor])
 
-    def reduce_scatter_single(self, output: Any, tensor: torch.Tensor, opts: Any) -> object:
+    def alltoall_base(
+        self, output: torch.Tensor, tensor: torch.Tensor, taken: Any, given: Any, *opts: object
+    ) -> object:
         with private.without_modes():
-            source, target = self._lower("reduce_scatter", [tensor.contiguous(), output])
+            self._lower("all_to_all", [output, tensor])
+            self._run("alltoall", self._split(output, taken), self._split(tensor, given))
+        return private.finished_work([output])
+
+    def _split(self, tensor: torch.Tensor, rows: list[int]) -> list[torch.Tensor]:
+        if not rows and len(tensor) % self.size():
+            text = "Tensor's dim 0 does not divide equally across group size"
+            fix = "pad it, or give all_to_all_single() its split sizes"
+            raise refusal(text, "all_to_all", [("tensor", tensor)], kind=Kind.COLLECTIVE, fix=fix)
+        return list(tensor.detach().split(rows or [len(tensor) // self.size()] * self.size()))
+
+    def reduce_scatter_single(self, output: Any, tensor: torch.Tensor, opts: Any) -> object:
+        return self._reduce_a_part(output, tensor, [output.numel()] * self.size(), opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> object:
+        with private.without_modes():
+            self._lower("reduce_scatter", [outputs, inputs])
+            parts = [part.detach().reshape(-1) for part in inputs[0]]
+            return self._reduce_a_part(outputs[0], torch.cat(parts), [*map(len, parts)], opts)
+
+    def _reduce_a_part(self, output: Any, whole: Any, counts: list[int], opts: Any) -> object:
+        with private.without_modes():
+            source, target = self._lower("reduce_scatter", [whole.contiguous(), output])
+            _require_one_dtype("reduce_scatter", output, whole)
             total = shapes.run(aten.clone.default, source)  # on the host: NCCL needs no such copy
             options = dist.AllreduceOptions()
             options.reduceOp = opts.reduceOp
             self._exchange("allreduce", [[total], options], output)
-            own_part = total.view(self.size(), *output.shape)[self.rank()]
+            own_part = total.view(-1).split(counts)[self.rank()].view(output.shape)
             shapes.run(aten.copy_.default, target, own_part)
         return private.finished_work([output])
-
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> object:
-        with private.without_modes():
-            self._lower("reduce_scatter", inputs)
-            return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
 
     def all_gather_single_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], opts: object = None
@@ -189,7 +189,7 @@ def _forwarding(method: str) -> Function:
     return lambda group, *args: group._run(method, *args)
 
 
-_AS_IN_GLOO = "allgather broadcast reduce gather scatter alltoall alltoall_base"
+_AS_IN_GLOO = "allgather broadcast reduce gather scatter alltoall"
 for _method in _AS_IN_GLOO.split():
     setattr(_Group, _method, _forwarding(_method))
 for _alias, _method in {  # torch 2.13 renamed these
@@ -200,6 +200,37 @@ for _alias, _method in {  # torch 2.13 renamed these
     "all_to_all_single": "alltoall_base",
 }.items():
     setattr(_Group, _alias, getattr(_Group, _method))
+
+
+def _require_what_nccl_takes(
+    tensor: torch.Tensor, refuse: Callable[..., Exception], *, may_be_strided: bool
+) -> None:
+    if tensor.dtype == torch.int16:
+        message = "Input tensor data type is not supported for NCCL process group: Short"
+        raise refuse(message, kind=Kind.DTYPE, fix="cast it with .int()", error_type=TypeError)
+    if tensor.is_sparse:
+        raise refuse(
+            "NCCL does not support sparse tensors",
+            fix="under DDP, make each embedding with sparse=False; else pass tensor.to_dense()",
+        )
+    if not (may_be_strided or tensor.is_contiguous() or _is_channels_last(tensor)):
+        raise refuse(
+            "Tensors must be contiguous",
+            fix="NCCL takes no strided view, though gloo does: pass tensor.contiguous()",
+            error_type=ValueError,
+        )
+
+
+def _require_one_dtype(operator: str, output: torch.Tensor, tensor: torch.Tensor) -> None:
+    if output.dtype != tensor.dtype:
+        raise refusal(
+            "output tensor must have the same type as input tensor",
+            operator,
+            [("output", output), ("input", tensor)],
+            kind=Kind.DTYPE,
+            fix="make the output with the input's dtype, as with tensor.new_empty()",
+            error_type=TypeError,
+        )
 
 
 def _refuse_a_bitwise_reduction(operation: object) -> None:
@@ -238,8 +269,14 @@ def stand_in_for_nccl(patches: Patches) -> None:
     patches.wrap(dist, "new_group", _with_our_backend)
     patches.set(dist, "is_nccl_available", lambda: True)
     private.send_objects_from(patches, _object_device)
-    for name in ("send", "recv"):
+    for name in _PAIRED:
         patches.wrap(dist, name, functools.partial(_blocking, name))
+    patches.wrap(dist.Work, "wait", _wait)
+
+
+def _wait(original: Function, work: dist.Work, *args: object, **kwargs: object) -> object:
+    """Our work is done at once, and torch 2.13 takes no timeout for work of that class."""
+    return original(work) if work.is_completed() else original(work, *args, **kwargs)
 
 
 def _blocking(name: str, original: Function, *args: object, **kwargs: object) -> object:

@@ -1,7 +1,8 @@
 """Has the ranks compare each collective before it runs. Where they differ, NCCL would hang."""
 
+import collections
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from .._faults import refusal
 from . import owners
 
 _SIZE = 2048
-_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall_base": "all_to_all"}
+_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 SAME_COLLECTIVES = (
     "every rank must make the same collectives in the same order. Look for one that depends on the "
     "rank or on the data, such as evaluate(), predict() or gather() under `if is_main_process`"
@@ -29,12 +30,28 @@ _SAME_MODULES = (
 )
 
 
-def meet(gloo: Any, method: str, args: list[object], tensor: torch.Tensor | None = None) -> None:
+_SAME_SIZES = "make each receiver's tensor as large as what is sent: exchange the sizes first"
+
+
+class _Call(NamedTuple):
+    """One rank's call. `sent` and `expected` are its bytes to and from each rank."""
+
+    name: str
+    sizes: str
+    line: str
+    rank: int
+    gpu: str | None
+    sent: list[int]
+    expected: list[int]
+
+
+def meet(gloo: Any, method: str, args: list[Any], tensor: torch.Tensor | None = None) -> None:
     """`tensor` is one of this rank's arguments that is on a device, if any is."""
     name = _NAMES.get(method, method)
     gpu = None if tensor is None else owners.gpu_of(tensor.device.index)
-    description = name, _sizes(method, args), Site.of_caller().place[-200:], dist.get_rank(), gpu
-    mine = json.dumps(description).encode().ljust(_SIZE)
+    line, parts = Site.of_caller().place[-200:], _parts(method, args)
+    own = _Call(name, _sizes(method, args), line, dist.get_rank(), gpu, *parts)
+    mine = json.dumps(own).encode().ljust(_SIZE)
     buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
     try:
         gloo.allgather([buffers], [torch.frombuffer(bytearray(mine), dtype=torch.uint8)]).wait()
@@ -43,26 +60,62 @@ def meet(gloo: Any, method: str, args: list[object], tensor: torch.Tensor | None
             raise
         message = f"{name}() waits for a rank that has finished, so NCCL would hang"
         raise refusal(message, RANK_GONE, kind=Kind.HANG, fix=SAME_COLLECTIVES) from None
-    calls = [json.loads(buffer.numpy().tobytes()) for buffer in buffers]
-    if all(call[:2] == calls[0][:2] for call in calls):
-        if tensor is not None:
-            owners.claim(name, tensor, dict(call[3:] for call in calls))
-        return
-    where = ", ".join(
-        f"rank {rank} is in {name}({sizes}) at {line}"
-        for rank, (name, sizes, line, *_) in enumerate(calls)
-    )
+    calls = [_Call(*json.loads(buffer.numpy().tobytes())) for buffer in buffers]
+    if len({(call.name, call.sizes) for call in calls}) > 1:
+        raise _disagreement(name, calls)
+    expected_of_each = zip(*(call.expected for call in calls), strict=False)
+    for source, sizes in zip(calls, expected_of_each, strict=False):
+        for target, sent, expected in zip(calls, source.sent, sizes, strict=False):
+            _require_a_match(name, (source.rank, target.rank), sent, expected)
+    if tensor is not None:
+        owners.claim(name, tensor, {call.rank: call.gpu for call in calls})
+
+
+def _disagreement(name: str, calls: list[_Call]) -> Exception:
+    where = ", ".join(f"rank {c.rank} is in {c.name}({c.sizes}) at {c.line}" for c in calls)
     fix = SAME_COLLECTIVES
     if any(frame.f_globals.get("__name__", "").startswith(_FSDP) for frame in frames()):
         fix = _SAME_MODULES
-    elif len({(name, line) for name, _, line, *_ in calls}) == 1:
+    elif len({(call.name, call.line) for call in calls}) == 1:
         fix = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
-    raise refusal(f"the ranks disagree, so NCCL would hang: {where}", name, kind=Kind.HANG, fix=fix)
+    text = f"the ranks disagree, so NCCL would hang: {where}"
+    return refusal(text, name, kind=Kind.HANG, fix=fix)
+
+
+def _parts(method: str, args: list[Any]) -> tuple[list[int], list[int]]:
+    """Returns `sent` and `expected`, for the collectives in which they may differ by rank."""
+    if method == "allgather":
+        return _parts("alltoall", [args[0][0], args[1] * len(args[0][0])])
+    if method == "alltoall":
+        return [part.nbytes for part in args[1]], [part.nbytes for part in args[0]]
+    return [], []
+
+
+def _require_a_match(name: str, ranks: tuple[int, ...], sent: int, expected: int) -> None:
+    if sent != expected:
+        text = f"rank {ranks[0]} sends {sent:,} bytes and rank {ranks[1]} expects {expected:,}"
+        raise refusal(f"{text}, so NCCL would hang", name, kind=Kind.HANG, fix=_SAME_SIZES)
+
+
+class Messages:
+    """Compares the sizes at the two ends of a send. Neither may wait, so the later one does it."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self._counts = store, collections.Counter[tuple[int, ...]]()
+
+    def match(self, method: str, channel: tuple[int, ...], tensor: torch.Tensor) -> None:
+        """`channel` is the sender, the receiver and the tag."""
+        self._counts[channel] += 1
+        key, own = f"message {channel} {self._counts[channel]}", tensor.nbytes
+        # Each end adds one more than its size, so that an empty message leaves a trace too.
+        if (other := self._store.add(key, own + 1) - own - 2) >= 0:
+            self._store.delete_key(key)
+            _require_a_match(method, channel, *((own, other) if method == "send" else (other, own)))
 
 
 def _sizes(method: str, args: list[object]) -> str:
     """What all ranks must agree on. NCCL sees counts of elements, and not shapes."""
-    if method.startswith("alltoall") or not args:
+    if method == "alltoall" or not args:
         return ""
     tensors = tensors_in(args[1 if method == "gather" else 0])[:16]
     sizes = [f"{str(t.dtype)[6:]}[{t.numel()}]" for t in tensors]

@@ -55,9 +55,6 @@ class Mirror:
             _copy(output, source)
         return private.finished_work(outputs)
 
-    def alltoall_base(self, output: Tensor, source: Tensor, *splits: object) -> object:
-        return self.alltoall([output], [source])
-
     def broadcast(self, *args: object) -> object:
         return private.finished_work(None)
 

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from types import ModuleType
 
 from trainer_plugins._core.accelerators import VENDOR_PACKAGES
 from trainer_plugins._core.foreign import Function, TrainingArguments
@@ -27,6 +28,7 @@ _TRITON_OPTIONS = {"axolotl": "set lora_mlp_kernel, lora_qkv_kernel and lora_o_k
 _NAMES_OUR_DEVICE = re.compile(
     rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'|\b{NAME} device|device type {NAME}\b"
 )
+_ONLY_IN_A_CUDA_BUILD = re.compile(r"torch\._C\._cuda_|torch\.[\w.]+\.ProcessGroupNCCL$")
 _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")  # of a storage, where CUDA has its own way
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
@@ -85,10 +87,12 @@ def is_a_gap(error: BaseException) -> bool:
     """Whether `error` comes from something that the simulator lacks, and nobody has foreseen."""
     if _NAMES_OUR_DEVICE.search(str(error)):
         return True
-    if type(getattr(error, "obj", None)).__module__.startswith("trainer_plugins.simulator"):
+    owner = getattr(error, "obj", None)
+    if type(owner).__module__.startswith("trainer_plugins.simulator"):
         return True  # an attribute that the real class has
-    if isinstance(error, AttributeError) and str(error.name).startswith("_cuda_"):
-        return True  # Only a CUDA build has these functions in `torch._C`.
+    module = owner.__name__ if isinstance(owner, ModuleType) else ""
+    if _ONLY_IN_A_CUDA_BUILD.match(f"{module}.{getattr(error, 'name', '')}"):
+        return True
     package, instruction = raised_at(error)
     files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
     if package == "torch" and any("_higher_order_ops" in file for file in files):
