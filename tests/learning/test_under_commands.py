@@ -188,6 +188,7 @@ def test_one_rank_may_load_an_average_of_the_weights_to_save_it(check):
             ("ddp.module", "[dist.all_reduce(p.data) for p in ddp.parameters()]", []),
             ("ddp.module", "dist.barrier()", ["parameter weight"]),
             ("ddp", "ddp.requires_grad_(True)", ["parameter bias"]),
+            ("ddp.module", "PeriodicModelAverager(10**6)", []),
         ],
     ),
 )
@@ -195,6 +196,7 @@ def test_replicas_are_followed_past_the_first_steps(trained, at_step_500, found,
     done, findings = check(
         f"""
         import torch, torch.distributed as dist
+        from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
         dist.init_process_group("nccl")
         torch.cuda.set_device(rank := dist.get_rank())
         model = torch.nn.Linear(2, 1).cuda()

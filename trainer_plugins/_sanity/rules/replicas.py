@@ -161,6 +161,8 @@ class Replicas(Rule):
         return [key[1] for key in keys if len({h.last.get(key) for h in histories}) > 1]
 
     def _report(self, names: list[str], is_inside: bool) -> None:
+        if self.run.context.has_an_averager:
+            return self.run.context.note("the replicas differ, but no step led to their averager")
         is_asked_for = False
         if not is_inside:
             cause = "they are outside any DistributedDataParallel, so no gradient is averaged"

@@ -28,6 +28,7 @@ class Context:
     """Answers what differs between a real run and a rehearsal. These defaults are a real run's."""
 
     may_call_the_job = False  # whether we may call a collator or a schedule's function ourselves
+    has_an_averager = False  # of torch's for replicas, which goes by a count that no jump raises
 
     def has_values(self) -> bool:
         """Whether tensors hold values at all."""

@@ -44,6 +44,8 @@ from .rows.passes import Pass
 from .rows.reader import Rows
 from .rows.rereading import Rereading
 
+_AVERAGERS = "torch.distributed.algorithms.model_averaging.averagers"
+
 
 class Learning(Context):
     """Runs the rules of learning under `check`, and tells them what a rehearsal has changed.
@@ -138,6 +140,7 @@ class Learning(Context):
             "torch.optim.lr_scheduler:LRScheduler.__init__": self._construct_a_scheduler,
             "torch.optim.lr_scheduler:LRScheduler.step": self._step_a_scheduler,
             "torch.nn.parallel.distributed:DistributedDataParallel.__init__": self._construct_ddp,
+            f"{_AVERAGERS}:ModelAverager.__init__": self._construct_an_averager,
         }
         return stand_ins_for(table)
 
@@ -248,6 +251,10 @@ class Learning(Context):
     ) -> None:
         original(ddp, *args, **kwargs)
         self._own[Replicas].meet(ddp)
+
+    def _construct_an_averager(self, original: Method, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        self.has_an_averager = True
 
 
 class _Draws(TorchFunctionMode):
