@@ -29,6 +29,16 @@ def exchange(x):
     return dist.send(x, 1) if RANK == 0 else dist.recv(x, 0)
 
 
+def halve_in_a_callback(x):
+    future = dist.all_reduce(x, async_op=True).get_future()
+    future.then(lambda done: done.value()[0].div_(2)).wait()
+
+
+def halve_the_result(x):
+    (work := dist.all_reduce(x, async_op=True)).wait()
+    work.result()[0].div_(2)
+
+
 def exchange_later(x):
     (dist.isend(x, 1) if RANK == 0 else dist.irecv(x, 0)).wait()
 
@@ -37,7 +47,8 @@ def exchange_later(x):
 RAW = {
     "all_reduce": lambda x, out: dist.all_reduce(x),
     "async": lambda x, out: dist.all_reduce(x, async_op=True).wait(),
-    "future": lambda x, out: dist.all_reduce(x, async_op=True).get_future().wait(),
+    "future": lambda x, out: halve_in_a_callback(x),
+    "result": lambda x, out: halve_the_result(x),
     "broadcast": lambda x, out: dist.broadcast(tensor=x, src=1),
     "reduce": lambda x, out: dist.reduce(x, 0) or (RANK and x.zero_()),
     "all_gather": lambda x, out: dist.all_gather(list(out.chunk(2)), x),

@@ -8,6 +8,7 @@ import scenarios
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
+from torch.distributed.nn import functional
 
 import kit
 from trainer_plugins import DevicePlacementCallback
@@ -59,6 +60,24 @@ def scenario_an_async_result_arrives_without_its_own_wait(device):
     with kit.repairing(device):
         [dist.all_reduce(total, async_op=True) for total in sums][-1].wait()
     assert [total.item() for total in sums] == [3, 3]
+
+
+def scenario_a_handle_gives_the_callers_own_tensor(device):
+    total = torch.tensor([RANK + 1.0])
+    with kit.repairing(device):
+        work = dist.all_reduce(total, async_op=True)
+        work.get_future().then(lambda done: done.value()[0].div_(2)).wait()
+        work.result()[0].add_(1)
+    assert total.item() == 2.5
+
+
+def scenario_a_differentiable_collective_is_repaired_in_backward_too(device):
+    x = torch.tensor([RANK + 1.0], requires_grad=True)
+    with pytest.raises((RuntimeError, ValueError), match=kit.REFUSAL):
+        functional.all_reduce(x)
+    with kit.repairing(device):
+        functional.all_reduce(x).square().sum().backward()
+    assert x.grad.item() == 12
 
 
 def scenario_objects_on_a_mixed_group_are_no_finding(device):

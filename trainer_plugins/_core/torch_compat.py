@@ -6,7 +6,7 @@ tests/core/test_upstream.py tries them all, and finds any private name that is u
 
 import ctypes
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -60,6 +60,10 @@ storage_use_count = getattr(_torch._C, "_storage_Use_Count", _read_use_count)
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> Any:
+    return _torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 # Modules
@@ -133,6 +137,11 @@ def saved_target_of(node: Any) -> Any:
     """Returns a cross entropy node's target, unless a hook has packed it: unpacking has effects."""
     is_plain = getattr(node._raw_saved_target, "unpack_hook", True) is None
     return node._saved_target if is_plain else None
+
+
+def is_in_a_custom_function() -> bool:
+    """`Function.apply` leaves no Python frame in torch 2.14, but it turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

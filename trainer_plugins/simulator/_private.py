@@ -239,10 +239,6 @@ without_modes: Any = getattr(_C, "DisableTorchFunction", None)
 with_modes: Any = getattr(_C, "_EnableTorchFunction", None)
 
 
-def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
-
-
 def identity(generator: torch.Generator) -> int:
     """What stays of a generator in a kernel: the dispatcher loses its Python subclass."""
     return int(generator._cdata)  # type: ignore[attr-defined]

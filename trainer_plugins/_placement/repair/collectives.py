@@ -13,7 +13,12 @@ from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.frames import frames, layers_of, package_of
 from trainer_plugins._core.groups import backends
-from trainer_plugins._core.torch_compat import address_of, functional_collectives, group_named
+from trainer_plugins._core.torch_compat import (
+    address_of,
+    functional_collectives,
+    group_named,
+    map_tensors,
+)
 
 from .call import Call, Plan, Slot
 
@@ -106,16 +111,17 @@ def run_plan(call: Call, plan: Plan, receiving: "PendingReceives") -> Any:
     result = call.replacing(moved).run()
     if plan.result_device is not None:
         return functional_collectives.wait_tensor(result).to(plan.result_device)
-    if plan.operation == "irecv":  # to wait here would hang two ranks that both receive first
-        receiving.append(PendingReceive(result, plan, moved, receiving))
-        return receiving[-1]
-    if plan.copy_back and hasattr(result, "wait"):
-        result.wait()  # the caller may wait for a later handle, or for a barrier, and not this one
-    plan.write_back(moved)
-    return result
+    if not (plan.copy_back and hasattr(result, "wait")):
+        plan.write_back(moved)
+        return result
+    receiving.append(handle := Handle(result, plan, moved, receiving))
+    # The caller may never wait for this handle. But two ranks that both receive first would hang.
+    if plan.operation != "irecv":
+        handle.wait()
+    return handle
 
 
-class PendingReceives(list["PendingReceive"]):
+class PendingReceives(list["Handle"]):
     """The receives that have not reached the caller's tensor yet."""
 
     def deliver_to(self, call: Call) -> None:
@@ -129,8 +135,12 @@ def _memory(tensor: torch.Tensor) -> int:
     return address_of(tensor.untyped_storage())
 
 
-class PendingReceive:
-    """The handle of an `irecv` whose result is still to be copied back to the caller."""
+class Handle:
+    """Wraps the work of an asynchronous call that writes to copies of the caller's tensors.
+
+    `wait` copies them back. The work's results are the caller's own tensors, since a callback
+    may go on to change them in place.
+    """
 
     def __init__(
         self, work: Any, plan: Plan, moved: dict[Slot, torch.Tensor], pending: PendingReceives
@@ -149,12 +159,16 @@ class PendingReceive:
     def is_completed(self) -> bool:
         return self not in self._pending or bool(self._work.is_completed() and self.wait())
 
-    def get_future(self) -> Any:
-        def finish(future: Any) -> Any:
-            self.wait()
-            return future.wait()
+    def result(self) -> object:
+        return self._delivered(self._work.result())
 
-        return self._work.get_future().then(finish)
+    def get_future(self) -> Any:
+        return self._work.get_future().then(lambda future: self._delivered(future.value()))
+
+    def _delivered(self, results: object) -> object:
+        self.wait()
+        own = {id(self._moved[slot]): self._plan.operands[slot] for slot in self._plan.copy_back}
+        return map_tensors(lambda tensor: own.get(id(tensor), tensor), results)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)

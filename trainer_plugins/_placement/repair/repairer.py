@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import frames, is_stock
 from trainer_plugins._core.groups import is_distributed
 from trainer_plugins._core.options import DevicePlacementConfig
-from trainer_plugins._core.torch_compat import is_coalescing
+from trainer_plugins._core.torch_compat import is_coalescing, is_in_a_custom_function
 
 from . import collectives, modules, recorded, rules
 from .aliases import is_aliased, read_only_while_alive
@@ -27,10 +26,7 @@ from .operations import doubtful_scalars, plan_operation
 from .policy import Policy
 from .watching import trust
 
-# A line that runs under checkpoint() or in a custom Function runs again, or has a counterpart, in
-# backward. After a repair there, backward must be watched too.
-_REPLAYING_FILES = (os.path.join("utils", "checkpoint.py"), os.path.join("autograd", "function.py"))
-
+_CHECKPOINT_FILE = os.path.join("utils", "checkpoint.py")
 _SAMPLING_FILES = tuple(os.path.join("data", name) for name in ("sampler.py", "dataloader.py"))
 
 
@@ -150,11 +146,12 @@ class Repairer:
 
     def _record_plan(self, call: Call, plan: Plan, refusal: str | None) -> None:
         site = Site.of_caller()
-        if not self.must_watch_backward:
-            frame: Any = sys._getframe(1)
-            while frame and not frame.f_code.co_filename.endswith(_REPLAYING_FILES):
-                frame = frame.f_back
-            self.must_watch_backward = frame is not None
+        # A line in a custom Function or under checkpoint() has a counterpart in backward.
+        self.must_watch_backward = (
+            self.must_watch_backward
+            or is_in_a_custom_function()
+            or any(frame.f_code.co_filename.endswith(_CHECKPOINT_FILE) for frame in frames())
+        )
         name = public_name(plan.operation)
         error_type = recorded.error_type(plan.operation)
         if plan.kind is Kind.COLLECTIVE:

@@ -7,6 +7,8 @@ import functools
 
 import torch
 
+from trainer_plugins._core.torch_compat import map_tensors
+
 from .. import _private as private
 from .._faults import waiting
 from .._private import Operator
@@ -33,7 +35,7 @@ def _run_on_the_host(operator: Operator, *args: object, **kwargs: object) -> obj
     has_tensors = private.count_of_results(operator) > 1
     with private.without_modes(), waiting(operator.overloadpacket.__name__.strip("_")):
         if not lacks_values(args):
-            result = operator(*private.map_tensors(on_host, args), **kwargs)
+            result = operator(*map_tensors(on_host, args), **kwargs)
             torch.distributed.Work.unbox(result[1] if has_tensors else result).wait()
     work = private.finished_work(args[0]).boxed()
     return (args[0], work) if has_tensors else work

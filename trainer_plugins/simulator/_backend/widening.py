@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer_plugins._core.torch_compat import tensors_in
+from trainer_plugins._core.torch_compat import map_tensors, tensors_in
 
 from .. import _private as private
 
@@ -29,7 +29,7 @@ def run_widened(
         originals[id(copy)] = tensor
         return copy
 
-    widened = private.map_tensors(widen, arguments)
+    widened = map_tensors(widen, arguments)
     result = op(**widened)
     for copy in tensors_in([widened.get(name) for name in written]):
         if (original := originals[id(copy)]) is not copy:
@@ -40,4 +40,4 @@ def run_widened(
         dtype = next(expected, half if tensor.is_floating_point() else tensor.dtype)
         return originals[id(tensor)] if id(tensor) in originals else tensor.to(dtype)
 
-    return private.map_tensors(narrow, result)
+    return map_tensors(narrow, result)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer_plugins._core.torch_compat import map_tensors
+
 from .. import _private as private
 from .._private import Operator
 from .blanks import Layout
@@ -40,7 +42,7 @@ def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any])
         return made_up_floats(layout)
     result, name = mark_made_up(layout.empty("cpu")), op.overloadpacket.__name__
     if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
-        typical = private.map_tensors(
+        typical = map_tensors(
             lambda t: t.new_full((), _TYPICAL if t.is_floating_point() else 1), args
         )
         return result.fill_(op(*typical, **kwargs))

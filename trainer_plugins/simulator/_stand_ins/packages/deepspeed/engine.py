@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames, owner_of
 from trainer_plugins._core.ranks import local_rank, plays_all_ranks
-from trainer_plugins.simulator import _private as private
+from trainer_plugins._core.torch_compat import map_tensors
 from trainer_plugins.simulator._state import machine
 
 from .. import NotStoodIn, announce
@@ -80,7 +80,7 @@ class DeepSpeedEngine(nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if self.fp16_enabled() and self.config["fp16"].get("auto_cast"):
-            args = private.map_tensors(lambda t: t.half() if t.is_floating_point() else t, args)
+            args = map_tensors(lambda t: t.half() if t.is_floating_point() else t, args)
         autocast = self.config.get("torch_autocast", {})
         dtype = getattr(torch, autocast.get("dtype", "float16").removeprefix("torch."))
         with torch.autocast("cuda", dtype, enabled=autocast.get("enabled", False)):
