@@ -31,6 +31,9 @@ REFUSAL = (
     r"|torch.cuda.FloatTensor|must be CUDA|Expected NPU tensor|npu:\d device|must be NPU"
 )
 IS_HOLLOW = "HOLLOW_CUDA" in os.environ or "HOLLOW_NPU" in os.environ
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"
+)
 _outputs = tempfile.TemporaryDirectory()
 
 

@@ -112,6 +112,7 @@ def test_a_device_in_a_forked_worker_is_a_finding(check):
 
 
 @pytest.mark.slow
+@kit.needs_torchscript
 def test_a_mismatch_in_torchscript_is_a_finding(check):
     done, findings = check(
         CUDA + "@torch.jit.script\ndef f(a, b):\n    return a * b\nf(x, x.cpu())"

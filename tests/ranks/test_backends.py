@@ -40,7 +40,7 @@ def scenario_nccl_gathers_by_counts_of_elements(device):
 
 
 def scenario_nccl_has_no_int16_and_no_bitwise_reduction(device):
-    with pytest.raises(TypeError, match="not supported for NCCL"):
+    with pytest.raises((TypeError, RuntimeError), match="supported .*for NCCL"):
         dist.all_reduce(torch.ones(1, device=device).short())
     with pytest.raises(ValueError, match="BOR with NCCL"):
         dist.all_reduce(torch.ones(1, device=device).int(), dist.ReduceOp.BOR)
@@ -58,8 +58,19 @@ def scenario_nccl_wants_a_fitting_output_and_a_known_source(device):
         dist.all_gather_into_tensor(x.new_empty(2, 4).t(), x)
     with pytest.raises(RuntimeError, match="divide equally"):
         dist.all_to_all_single(x.new_empty(1, 2), x[:1])
-    with pytest.raises(NotImplementedError, match="recvAnysource"):
+    with pytest.raises(RuntimeError, match="recvAnysource"):
         dist.recv(x)
+
+
+def scenario_nccl_takes_strided_items_of_a_list_only_before_torch_2_15(device):
+    x, is_refused = torch.ones(2, 2, device=device), torch.__version__ >= "2.15"
+    for call in (
+        lambda: dist.all_gather(list(x.new_empty(2, 4).chunk(2, 1)), x),
+        lambda: dist.reduce_scatter(x.new_empty(2, 1), list(x.chunk(2, 1))),
+        lambda: dist.reduce_scatter_tensor(x.new_empty(1, 2), x.t()),
+    ):
+        with pytest.raises(ValueError, match="contig") if is_refused else contextlib.nullcontext():
+            call()
 
 
 def scenario_nccl_takes_no_sparse_gradient_though_gloo_does(device):

@@ -75,10 +75,13 @@ def library_layers():
     return nn.Sequential(nn.Linear(kit.VOCABULARY, 4), nn.Tanh())
 
 
-HELPERS = {
+SCRIPTED = {
     "scripted": lambda: torch.jit.script(library_layers()),
     "traced": lambda: torch.jit.trace(library_layers(), torch.ones(kit.VOCABULARY)),
     "partly_scripted": lambda: nn.Sequential(torch.jit.script(library_layers()), nn.Tanh()),
+}
+HELPERS = {
+    **SCRIPTED,
     "fx": lambda: torch.fx.symbolic_trace(library_layers()),
     "lazy": lambda: nn.Sequential(nn.Flatten(), nn.LazyBatchNorm1d(affine=False)),
     "parametrized": lambda: nn.utils.parametrizations.spectral_norm(library_layers()[0]),
@@ -86,7 +89,9 @@ HELPERS = {
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize(
+    "helper", [pytest.param(n, marks=[kit.needs_torchscript] * (n in SCRIPTED)) for n in HELPERS]
+)
 def test_a_trainer_may_hold_any_kind_of_module(helper, device):
     def loss(trainer, model, inputs):
         return trainer.reward_funcs(model(inputs["input_ids"]).logits).sin().mean()

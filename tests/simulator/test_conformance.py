@@ -1,5 +1,8 @@
 """What CUDA refuses and allows. The same table runs on the simulator and on a real GPU."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,13 +120,19 @@ def test_inference_mode_makes_tensors_that_cannot_be_trained_on(make, device):
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, -3.4e38)])
-def test_where_refuses_a_number_that_overflows_and_an_assignment_takes_it(dtype, value, device):
+def test_a_number_that_overflows_is_refused_but_in_an_older_torchs_assignment(dtype, value, device):
     x = ones(2, device=device).to(dtype)
-    for call in (lambda: torch.where(x > 0, x, value), lambda: torch.where(x > 0, value, x)):
-        with pytest.raises(RuntimeError, match="without overflow"):
-            call()
-    x[x > 0] = value
-    assert x.tolist() == torch.where(x > 0, x, -torch.inf).tolist() == [-torch.inf] * 2
+    refusal = functools.partial(pytest.raises, RuntimeError, match="without overflow")
+    for call in (torch.where, lambda mask, *sides: torch.where(mask, *sides[::-1])):
+        with refusal():
+            call(x > 0, x, value)
+    with refusal():
+        x.new_full((1,), value)
+    for index in (0, x > 0):
+        with refusal() if torch.__version__ >= "2.15" else contextlib.nullcontext():
+            x[index] = value
+    assert x.tolist() == [1 if torch.__version__ >= "2.15" else -torch.inf] * 2
+    assert torch.where(x > 1, x, -torch.inf).tolist() == [-torch.inf] * 2
 
 
 def test_autocast_to_float32_widens(device):

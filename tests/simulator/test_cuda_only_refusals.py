@@ -59,6 +59,9 @@ DETERMINISTIC = {
     "median of all": lambda d: ones(d, 4, 4).median(),
     "cumsum": lambda d: ones(d, 4).cumsum(0),
 }
+for name, since in {"bicubic": "2.15", "median": "2.16"}.items():
+    if torch.__version__ >= since:
+        DETERMINISTIC[name] = NOT_DETERMINISTIC.pop(name)
 
 
 def skip_what_hollow_cuda_counts_itself(name, device):

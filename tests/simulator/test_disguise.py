@@ -238,12 +238,15 @@ def test_a_tensors_type_is_cudas():
     )
 
 
+on_a_cpu_build = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build has it")
+
+
 @pytest.mark.parametrize(
     ("ask", "is_ours"),
     [
         (lambda: torch.cuda.get_device_properties(0).uuid, True),
-        (lambda: torch._C._cuda_getDevice(), True),
-        (lambda: torch.distributed.ProcessGroupNCCL.Options(), True),
+        pytest.param(lambda: torch._C._cuda_getDevice(), True, marks=on_a_cpu_build),
+        pytest.param(lambda: torch.distributed.ProcessGroupNCCL, True, marks=on_a_cpu_build),
         (lambda: torch.nn.Module()._cuda_graph, False),
         (lambda: object()._cuda_graph, False),
     ],
@@ -334,6 +337,7 @@ def test_custom_fwd_casts_its_inputs():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@kit.needs_torchscript
 def test_torchscript_loads_onto_a_gpu():
     file = io.BytesIO(torch.jit.script(nn.Linear(1, 1)).save_to_buffer())
     assert torch.jit.load(file, map_location="cuda:1").weight.device == torch.device("cuda:1")

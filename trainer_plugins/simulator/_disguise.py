@@ -212,7 +212,8 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.amp.GradScaler, "__init__", _translating("device", 1, type_only=True))
     private.wrap_custom_cast(patches, _translating("device_type", 1, type_only=True))
     patches.wrap(torch.cuda, "set_device", _set_device)
-    patches.wrap(torch.jit, "load", _translating("map_location", 1))
+    if hasattr(torch.jit, "load"):  # torch 2.16 has dropped TorchScript's public names.
+        patches.wrap(torch.jit, "load", _translating("map_location", 1))
     patches.wrap(torch, "is_autocast_enabled", _autocast_query)
     patches.wrap(torch, "get_autocast_dtype", _autocast_query)
     patches.wrap(torch, "set_autocast_enabled", _autocast_setting)

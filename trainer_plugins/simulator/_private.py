@@ -337,6 +337,12 @@ def send_objects_from(patches: Patches, device_for: Function) -> None:
     patches.wrap(torch.distributed.distributed_c10d, "_get_object_coll_device", device_for)
 
 
+def attach_no_flight_recorder(patches: Patches) -> None:
+    """torch 2.16 attaches one to each group with a device, and cannot to one written in Python."""
+    c10d = torch.distributed.distributed_c10d
+    patches.set(c10d, "_maybe_attach_flight_recorder", lambda *args: None)
+
+
 def dense_flex_attention(*args: Any, **kwargs: Any) -> object:
     """Takes the arguments of flex attention's operator, and runs plain operations on them."""
     from torch._higher_order_ops.flex_attention import math_attention

@@ -30,7 +30,7 @@ _NOT_DETERMINISTIC: dict[str, Callable[[Mapping[str, Any]], object]] = {
     # The simulator counts integers, which CUDA can do deterministically, as float64.
     "histc": lambda call: call["self"].dtype != torch.float64,
     "bincount": lambda call: call.get("weights") is not None,
-    "median": lambda call: "dim" in call,
+    "median": lambda call: "dim" in call and torch.__version__ < "2.16",
 }
 _WIDEST_HEAD = 256  # that flash attention and cuDNN take
 

@@ -29,7 +29,7 @@ WRITTEN: dict[str, int | None] = {
     **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "all_to_all", "all_to_all_single"), 0),
     **dict.fromkeys(("all_gather", "all_gather_single", "all_gather_into_tensor"), 0),
     **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"), 0),
-    "gather": 1,
+    **dict.fromkeys(("gather", "gather_single", "gather_into_tensor"), 1),
 }
 # The mode is handed the outermost decorator's function in some versions, an inner one in others.
 COLLECTIVES = {
@@ -39,7 +39,10 @@ COLLECTIVES = {
     for layer in layers_of(getattr(dist, name))
 }
 # The operators behind torch.distributed._functional_collectives, which return their result.
-_RETURNING = "all_reduce all_gather_into_tensor reduce_scatter_tensor all_to_all_single broadcast"
+_RETURNING = """
+    all_reduce all_gather_into_tensor reduce_scatter_tensor all_to_all_single broadcast
+    gather reduce scatter
+"""
 _FUNCTIONAL = {
     getattr(functional_collectives, name): name
     for name in _RETURNING.split()

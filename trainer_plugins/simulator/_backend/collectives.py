@@ -27,7 +27,8 @@ from .memory import on_host
 from .mirror import Mirror
 
 BACKEND, _MIXED_BACKEND = "simccl", "simccl_with_host"
-_PAIRED = ("send", "recv")
+_PAIRED = ("send", "recv")  # These take any layout.
+_COPIES_STRIDED_PARTS = torch.__version__ < "2.15"  # of a list, and of what it scatters
 
 
 _ProcessGroup: Any = dist.ProcessGroup  # its signatures differ between torch versions
@@ -46,6 +47,12 @@ class _Group(_ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         return [*map(torch.device, (NAME, "cpu") if self.takes_host_tensors else (NAME,))]
+
+    def _get_backend(self, device: torch.device) -> object:
+        return self._gloo
+
+    def set_timeout(self, timeout: object) -> None:
+        """No rank waits for a wrong collective here, and a right one may be slower than a GPU's."""
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -67,8 +74,8 @@ class _Group(_ProcessGroup):
         if value.is_cpu and not self.takes_host_tensors:
             raise refuse("No backend type associated with device type cpu")
         if not value.is_cpu:
-            # NCCL copies the items of a list of outputs, and takes any layout between two ranks.
-            _require_what_nccl_takes(value, refuse, may_be_strided=depth > 2 or operator in _PAIRED)
+            is_copied = depth > 2 and _COPIES_STRIDED_PARTS
+            _require_what_nccl_takes(value, refuse, may_be_strided=is_copied or operator in _PAIRED)
         return on_host(value)
 
     def _start(self, method: str, tensors: list[torch.Tensor], peer: int, tag: int) -> object:
@@ -134,6 +141,12 @@ class _Group(_ProcessGroup):
             parts = list(output.detach().view(self.size(), *tensor.shape).unbind())
         return self._run("allgather", [parts], [tensor])
 
+    def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> object:
+        with private.without_modes():
+            is_root = self.rank() == opts.rootRank
+            parts = [list(output.detach().view(self.size(), *tensor.shape))] if is_root else []
+        return self._run("gather", parts, [tensor], opts)
+
     def alltoall_base(
         self, output: torch.Tensor, tensor: torch.Tensor, taken: Any, given: Any, *opts: object
     ) -> object:
@@ -160,7 +173,8 @@ class _Group(_ProcessGroup):
 
     def _reduce_a_part(self, output: Any, whole: Any, counts: list[int], opts: Any) -> object:
         with private.without_modes():
-            source, target = self._lower("reduce_scatter", [whole.contiguous(), output])
+            whole = whole.contiguous() if _COPIES_STRIDED_PARTS else whole
+            source, target = self._lower("reduce_scatter", [whole, output])
             _require_one_dtype("reduce_scatter", output, whole)
             total = shapes.run(aten.clone.default, source)  # on the host: NCCL needs no such copy
             options = dist.AllreduceOptions()
@@ -269,6 +283,7 @@ def stand_in_for_nccl(patches: Patches) -> None:
     patches.wrap(dist, "new_group", _with_our_backend)
     patches.set(dist, "is_nccl_available", lambda: True)
     private.send_objects_from(patches, _object_device)
+    private.attach_no_flight_recorder(patches)
     for name in _PAIRED:
         patches.wrap(dist, name, functools.partial(_blocking, name))
     patches.wrap(dist.Work, "wait", _wait)

@@ -133,6 +133,14 @@ def _where(op: private.Operator, condition: Tensor, *sides: Any) -> Tensor:
         return private.composite(op, condition, *sides)
 
 
+def _fill(tensor: Tensor, number: Any) -> Tensor:
+    """Only the CPU lets a number overflow a single element, and before torch 2.15 `x[i] =` too."""
+    with private.without_modes():
+        if tensor.numel() == 1 and (tensor.dim() or torch.__version__ >= "2.15"):
+            torch.full((2,), number, dtype=tensor.dtype, device="cpu")
+    return run_on_host("fill_.Scalar", tensor, number)
+
+
 def register_all() -> None:
     composites: dict[str, Method] = {
         "_thnn_fused_lstm_cell": _lstm_cell,
@@ -151,6 +159,7 @@ def register_all() -> None:
     }
     others: dict[str, Method] = {
         "histc": _histc,
+        "fill_.Scalar": _fill,
         "record_stream": lambda *args: None,
         # Forward-mode differentiation asks for zeros with no memory, which we cannot point at.
         "_efficientzerotensor": functools.partial(run_on_host, aten.zeros.default),

@@ -177,7 +177,8 @@ class Stream:
     """Stands in for `torch.cuda.Stream`. All work is done at once, so it never has to wait."""
 
     def __init__(self, device: torch.types.Device = None, *args: object, **kwargs: object) -> None:
-        self.device = torch.device(NAME, machine.current)
+        self.device, self.device_index = torch.device(NAME, machine.current), machine.current
+        self.stream_id = self.device_type = self.priority = 0
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -186,6 +187,9 @@ class Stream:
 
     def query(self) -> bool:
         return True
+
+    def is_capturing(self) -> bool:
+        return False
 
     def __enter__(self) -> "Stream":
         return self
