@@ -54,8 +54,7 @@ class Containment:
         if self.guard is None:
             return
         if os.getpid() == self.root_pid:
-            # Python's last collection takes a second, and nobody is left to read what it writes.
-            atexit.register(gc.freeze)
+            atexit.register(_skip_the_last_collection)
         NetworkGuard(self.folder, self.permissions).install(patches)
         for name, owner in _SUPERVISED.items():
             if hasattr(owner, name):
@@ -74,6 +73,15 @@ class Containment:
         divert_native_code(patches, overlay)
         if self.guard is Guard.NONE:
             deny_what_is_not_diverted(patches, self.folder, overlay)
+
+
+def _skip_the_last_collection() -> None:
+    """It takes a second, and nobody is left to read what it writes."""
+    gc.freeze()
+    if sys.modules.get("triton"):  # Triton 3.9 would list the frozen objects as leaks.
+        sys.stderr.flush()
+        sys.stderr = os.fdopen(os.dup(2), "w")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _rename(original: Callable[..., None], src: str, dst: str, **folders: int | None) -> None:
