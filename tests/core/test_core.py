@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import sys
 import textwrap
+import types
 from importlib.machinery import ModuleSpec
 
 import pytest
@@ -106,3 +107,12 @@ def test_an_import_hook_acts_on_its_own_module_where_one_loader_serves_several()
         for name in ("served_first", "served_second"):
             patches.on_undo(sys.modules.pop, importlib.import_module(name).__name__)
     assert seen == ["served_first"]
+
+
+def test_a_wrapper_of_a_builtin_finds_its_caller_two_frames_up():
+    """From Python 3.13 on, more builtins have a signature, whose names are no keywords."""
+    owner = types.ModuleType("owner")
+    owner.size = len
+    with Patches() as patches:
+        patches.wrap(owner, "size", lambda original, values: sys._getframe(2))
+        assert owner.size([]) is sys._getframe()

@@ -34,7 +34,7 @@ def test_python_sees_its_writes_and_leaves_none(machine, project):
         print(" and more", file=open("train.log", "a"), end="", flush=True)
         subprocess.run([sys.executable, "-c", "open('DONE', 'w').close()"], check=True)
         pathlib.Path("/dev/shm/{project.name}").write_text("rows")
-        with multiprocessing.Manager() as manager: manager.list()
+        with multiprocessing.get_context("fork").Manager() as manager: manager.list()
         print(sorted(os.listdir()), os.listdir("old"), open("train.log").read())
     """
     done = check_on(machine, project, source)

@@ -25,6 +25,8 @@ PLUMBING = frozenset(
     {"python", "torch", "accelerate", "numpy", "triton", "typing_extensions", "trainer_plugins"}
     | {"torch_npu"}
 )
+# The first question to sysconfig imports a module, and our import hook asks whose that is.
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @functools.cache
@@ -40,7 +42,7 @@ def package_of(filename: str) -> str | None:
             return child.name.partition(".")[0]
         if child.stem in STOCK and _is_installed_at(child):
             return child.stem
-    return "python" if path.is_relative_to(sysconfig.get_path("stdlib")) else None
+    return "python" if path.is_relative_to(_STANDARD_LIBRARY) else None
 
 
 @functools.cache

@@ -11,10 +11,11 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 def taking_the_keywords_of(original: object, around: Around) -> Around:
     """`around`, which then gets by position each argument that it has a name of its own for."""
-    own = _positional_names(around)[1:]
-    names = _positional_names(original)[: len(own)] if own else []
+    own = [parameter.name for parameter in _positional(around)[1:]]
+    theirs = _positional(original)[: len(own)] if own else []
+    names = ["" if each.kind is each.POSITIONAL_ONLY else each.name for each in theirs]
     # A wrapper that needs no renaming gets no further frame, which costs time and hides its caller.
-    if all(name in (ours, "self", "cls") for name, ours in zip(names, own, strict=False)):
+    if all(name in (ours, "self", "cls", "") for name, ours in zip(names, own, strict=False)):
         return around
 
     def renaming(original: object, /, *args: object, **kwargs: object) -> Any:
@@ -25,9 +26,9 @@ def taking_the_keywords_of(original: object, around: Around) -> Around:
     return renaming
 
 
-def _positional_names(function: Any) -> list[str]:
+def _positional(function: Any) -> list[inspect.Parameter]:
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # It is a property, or is written in C.
         return []
-    return [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
+    return [parameter for parameter in parameters.values() if parameter.kind in _POSITIONAL]

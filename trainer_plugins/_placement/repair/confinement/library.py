@@ -26,7 +26,9 @@ _HARMLESS = (
     *(torch.is_tensor, torch.is_grad_enabled, checkpoint),
 )
 _MODULES = ("math", "torch.functional", "torch.nn.functional", "torch.nn.modules.loss")
-_GENERATED = ("__init__", "__repr__", "__eq__", "__dict__", "__weakref__", "__replace__")
+# What Python and `dataclass` add to a class by themselves
+GENERATED = {"__init__", "__repr__", "__eq__", "__dict__", "__weakref__", "__replace__"}
+GENERATED |= {"__annotate_func__", "__doc__"}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 
@@ -75,7 +77,7 @@ def _only_holds(cls: type) -> bool:
     """A model's output class: a library's, or a dataclass to which the user has added no code."""
     own = (vars(base).items() for base in cls.__mro__ if not is_stock_class(base))
     has_code = any(
-        hasattr(member, "__get__") and name not in _GENERATED
+        hasattr(member, "__get__") and name not in GENERATED
         for items in own
         for name, member in items
     )

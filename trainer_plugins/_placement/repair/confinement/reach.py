@@ -26,8 +26,7 @@ TABLES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # n
 _PLAIN = (type(None), bool, int, float, str, slice, enum.Enum, torch.dtype, torch.device)
 _RECORDS = (SimpleNamespace, argparse.Namespace, logging.Logger)
 # A class may have these, which no forward pass runs.
-_IDLE = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__"}
-_IDLE |= {"__dict__", "__weakref__", "__setstate__", "__getstate__"}
+_IDLE = {*library.GENERATED, "__post_init__", "__hash__", "__setstate__", "__getstate__"}
 _MAX_SLOTS = 20_000  # past which following them would cost more than watching
 _device_of = attrgetter("device")
 _parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # a reload replaces them
