@@ -1,6 +1,5 @@
 import functools
 import gc
-import multiprocessing
 import os
 import re
 import sys
@@ -9,8 +8,6 @@ from types import FunctionType
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
-if sys.platform == "linux":  # Python 3.14 would pickle a worker's collator, which may be a lambda.
-    multiprocessing.set_start_method("fork", force=True)
 
 import pytest
 import torch

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -34,6 +35,8 @@ IS_HOLLOW = "HOLLOW_CUDA" in os.environ or "HOLLOW_NPU" in os.environ
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"
 )
+if sys.platform == "linux":  # Python 3.14's workers need a guarded script, and no lambda.
+    multiprocessing.set_start_method("fork", force=True)
 _outputs = tempfile.TemporaryDirectory()
 
 

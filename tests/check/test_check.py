@@ -106,9 +106,23 @@ def test_exit_statuses(source, status, message, check):
 def test_a_device_in_a_forked_worker_is_a_finding(check):
     done, findings = check(
         CUDA + "list(torch.utils.data.DataLoader([1], num_workers=1,\n"
-        "    collate_fn=lambda rows: torch.ones(1).cuda()))"
+        "    collate_fn=lambda rows: torch.ones(1).cuda(), multiprocessing_context='fork'))"
     )
     assert (done.returncode, kit.lines(findings), findings[0]["repaired"]) == (1, [4], False)
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_not_forked_may_put_its_batch_on_the_device(check):
+    done, findings = check("""
+        import torch
+        def collate(rows):
+            return torch.tensor(rows).cuda()
+        if __name__ == "__main__":
+            options = dict(collate_fn=collate, num_workers=1, multiprocessing_context="forkserver")
+            for x in torch.utils.data.DataLoader([1, 2], 2, **options):
+                print(x.device, x.tolist())
+        """)
+    assert (done.returncode, findings, "cuda:0 [1, 2]" in done.stdout) == (0, [], True), done.stderr
 
 
 @pytest.mark.slow

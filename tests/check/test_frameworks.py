@@ -83,7 +83,7 @@ def test_a_batch_size_that_is_set_after_the_cap_is_the_real_one(check):
 def test_the_rows_of_a_stateful_loader_are_seen_in_a_loop_with_no_optimizer(workers, check):
     done, (finding,) = check(
         f"""
-        import torch
+        import torch; torch.multiprocessing.set_start_method("fork")
         from torchdata.stateful_dataloader import StatefulDataLoader
         labels = torch.zeros(4_000).long().index_fill(0, torch.tensor(3_000), 3)
         rows = torch.utils.data.TensorDataset(torch.randn(4_000, 2), labels)

@@ -90,7 +90,8 @@ def main(rank=None):
         optimizer.step(), optimizer.zero_grad()
 """
 BY_HAND = """
-ranks = [multiprocessing.Process(target=main, args=(rank,)) for rank in range(2)]
+Process = multiprocessing.get_context("fork").Process
+ranks = [Process(target=main, args=(rank,)) for rank in range(2)]
 for process in ranks:
     process.start()
 for process in ranks:

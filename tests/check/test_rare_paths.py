@@ -42,6 +42,7 @@ JOBS = {
     "workers that stay": (
         LOOP
         + "rows[301] = float('nan')\n"
+        + "torch.multiprocessing.set_start_method('fork'); "
         + "loader = DataLoader(rows, 4, num_workers=1, persistent_workers=True)\n"
         + "next(iter(loader))\nfor batch in loader:\n    step(batch)",
         ("--steps 3", 1, "row 301"),

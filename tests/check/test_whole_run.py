@@ -67,7 +67,8 @@ def test_arrow_finds_the_extremes_of_the_rows_that_are_reached(seed):
 def test_a_bad_row_is_named_with_its_step_and_its_kin(check):
     done, (finding,) = check(f"""{LOOP}
         y[[30_001, 35_000]] = 3
-        for a, b in DataLoader(TensorDataset(x, y), 8, num_workers=1):
+        rows = TensorDataset(x, y)
+        for a, b in DataLoader(rows, 8, num_workers=1, multiprocessing_context="fork"):
             step(a, b)
         """)
     assert (done.returncode, finding["subject"]) == (1, "row 30001 of the training set")
@@ -241,7 +242,8 @@ def test_the_last_batch_runs_though_the_survey_ends_before_it(check):
 @pytest.mark.exhaustive
 def test_a_branch_that_was_reached_is_not_said_to_be_missed_by_a_worker(check):
     done, _ = check(f"""{LOOP}
-        for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8, num_workers=1)):
+        loader = DataLoader(TensorDataset(x, y), 8, num_workers=1, multiprocessing_context="fork")
+        for number, (a, b) in enumerate(loader):
             step(a, b)
             if number == 4_000:
                 print("reached the branch")

@@ -1,8 +1,11 @@
 """Replaces the parts of torch that ask C++ for something a Python backend cannot give."""
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from trainer_plugins._core.findings.finding import Kind
@@ -27,6 +30,8 @@ def stand_in_for_native_hooks(patches: Patches) -> None:
     patches.wrap(torch.Tensor, "new", _new)
     patches.wrap(torch, "compile", _compile)
     private.wrap_unscaling(patches, _unscale)
+    ForkingPickler.register(torch.Tensor, _reduce_tensor)
+    patches.on_undo(ForkingPickler.register, torch.Tensor, reduce_tensor)
 
 
 def accept_pinning_in_factories(patches: Patches) -> None:
@@ -61,6 +66,13 @@ def pin_memory(tensor: torch.Tensor, device: torch.types.Device = None) -> torch
 def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
     vars(tensor)["_pinned"] = True
     return tensor
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """We cannot share a device's memory as CUDA does. For a worker's batch, a copy is as good."""
+    if tensor.device.type == NAME and torch.utils.data.get_worker_info() is not None:
+        return torch.Tensor.to, (tensor.cpu(), tensor.device)
+    return reduce_tensor(tensor)
 
 
 def _unscale(
