@@ -120,7 +120,7 @@ def test_a_worker_that_is_not_forked_may_put_its_batch_on_the_device(check):
         if __name__ == "__main__":
             options = dict(collate_fn=collate, num_workers=1, multiprocessing_context="forkserver")
             for x in torch.utils.data.DataLoader([1, 2], 2, **options):
-                print(x.device, x.tolist())
+                print(x.device, x.abs().tolist())
         """)
     assert (done.returncode, findings, "cuda:0 [1, 2]" in done.stdout) == (0, [], True), done.stderr
 
