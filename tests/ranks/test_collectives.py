@@ -61,6 +61,8 @@ RAW = {
 }
 if "handle_torch_function" in dist.isend.__code__.co_names:
     RAW["isend"] = lambda x, out: exchange_later(x)
+if hasattr(dist, "gather_single"):
+    RAW["gather_single"] = lambda x, out: dist.gather_single(x, out) or (RANK and out.add_(1))
 
 
 def outcome(name, device):
