@@ -40,7 +40,10 @@ def scenario_nccl_gathers_by_counts_of_elements(device):
 
 
 def scenario_nccl_has_no_int16_and_no_bitwise_reduction(device):
-    with pytest.raises((TypeError, RuntimeError), match="supported .*for NCCL"):
+    kind, words = TypeError, "not supported for NCCL"
+    if "IS_SIMULATED" not in os.environ and torch.__version__ >= "2.15":
+        kind, words = RuntimeError, "Unsupported tensor data type for NCCL"
+    with pytest.raises(kind, match=words):
         dist.all_reduce(torch.ones(1, device=device).short())
     with pytest.raises(ValueError, match="BOR with NCCL"):
         dist.all_reduce(torch.ones(1, device=device).int(), dist.ReduceOp.BOR)

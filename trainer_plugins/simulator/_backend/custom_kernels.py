@@ -18,6 +18,8 @@ from .kernels import register_kernels, run_on_host
 from .memory import on_host
 
 Tensor = torch.Tensor
+# Before 2.15, CUDA lets `x[i] = number` overflow, and here that fills a tensor with no dimensions.
+_CHECKS_ASSIGNMENTS = torch.__version__ >= "2.15"
 
 
 def _histc(values: Tensor, *args: object) -> Tensor:
@@ -125,19 +127,23 @@ def _rms_norm(*args: object) -> Tensor:
         return private.composite(aten.rms_norm.default, *args)
 
 
+def _refuse_an_overflow(number: Any, dtype: torch.dtype) -> None:
+    """Raises torch's own error. The CPU makes this test only when it fills several elements."""
+    torch.full((2,), number, dtype=dtype, device="cpu")
+
+
 def _where(op: private.Operator, condition: Tensor, *sides: Any) -> Tensor:
     """CUDA refuses a number that overflows the result, as -1e9 does float16. The CPU takes it."""
     with private.without_modes():
         (number,) = (side for side in sides if not isinstance(side, Tensor))
-        torch.full((2,), number, dtype=torch.result_type(*sides), device="cpu")
+        _refuse_an_overflow(number, torch.result_type(*sides))
         return private.composite(op, condition, *sides)
 
 
 def _fill(tensor: Tensor, number: Any) -> Tensor:
-    """Only the CPU lets a number overflow a single element, and before torch 2.15 `x[i] =` too."""
     with private.without_modes():
-        if tensor.numel() == 1 and (tensor.dim() or torch.__version__ >= "2.15"):
-            torch.full((2,), number, dtype=tensor.dtype, device="cpu")
+        if tensor.numel() == 1 and (tensor.dim() or _CHECKS_ASSIGNMENTS):
+            _refuse_an_overflow(number, tensor.dtype)
     return run_on_host("fill_.Scalar", tensor, number)
 
 
