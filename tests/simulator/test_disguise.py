@@ -41,6 +41,39 @@ def under_a_default_device():
         return torch.ones(1) + nn.Linear(1, 1).weight
 
 
+def beside(x):
+    return torch.ones(1, device=x.device) + torch.ones(1).cuda(1)
+
+
+def in_a_custom_operator():
+    @torch.library.custom_op("tests::beside", mutates_args=())
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return beside(x)
+
+    return operator(torch.ones(1).cuda(1))
+
+
+def in_a_subclass():
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return beside(result) if func is torch.sin else result
+
+    return torch.sin(torch.ones(1).cuda(1).as_subclass(Tagged))
+
+
+def in_a_wrapper_subclass():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return beside(args[0])
+
+    return torch.Tensor._make_wrapper_subclass(Wrapper, (1,), device="cuda:1").sin()
+
+
 def under_a_default_tensor_type():
     torch.set_default_tensor_type("torch.cuda.FloatTensor")
     try:
@@ -81,6 +114,9 @@ def under_a_default_tensor_type():
         (lambda: torch.rand(1, device="cuda:1", generator=torch.cuda.default_generators[1]), 1),
         (with_second_current, 1),
         (under_a_default_device, 1),
+        (in_a_custom_operator, 1),
+        (in_a_subclass, 1),
+        (in_a_wrapper_subclass, 1),
         (under_a_default_tensor_type, 0),
     ],
 )

@@ -28,6 +28,7 @@ from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing, refusal
 from ._legacy_types import host_type_for, real_type, stand_in_for_legacy_types
 from ._memory.host import with_blanks_on_the_host
+from ._reentry import Reentry
 from ._state import NAME, add_uncertainty, device_of, machine
 
 _RUNTIME_NAMES = """
@@ -61,10 +62,12 @@ class _Disguise(TorchFunctionMode):
     """Translates each "cuda" in a torch call's arguments into the simulated device."""
 
     def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> object:
         if type(func) is MethodWrapperType and len(args) == 1:  # half of all calls, as `x.shape`
             return func(args[0])
+        if not _REENTRY.covered.issuperset(types):
+            _REENTRY.cover(types)
         if func is _CUDA:
             return _cuda(*args, **kwargs or {})
         if func is torch.Tensor.type and len(args) == 1 and not kwargs:
@@ -178,12 +181,15 @@ def _location_tag(original: Callable[..., str], storage: object) -> str:
 
 
 _DISGUISE = _Disguise()
+_REENTRY = Reentry(_DISGUISE)
 
 
 def disguise_as_cuda(patches: Patches) -> None:
     patches.enter(_DISGUISE)
     patches.enter_in_new_threads(lambda: _DISGUISE)
-    private.wrap_backward(patches, _backward_in_disguise)
+    private.wrap_backward(patches, functools.partial(_REENTRY.run, noticing))
+    _REENTRY.install(patches)
+    private.wrap_wrapper_subclasses(patches, _translating("device", 7))
 
     for name in _RUNTIME_NAMES.split():
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
@@ -223,7 +229,6 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.serialization, "location_tag", _location_tag)
     private.wrap_default_device(patches, _translating("device", 1))
     patches.wrap(DeviceMesh, "__init__", _translating("device_type", 1, type_only=True))
-    patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", _construct_hooks)
     patches.wrap(torch.nn.Module, "to", _translating("device", 1))
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _construct_ddp)
     patches.when_imported("torch.distributed.fsdp", functools.partial(_disguise_fsdp, patches))
@@ -245,24 +250,6 @@ def _compile_nothing(
     add_uncertainty("torch.compile is counted as eager code, which often holds more")
     patches.enter(torch.compiler.set_stance("force_eager"))
     return original(*args, **kwargs | {"backend": "eager", "mode": None, "options": None})
-
-
-def _backward_in_disguise(run: Function, *args: object, **kwargs: object) -> object:
-    with _DISGUISE:
-        return noticing(run, *args, **kwargs)
-
-
-def _construct_hooks(
-    original: Function, hooks: object, pack_hook: Method, unpack_hook: Method
-) -> None:
-    """A pack hook runs inside a torch call, where every mode is off."""
-
-    def pack(tensor: torch.Tensor) -> object:
-        with private.with_modes(), _DISGUISE:
-            return pack_hook(tensor)
-
-    is_checkpoints = getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"
-    original(hooks, pack_hook if is_checkpoints else pack, unpack_hook)
 
 
 def _disguise_fsdp(patches: Patches, fsdp: ModuleType) -> None:

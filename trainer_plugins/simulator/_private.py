@@ -1,5 +1,6 @@
 """Holds every private torch API that the simulator leans on."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -124,6 +125,10 @@ def wrap_default_device(patches: Patches, around: Function) -> None:
     patches.wrap(torch.utils._device.DeviceContext, "__init__", around)
 
 
+def wrap_wrapper_subclasses(patches: Patches, around: Function) -> None:
+    patches.wrap(torch.Tensor, "_make_wrapper_subclass", around)
+
+
 def wrap_custom_cast(patches: Patches, around: Function) -> None:
     """`custom_fwd` casts only the tensors whose device has the type that it was given."""
     patches.wrap(sys.modules["torch.amp.autocast_mode"], "_cast", around)
@@ -236,7 +241,12 @@ def without_key(key: str) -> Any:
 
 
 without_modes: Any = getattr(_C, "DisableTorchFunction", None)
-with_modes: Any = getattr(_C, "_EnableTorchFunction", None)
+
+
+def with_modes() -> Any:
+    """Undoes `without_modes`. Where only subclasses are switched off, they stay so."""
+    is_off = _C._is_torch_function_all_disabled()
+    return _C._EnableTorchFunction() if is_off else contextlib.nullcontext()
 
 
 def identity(generator: torch.Generator) -> int:
