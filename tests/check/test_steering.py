@@ -279,6 +279,23 @@ def test_only_what_rises_alike_in_each_step_is_raised(statement, is_raised, run)
     assert (abs(run(loop).result) >= 999) == is_raised
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_pointer_into_a_ring_comes_to_its_real_first_overflow(seed, run):
+    draw = random.Random(seed)
+    batches, width = draw.choice([40, 300, 9_000]), draw.choice([8, 48, 256])
+    size = width * draw.randint(100, 8_000) + draw.choice([0, 1, width // 2])
+    loops = f"""ring = range({size})
+for epoch in range({9_000 // batches}):
+    for n in range({batches}):
+        step()
+        note((len(ring[count : count + {width}]), count, epoch, n))
+        count = (count + {width}) % len(ring)"""
+    real, steered = run(loops, is_steered=False), run(loops)
+    short = [[entry for entry in job.log if entry[0] < width][:1] for job in (real, steered)]
+    assert short[0] == short[1], loops
+    assert bool(short[0]) == bool(size % width)
+
+
 @pytest.mark.parametrize("rise", [1, 4, -1])
 def test_a_count_from_itertools_is_raised(rise, run):
     loop = f"""counter = itertools.count(0, {rise})

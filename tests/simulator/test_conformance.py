@@ -35,7 +35,14 @@ def in_a_forked_worker(d):
     )
 
 
+def changing_a_cells_state(d):
+    hidden, cell = torch.nn.LSTMCell(2, 2, device=d)(ones(1, 2, device=d))
+    cell.mul_(2)
+    hidden.sum().backward()
+
+
 REFUSED = {
+    "cell state changed in place": (changing_a_cells_state, "modified by an inplace operation"),
     "elementwise": (lambda d: ones(2) * ones(2, device=d), MIXED),
     "device scalar with a host vector": (lambda d: ones(2) * ones(device=d), MIXED),
     "one-element host vector": (lambda d: ones(1) + ones(2, device=d), MIXED),

@@ -316,6 +316,7 @@ def strided():
         (lambda: torch.cuda.set_rng_state_all([torch.get_rng_state()]), "wrong size"),
         (lambda: torch.ones(2).cuda().histogram(2), "Could not run 'aten::histogram"),
         (lambda: torch.cuda.FloatTensor(torch.ones(1)), "but got torch.FloatTensor"),
+        (lambda: recur(None).relu_().sum().backward(), "modified by an inplace"),
         (lambda: recur(strided()), "hx is not contiguous"),
         (lambda: recur((strided().contiguous(), strided()), nn.LSTM), "not contiguous"),
         (lambda: penalise_the_gradient(lambda x: nn.GRU(4, 4).cuda()(x)[0]), "Double backwards"),
@@ -329,6 +330,9 @@ def test_what_only_cuda_and_cudnn_refuse(use, words):
 def test_the_usual_mends_of_those_refusals_pass():
     torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
     assert recur(strided().contiguous()).is_cuda
+    recur(None).clone().relu_().sum().backward()
+    cell = nn.LSTMCell(4, 4).cuda()
+    assert torch.func.grad(lambda x: cell(x)[0].sum())(torch.ones(1, 4).cuda()).any()
     layer = nn.GRU(4, 4).cuda()
     with torch.backends.cudnn.flags(enabled=False):
         penalise_the_gradient(lambda x: layer(x)[0])

@@ -249,6 +249,10 @@ def with_modes() -> Any:
     return _C._EnableTorchFunction() if is_off else contextlib.nullcontext()
 
 
+def is_in_a_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
+
+
 def identity(generator: torch.Generator) -> int:
     """What stays of a generator in a kernel: the dispatcher loses its Python subclass."""
     return int(generator._cdata)  # type: ignore[attr-defined]

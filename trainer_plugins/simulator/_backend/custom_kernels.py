@@ -14,6 +14,7 @@ from .. import _rules, _settings
 from .._private import aten
 from .._state import SimulatorError, machine
 from . import sync_batch_norm
+from .kept_results import kept
 from .kernels import register_kernels, run_on_host
 from .memory import on_host
 
@@ -51,7 +52,7 @@ def _lstm_cell(
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
     admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    cell = kept(forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh())
     return emit.sigmoid() * cell.tanh(), cell, gates
 
 

@@ -9,6 +9,7 @@ from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins._core.torch_compat import tensors_in
 
+from .._backend.kept_results import kept
 from .._faults import refusal
 from .._settings import require_determinism
 from .._state import NAME
@@ -49,7 +50,9 @@ def _recur(forward: Method, layer: torch.nn.RNNBase, input: Any, hx: object = No
     if input is data and data.requires_grad and torch.is_grad_enabled():
         input = data.view_as(data)  # The gradient of this view comes from the layer alone.
         input.register_hook(_watch_for_a_second_pass)
-    output = forward(layer, input, hx)
+    sequence, state = forward(layer, input, hx)
+    is_packed = not isinstance(sequence, torch.Tensor)
+    output = sequence._replace(data=kept(sequence.data)) if is_packed else kept(sequence), state
     for tensor in () if layer.training else tensors_in(output):
         if tensor.requires_grad:
             tensor.register_hook(_refuse_the_backward_pass)

@@ -251,7 +251,20 @@ class _Rewriter(ast.NodeTransformer):
             case [target], ast.BinOp(left, ast.Add() | ast.Sub()):
                 if ast.unparse(left) == ast.unparse(target):
                     return self._counting(node, target)
+            case [target], ast.BinOp(ast.BinOp(left, ast.Add()), ast.Mod(), size) as remainder:
+                is_pure = all(called(part) in (None, "len") for part in ast.walk(size))
+                if is_pure and ast.unparse(left) == ast.unparse(target):
+                    return self._wrapping_around(node, target, remainder)
         return self.generic_visit(node)
+
+    def _wrapping_around(self, node: ast.Assign, target: ast.expr, remainder: ast.BinOp) -> object:
+        """`end = (end + n) % size` is a count, and does something new when it passes the size."""
+        then = _IF_BEHIND + " {name} = ({name} + {hooks}.catch_up({key})) % ({entry})"
+        self._compared.add(remainder)
+        statements = self._counting(node, target, then, ast.unparse(remainder.right))
+        operands = [remainder.left, remainder.right]
+        remainder.left, remainder.right = self._observed(remainder, operands, ast.GtE())
+        return statements
 
     def visit_Expr(self, node: ast.Expr) -> object:
         match node.value:
