@@ -154,6 +154,13 @@ def test_each_part_of_a_config_shrinks_and_rope_tables_keep_their_head_size():
     assert config.vision_config.embed_dim == 64
 
 
+def test_a_size_is_known_by_transformers_alias_and_only_in_a_transformer():
+    text, convolutional = transformers.XLMConfig(), transformers.EfficientNetConfig()
+    for config in (text, convolutional):
+        shrink.shrink_config(config, keep_width=False)
+    assert (text.emb_dim, convolutional.hidden_dim) == (64, 2560)
+
+
 def test_a_shrunk_model_stops_generating():
     model, prompt = kit.llama(eos_token_id=None), torch.ones(1, 3, dtype=torch.long)
     output = shrink._generate(type(model).generate, model, prompt, max_new_tokens=500)
@@ -236,7 +243,7 @@ def test_a_trainer_evaluates_only_the_first_batches_and_ends_its_metric_there():
     assert calls == [False, False, True]
 
 
-@pytest.mark.parametrize("name", ["gptj", "codegen", "swin", "mamba2", "trocr"])
+@pytest.mark.parametrize("name", ["gptj", "codegen", "swin", "mamba2", "trocr", "kimi_linear"])
 def test_sizes_that_depend_on_the_width_still_fit_in_a_shrunk_model(name):
     config = transformers.AutoConfig.for_model(name, vocab_size=9, pad_token_id=0)
     inputs = {"input_ids": torch.ones(1, 4, dtype=torch.long)}

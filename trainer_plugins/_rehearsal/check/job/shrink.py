@@ -89,8 +89,15 @@ def _parts_of(config: PretrainedConfig) -> list[PretrainedConfig]:
     return [value for value in vars(config).values() if hasattr(value, "model_type")]
 
 
+def _sizes_of(config: PretrainedConfig) -> dict[str, int]:
+    """Its integers, also by the common names that transformers maps to a model's own."""
+    aliases = getattr(config, "attribute_map", {})
+    common = {name: vars(config).get(own) for name, own in aliases.items()}
+    return {name: value for name, value in (vars(config) | common).items() if type(value) is int}
+
+
 def _widest_in(config: PretrainedConfig) -> int:
-    own = (value for name, value in vars(config).items() if name in _WIDTHS and type(value) is int)
+    own = (value for name, value in _sizes_of(config).items() if name in _WIDTHS)
     return max([0, *own, *map(_widest_in, _parts_of(config))])
 
 
@@ -120,9 +127,11 @@ def cap_arguments(args: TrainingArguments) -> None:
 
 
 def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
-    sizes = {name: value for name, value in vars(config).items() if type(value) is int}
     for part in _parts_of(config):
         shrink_config(part, keep_width=keep_width)
+    sizes = _sizes_of(config)
+    if sizes.keys().isdisjoint(_WIDTHS):  # It is no transformer, so the names mean other things.
+        return
     for name in sizes.keys() & _INNER_SIZES.keys():
         setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
     # A model in stages, such as Swin, doubles its width at each, and has heads to match.
