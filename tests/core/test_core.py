@@ -5,9 +5,11 @@ import importlib.util
 import inspect
 import sys
 import textwrap
+import traceback
 import types
 from importlib.machinery import ModuleSpec
 
+import numpy
 import pytest
 import torch
 
@@ -75,6 +77,14 @@ def users_package(directory, name, source, monkeypatch):
 def test_a_users_package_is_not_the_library_of_its_name(name, tmp_path, monkeypatch):
     module = users_package(tmp_path, name, "class Head: pass", monkeypatch)
     assert (package_of(module.__file__), is_stock_class(module.Head)) == (None, False)
+
+
+def test_numpys_compiled_code_is_not_the_users():
+    with pytest.raises(ValueError, match="larger sample") as caught:
+        numpy.random.choice(1, 2, replace=False)
+    files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
+    assert len(files) > 1
+    assert [file for file in files if package_of(file) is None] == [__file__]
 
 
 def test_a_library_installed_into_any_folder_is_known(tmp_path, monkeypatch):

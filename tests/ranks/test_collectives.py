@@ -119,6 +119,17 @@ def scenario_functional_collectives(device):
     with kit.repairing(device):
         total = functional.all_reduce(filled("cpu"), "sum", dist.group.WORLD)
         assert (total.is_cpu, total.tolist()) == (True, [3, 3])
+        inputs = [filled("cpu"), filled(device)]
+        totals = functional.all_reduce_coalesced(inputs, "sum", dist.group.WORLD)
+        assert [(t.device, t.tolist()) for t in totals] == [(t.device, [3, 3]) for t in inputs]
+        if hasattr(functional, "gather"):  # These three came with torch 2.16.
+            results = [
+                functional.reduce(filled("cpu"), 0, "sum", dist.group.WORLD),
+                functional.gather(filled("cpu"), 0, dist.group.WORLD),
+                functional.scatter(filled("cpu"), 1, dist.group.WORLD),
+            ]
+            assert all(result.is_cpu for result in results)
+            assert RANK or [r.tolist() for r in results] == [[3, 3], [1, 1, 2, 2], [2]]
 
 
 def scenario_gloo_and_mixed_groups_take_host_tensors(device):

@@ -378,6 +378,34 @@ def test_custom_fwd_casts_its_inputs():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @kit.needs_torchscript
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_model_on_the_gpu_becomes_torchscript(is_traced):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolve, self.recur = nn.Conv1d(2, 3, 1), nn.LSTM(4, 4)
+
+        def forward(self, x):
+            assert not torch.is_autocast_enabled()
+            return self.recur(self.convolve(x))[0] + torch.ones(1, device=x.device)
+
+    model, (example, x) = Net().cuda(), torch.randn(2, 1, 2, 4).cuda()
+    script = torch.jit.trace(model, example) if is_traced else torch.jit.script(model)
+    loaded = torch.jit.load(io.BytesIO(script.save_to_buffer()))
+    torch.testing.assert_close(loaded(x).cpu(), model(x).cpu())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@kit.needs_torchscript
+def test_torchscript_that_names_cuda_is_our_limit():
+    with pytest.raises(RuntimeError) as caught:
+        torch.jit.CompilationUnit("def f():\n    return torch.ones(1, device='cuda')\n").f()
+    assert "TorchScript code that names CUDA" in str(as_simulator_error(caught.value))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@kit.needs_torchscript
 def test_torchscript_loads_onto_a_gpu():
     file = io.BytesIO(torch.jit.script(nn.Linear(1, 1)).save_to_buffer())
     assert torch.jit.load(file, map_location="cuda:1").weight.device == torch.device("cuda:1")

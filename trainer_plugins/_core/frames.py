@@ -25,6 +25,9 @@ PLUMBING = frozenset(
     {"python", "torch", "accelerate", "numpy", "triton", "typing_extensions", "trainer_plugins"}
     | {"torch_npu"}
 )
+_MADE_UP = ("<frozen", "<eval_with_key", "<stringsource")  # by Python, torch.fx and Cython
+# NumPy's and pandas's compiled code shows in a traceback, under the path that it had in its build.
+_CYTHON = (".pyx", ".pxi", ".pxd")
 # The first question to sysconfig imports a module, and our import hook asks whose that is.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -33,7 +36,9 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 def package_of(filename: str) -> str | None:
     """The installed library that a source file belongs to, or None for the user's own code."""
     if filename.startswith("<"):
-        return "python" if filename.startswith(("<frozen", "<eval_with_key")) else None
+        return "python" if filename.startswith(_MADE_UP) else None
+    if filename.endswith(_CYTHON):
+        return "python"
     path = Path(filename).absolute()
     if path.is_relative_to(Path(__file__).parents[1]):
         return "trainer_plugins"

@@ -188,6 +188,13 @@ def _wrap_function(original: Any, around: Around) -> Any:
     return wrapper
 
 
+def without_our_wrappers(function: Any) -> Any:
+    """Returns the function as it was before `Patches.wrap`. Other decorators stay."""
+    while getattr(function, "__globals__", None) is globals():
+        function = function.__wrapped__
+    return function
+
+
 def is_a_wrappers_error(error: BaseException) -> bool:
     """Whether a wrapper of ours could not take a call that its original would have taken."""
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

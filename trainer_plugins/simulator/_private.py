@@ -15,7 +15,7 @@ import torch
 import torch.utils._python_dispatch
 
 from trainer_plugins._core.foreign import Function, Method
-from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.patching import Patches, without_our_wrappers
 
 from ._state import NAME, SimulatorError, machine
 
@@ -136,11 +136,18 @@ def wrap_custom_cast(patches: Patches, around: Function) -> None:
 
 def wrap_factory(patches: Patches, name: str, around: Function) -> None:
     torch.utils._device._device_constructors()  # caches the real ones, for `with torch.device()`
-    table = torch.jit._builtins._get_builtin_table()  # the same for TorchScript
     patches.wrap(torch, name, around)
-    # The table goes by id(), which another function may get once our wrapper is gone.
-    table[key := id(getattr(torch, name))] = f"aten::{name}"
-    patches.on_undo(table.pop, key)
+
+
+def hide_wrappers_from_torchscript(patches: Patches) -> None:
+    """It knows an operator by the function's identity, and finds names in a function's globals."""
+
+    def unwrapping(look_up: Function, function: object, /) -> object:
+        return look_up(without_our_wrappers(function))
+
+    torch.jit._builtins._get_builtin_table()  # It is filled once, and must get the originals.
+    patches.wrap(torch.jit._builtins, "_find_builtin", unwrapping)
+    patches.wrap(torch._jit_internal, "get_closure", unwrapping)
 
 
 def wrap_device_index(patches: Patches, around: Function) -> None:
@@ -241,6 +248,7 @@ def without_key(key: str) -> Any:
 
 
 without_modes: Any = getattr(_C, "DisableTorchFunction", None)
+is_tracing: Any = getattr(_C, "_is_tracing", None)  # as under `torch.jit.trace`
 
 
 def with_modes() -> Any:

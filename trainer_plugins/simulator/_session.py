@@ -73,6 +73,7 @@ def switch_on(
     machine.current = 0 if as_cuda else device.index  # A job for CUDA has to set its device itself.
     counts.reset()
     say_each_note_once(patches)
+    private.hide_wrappers_from_torchscript(patches)
     stand_in_for_native_hooks(patches)
     stand_in_for_nccl(patches)
     stand_in_for_the_reducer(patches)

@@ -42,6 +42,7 @@ COLLECTIVES = {
 _RETURNING = """
     all_reduce all_gather_into_tensor reduce_scatter_tensor all_to_all_single broadcast
     gather reduce scatter
+    all_reduce_coalesced all_gather_into_tensor_coalesced reduce_scatter_tensor_coalesced
 """
 _FUNCTIONAL = {
     getattr(functional_collectives, name): name
@@ -87,7 +88,8 @@ def plan_collective(call: Call, device_of_type: Callable[[str], torch.device]) -
     if not (moves := {slot: device for slot, t in operands.items() if t.device != device}):
         return None
     if is_functional:
-        return Plan(Kind.COLLECTIVE, name, operands, moves, result_device=call.args[0].device)
+        back = None if "coalesced" in name else call.args[0].device  # for the edit that we propose
+        return Plan(Kind.COLLECTIVE, name, operands, moves, result_device=back)
     position = WRITTEN[name]
     written = () if position is None else (position, _parameters(call.func)[position])
     return Plan(Kind.COLLECTIVE, name, operands, moves, tuple(s for s in moves if s.key in written))
@@ -112,8 +114,10 @@ def _must_meet_on_the_device() -> bool:
 def run_plan(call: Call, plan: Plan, receiving: "PendingReceives") -> Any:
     moved = plan.move()
     result = call.replacing(moved).run()
-    if plan.result_device is not None:
-        return functional_collectives.wait_tensor(result).to(plan.result_device)
+    if call.func in _FUNCTIONAL:
+        sources = iter(plan.operands.values())  # Each result goes to where its input was.
+        wait = functional_collectives.wait_tensor
+        return map_tensors(lambda tensor: wait(tensor).to(next(sources).device), result)
     if not (plan.copy_back and hasattr(result, "wait")):
         plan.write_back(moved)
         return result

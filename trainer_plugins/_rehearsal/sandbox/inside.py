@@ -77,11 +77,8 @@ class Containment:
 
 def _skip_the_last_collection() -> None:
     """It takes a second, and nobody is left to read what it writes."""
-    gc.freeze()
-    if sys.modules.get("triton"):  # Triton 3.9 would list the frozen objects as leaks.
-        sys.stderr.flush()
-        sys.stderr = os.fdopen(os.dup(2), "w")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    if not sys.modules.get("triton"):  # Triton 3.9 would list the frozen objects as leaks.
+        gc.freeze()
 
 
 def _rename(original: Callable[..., None], src: str, dst: str, **folders: int | None) -> None:

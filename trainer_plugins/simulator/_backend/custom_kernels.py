@@ -39,6 +39,13 @@ def _product_in_another_dtype(
         return result.to(dtype) if out is None else out.copy_(result)
 
 
+def _convolution(*args: object) -> Tensor:
+    """`torch.jit.trace` does not record this operator, but waits for the one that it calls."""
+    if private.is_tracing():
+        return aten._convolution(*args, False, False, True, True)  # cuDNN's default settings
+    return run_on_host("convolution", *args)
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
@@ -165,6 +172,7 @@ def register_all() -> None:
         if private.find_operator(f"{name}.{overload}")
     }
     others: dict[str, Method] = {
+        "convolution": _convolution,
         "histc": _histc,
         "fill_.Scalar": _fill,
         "record_stream": lambda *args: None,

@@ -29,6 +29,7 @@ _NAMES_OUR_DEVICE = re.compile(
     rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'|\b{NAME} device|device type {NAME}\b"
 )
 _ONLY_IN_A_CUDA_BUILD = re.compile(r"torch\._C\._cuda_|torch\.[\w.]+\.ProcessGroupNCCL$")
+_NO_CUDA = re.compile("NVIDIA driver|CUDA error|'CUDA' backend|(?i:(with|for) CUDA)")
 _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")  # of a storage, where CUDA has its own way
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
@@ -61,6 +62,11 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
     frames = traceback.extract_tb(error.__traceback__)
     if frames and frames[-1].name in _SHARING and "only available on CPU" in str(error):
         return SimulatorError("a GPU's tensor cannot be sent to another process in the simulator.")
+    if "Traceback of TorchScript" in str(error) and _NO_CUDA.search(str(error)):
+        return SimulatorError(
+            "TorchScript code that names CUDA cannot be simulated. Take the device from a tensor "
+            "there, or check the script with PYTORCH_JIT=0."
+        )
     packages = {package_of(frame.filename) for frame in frames}
     is_lacking = isinstance(error, ImportError | NotStoodIn)
     for name in (*_WAYS_AROUND, *_WITHOUT_A_STAND_IN):
