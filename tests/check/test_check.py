@@ -128,8 +128,9 @@ def test_a_worker_that_is_not_forked_may_put_its_batch_on_the_device(check):
 @pytest.mark.slow
 @kit.needs_torchscript
 def test_a_mismatch_in_torchscript_is_a_finding(check):
+    frozen = "torch.jit.freeze(torch.jit.script(torch.nn.ReLU().eval()))(x)"
     done, findings = check(
-        CUDA + "@torch.jit.script\ndef f(a, b):\n    return a * b\nf(x, x.cpu())"
+        CUDA + f"@torch.jit.script\ndef f(a, b):\n    return a * b\nf({frozen}, x.cpu())"
     )
     assert (done.returncode, kit.lines(findings)) == (1, [5])
     assert findings[0]["problem"].startswith("Expected all tensors")

@@ -2,6 +2,7 @@
 
 import io
 import re
+import subprocess
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -134,6 +135,7 @@ def test_the_usual_questions():
     )
     assert torch.cuda.get_device_properties(0).total_memory > torch.cuda.max_memory_allocated()
     assert torch.cuda.is_bf16_supported()
+    assert torch.Generator("cuda:1").device == torch.device("cuda:1")
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with torch.cuda.stream(torch.cuda.Stream()):
         end.record()
@@ -291,6 +293,38 @@ def test_only_what_a_real_card_or_build_has_is_our_gap(ask, is_ours):
     with pytest.raises(AttributeError) as raised:
         ask()
     assert is_a_gap(raised.value) == is_ours
+
+
+def test_what_dynamo_cannot_trace_is_our_gap():
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException) as raised:
+        torch._dynamo.export(lambda x: x.sin() if x.sum() else x)(torch.ones(1).cuda())
+    assert is_a_gap(raised.value)
+
+
+def test_an_error_after_nvidia_smi_is_our_limit_until_the_next_kernel():
+    x = torch.ones(1).cuda().sin()
+    answer = subprocess.run("nvidia-smi -L >/dev/null 2>&1", shell=True, capture_output=True).stdout
+    with pytest.raises(IndexError) as raised:
+        answer.split()[0]
+    assert "had used nvidia-smi" in str(as_simulator_error(raised.value))
+    assert in_a_thread(lambda: as_simulator_error(raised.value)) is None
+    with pytest.raises(ValueError, match="batch_size") as of_a_library:
+        torch.utils.data.DataLoader([], batch_size=0)
+    assert as_simulator_error(of_a_library.value) is None
+    x.sin()
+    assert as_simulator_error(raised.value) is None
+
+
+def test_an_error_in_a_client_of_the_driver_is_our_limit():
+    with pytest.raises(OSError, match="No such") as raised:
+        exec(compile("open('/libnvidia-ml.so')", "/lib/site-packages/pynvml.py", "exec"))
+    assert "had used NVML" in str(as_simulator_error(raised.value))
+
+
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator])
+def test_a_job_may_divide_by_its_memory(module):
+    torch.ones(1).cuda()
+    assert 0 < module.max_memory_allocated() / module.memory_reserved() <= 1
 
 
 def penalise_the_gradient(layer):

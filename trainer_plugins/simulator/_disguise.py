@@ -206,6 +206,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.set(torch.Tensor, "device", property(_shown_device))
     patches.wrap(torch.accelerator, "current_accelerator", _as_shown)
     patches.wrap(torch, "get_default_device", _as_shown)
+    patches.wrap(runtime.DeviceGenerator, "device", _as_shown)
     private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)

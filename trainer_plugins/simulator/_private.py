@@ -111,7 +111,7 @@ def stand_in_for_accelerator(patches: Patches, runtime: ModuleType) -> None:
         "getStream": runtime.current_stream,
         "setStream": runtime.set_stream,
         "getMemoryInfo": runtime.mem_get_info,
-        "isAllocatorInitialized": lambda: machine.tracker is not None,
+        "isAllocatorInitialized": lambda: machine.is_initialised,
         "getDeviceStats": runtime.memory_stats,
         "resetPeakStats": runtime.reset_peak_memory_stats,
         "resetAccumulatedStats": runtime.reset_accumulated_memory_stats,

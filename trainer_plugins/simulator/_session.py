@@ -66,9 +66,8 @@ def switch_on(
     hide_other_accelerators(patches)
     patches.set(machine, "patches", patches)
     patches.set(machine, "devices", max(devices, local_world_size()))
-    patches.on_undo(
-        vars(machine).update, {"is_initialised": False, "owners": {}, "own_device": None}
-    )
+    unused = {"is_initialised": False, "owners": {}, "own_device": None}
+    patches.on_undo(vars(machine).update, unused | {"asked_a_program": ("", None)})
     device = torch.device(NAME, max(local_rank() or 0, 0))
     machine.current = 0 if as_cuda else device.index  # A job for CUDA has to set its device itself.
     counts.reset()

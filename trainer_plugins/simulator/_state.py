@@ -59,6 +59,7 @@ class _Machine:
     has_left_out_fsdp = has_made_up_text = has_replaced_attention = False
     has_chosen_flash_attention = False  # for one of transformers' models
     elements = collectives = 0  # that kernels have read, and that this rank has joined
+    asked_a_program: tuple[str, object] = "", None  # the latest of NVIDIA's, and when
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
     card = ANY_CARD
     require_room: Callable[[int], None] | None = None  # gets the bytes of each large tensor

@@ -110,7 +110,8 @@ class Monitor:
         self._tell("on_batch", batch, loader)
 
     def after_call(self, module: nn.Module, args: object, kwargs: object) -> None:
-        if self.is_looking and type(module).__hash__ is not None:
+        # A module that `torch.jit.freeze` has made has no weights, and not even a mode.
+        if self.is_looking and type(module).__hash__ is not None and hasattr(module, "training"):
             self.run.models.add(module)
             for rule in self._rules.values():
                 rule.after_call(module, args, kwargs)  # type: ignore[arg-type]

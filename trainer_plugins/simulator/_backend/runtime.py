@@ -209,7 +209,7 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
-class _DeviceGenerator(_HostGenerator):
+class DeviceGenerator(_HostGenerator):
     _device: torch.device
 
     @property
@@ -233,7 +233,7 @@ class _GeneratorFactory(type):
 
 
 def generator_on(index: int) -> torch.Generator:
-    generator = _DeviceGenerator()
+    generator = DeviceGenerator()
     generator._device = torch.device(NAME, index)
     _device_generators[private.identity(generator)] = generator
     return generator

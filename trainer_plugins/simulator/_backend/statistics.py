@@ -1,4 +1,4 @@
-"""Implements `torch.cuda.memory_allocated()` and its kin. They say 0 unless memory is tracked."""
+"""Implements `torch.cuda.memory_allocated()` and its kin. Only `--gpu` tracks memory."""
 
 import collections
 
@@ -18,7 +18,11 @@ __all__ = [
 
 def _gpu(device: torch.types.Device) -> Gpu:
     if machine.tracker is None:
-        return Gpu(machine.card.memory)
+        gpu = Gpu(machine.card.memory)
+        if machine.is_initialised:  # With figures of 0, a job that logs their ratio would fail.
+            gpu.allocator.allocate(1)
+            _reset_peaks(gpu)
+        return gpu
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return machine.tracker.gpu(machine.current if index is None else index)
 
@@ -40,7 +44,10 @@ def max_memory_reserved(device: torch.types.Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: torch.types.Device = None) -> None:
-    gpu = _gpu(device)
+    _reset_peaks(_gpu(device))
+
+
+def _reset_peaks(gpu: Gpu) -> None:
     gpu.most_allocated, gpu.most_reserved = gpu.allocator.allocated, gpu.allocator.reserved
 
 
@@ -60,12 +67,11 @@ def mem_get_info(device: torch.types.Device = None) -> tuple[int, int]:
 
 def memory_stats(device: torch.types.Device = None) -> dict[str, int]:
     stats: dict[str, int] = collections.defaultdict(int)
-    if machine.tracker:
-        for kind in ("allocated", "active", "reserved"):
-            is_reserved = kind == "reserved"
-            now = (memory_reserved if is_reserved else memory_allocated)(device)
-            peak = (max_memory_reserved if is_reserved else max_memory_allocated)(device)
-            stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
+    for kind in ("allocated", "active", "reserved"):
+        is_reserved = kind == "reserved"
+        now = (memory_reserved if is_reserved else memory_allocated)(device)
+        peak = (max_memory_reserved if is_reserved else max_memory_allocated)(device)
+        stats.update({f"{kind}_bytes.all.current": now, f"{kind}_bytes.all.peak": peak})
     return stats
 
 

@@ -6,12 +6,23 @@ import torch
 
 from trainer_plugins._core.patching import Patches
 
-from . import attention, build, cudnn, devices, flex, kernels, quantisation, sharding, unsupported
+from . import (
+    attention,
+    build,
+    cudnn,
+    devices,
+    driver,
+    flex,
+    kernels,
+    quantisation,
+    sharding,
+    unsupported,
+)
 from .packages import hide_gpu_packages
 from .safe_open import stand_in_for_safe_open
 
 ALWAYS = (*attention.STAND_INS, *devices.STAND_INS)
-_AS_ON_CUDA = (*build.STAND_INS, *cudnn.STAND_INS, *flex.STAND_INS)
+_AS_ON_CUDA = (*build.STAND_INS, *cudnn.STAND_INS, *driver.STAND_INS, *flex.STAND_INS)
 UNDER_DISGUISE = (*ALWAYS, *_AS_ON_CUDA, *unsupported.STAND_INS)
 # These change a job's numbers and its saved weights, so only `check` has them.
 _BEFORE_THE_REST = (*sharding.STAND_INS, *kernels.STAND_INS)

@@ -13,6 +13,7 @@ from trainer_plugins._core.frames import package_of, raised_at
 from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 
 from .._state import NAME, SimulatorError, machine
+from .driver import tool_behind_an_error
 from .packages import NotStoodIn
 
 _WAYS_AROUND = {
@@ -76,6 +77,12 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
             if is_lacking and name.lower() in machine.offered_packages:
                 return SimulatorError(f"{name} is simulated only in part: {error}.{more}")
             return SimulatorError(f"{_cannot_simulate(name, packages)}{more}")
+    if tool := tool_behind_an_error([frame.filename for frame in frames]):
+        users = [f" at {f.filename}:{f.lineno}" for f in frames if not package_of(f.filename)]
+        return SimulatorError(
+            f"the script raised {error!r}{''.join(users[-1:])}, after it had used {tool}, which "
+            "knows of no simulated GPU. Check the script without that call."
+        )
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]
         in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)
@@ -101,8 +108,10 @@ def is_a_gap(error: BaseException) -> bool:
         return True
     package, instruction = raised_at(error)
     files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
-    if package == "torch" and any("_higher_order_ops" in file for file in files):
-        return True  # Operators such as torch.cond count on Dynamo, which the disguise turns off.
+    # Dynamo cannot trace the disguise, and strict export and operators such as torch.cond need it.
+    is_higher_order = package == "torch" and any("_higher_order_ops" in file for file in files)
+    if is_higher_order or type(error).__module__ == "torch._dynamo.exc":
+        return True
     if package != "trainer_plugins":
         # torch words what it has to tell a user. A bare assertion is about its own state.
         is_bare = isinstance(error, AssertionError) and not error.args
