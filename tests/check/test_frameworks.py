@@ -252,7 +252,8 @@ def test_sync_batch_norm_on_two_ranks_gives_the_whole_batchs_numbers(options, ch
 
 def test_a_job_talks_to_trackers_that_are_off(check, tmp_path):
     (tmp_path / "wandb.py").write_text(
-        "run = None\ndef init(mode):\n    global run\n    run = f'a {mode} run'\n"
+        "run = None\nclass Run(str):\n    dir = 'run/files'\n"
+        "def init(mode):\n    global run\n    return (run := Run(f'a {mode} run'))\n"
     )
     done, findings = check(
         """
@@ -265,6 +266,7 @@ def test_a_job_talks_to_trackers_that_are_off(check, tmp_path):
         accelerator.trackers[0].writer.flush()
         accelerator.get_tracker("wandb").run.summary["best"] = 1
         print([tracker.name for tracker in accelerator.trackers], wandb.run)
+        torch.save({}, f"{wandb.run.dir}/model.pt")
         accelerator.end_training()
         """,
         "--allow-writes",

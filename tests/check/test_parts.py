@@ -1,8 +1,10 @@
 """Parts of `check` that are plain functions. No process is started."""
 
 import dataclasses
+import io
 import json
 import math
+import os
 import runpy
 import time
 from types import SimpleNamespace
@@ -255,3 +257,12 @@ def test_sizes_that_depend_on_the_width_still_fit_in_a_shrunk_model(name):
     shrink.shrink_config(config, keep_width=False), shrink._drop_layers(config)
     kind = transformers.AutoModel if name == "swin" else transformers.AutoModelForCausalLM
     assert kind.from_config(config)(**inputs)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("ask", [input, lambda: os.get_terminal_size(os.pipe()[0])])
+def test_a_missing_terminal_is_not_the_jobs_fault(ask, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    with pytest.raises((EOFError, OSError)) as raised:
+        ask()
+    assert crashes.is_about_this_machine(raised.value, has_learnt=True)
+    assert not crashes.is_about_this_machine(EOFError("Ran out of input"), has_learnt=True)

@@ -3,6 +3,7 @@
 import enum
 import importlib
 import importlib.util
+import os
 from typing import Any
 
 from trainer_plugins._core.foreign import CallbackHandler, Method, TrainingArguments
@@ -45,6 +46,14 @@ def _start_wandb() -> None:
             wandb.init(mode="disabled")
 
 
+def _with_its_folder(init: Method, *args: object, **kwargs: object) -> object:
+    """A disabled run of W&B names a folder and does not make it, but a job may save there."""
+    run = init(*args, **kwargs)
+    if folder := getattr(run, "dir", None):
+        os.makedirs(folder, exist_ok=True)
+    return run
+
+
 def _add_callback(original: Method, handler: CallbackHandler, callback: object) -> None:
     cls = callback if isinstance(callback, type) else type(callback)
     if cls.__module__.startswith("transformers.integrations"):
@@ -82,4 +91,5 @@ def _silent(name: str) -> object:
 STAND_INS = [
     StandIn("transformers.trainer_callback:CallbackHandler.add_callback", _add_callback),
     StandIn("accelerate.accelerator:Accelerator.__init__", _construct_accelerator),
+    StandIn("wandb:init", _with_its_folder, is_optional=True),
 ]

@@ -18,6 +18,8 @@ _NETWORK = (
 )
 # torch and the libraries in Rust pass these on in the system's words, and with no number.
 _OUT_OF_ROOM = [os.strerror(getattr(errno, name)) for name in ("ENOMEM", "ENOSPC", "EROFS")]
+# A checked job has no terminal and no keyboard, though the real one may.
+_NO_TERMINAL = [*map(os.strerror, (errno.ENOTTY, errno.ENXIO)), "EOF when reading a line"]
 _ADVICE = {
     "metric_for_best_model": "set metric_for_best_model to a metric that evaluation returns",
     "No such file or directory|does not exist": (
@@ -28,11 +30,12 @@ _ADVICE = {
 
 
 def is_about_this_machine(error: BaseException, *, has_learnt: bool) -> bool:
-    """Whether it is about the network, memory or disk, or a file or package missing early on."""
+    """Whether it is about the network, memory, disk or terminal, or a file missing early on."""
     is_lacking = isinstance(error, OSError | ImportError) and not has_learnt
     local = ConnectionError | PermissionError | MemoryError
     is_local = any(isinstance(part, local) for part in _chain(error))
-    return is_lacking or is_local or any(words in str(error) for words in _OUT_OF_ROOM)
+    is_local |= any(words in str(error) for words in (*_OUT_OF_ROOM, *_NO_TERMINAL))
+    return is_lacking or is_local
 
 
 def came_from_a_client(error: BaseException) -> bool:
