@@ -7,7 +7,7 @@ import math
 import os
 import runpy
 import time
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy
 import pytest
@@ -27,7 +27,7 @@ from trainer_plugins._rehearsal.check.job.faults.evidence import Evidence
 from trainer_plugins._rehearsal.check.job.later import checkpoints
 from trainer_plugins._rehearsal.check.job.later.reading import is_ready_for_the_end, length_in
 from trainer_plugins._rehearsal.check.messages import LOSSES, Coverage, Numbers, Sample
-from trainer_plugins._rehearsal.cut import evaluation
+from trainer_plugins._rehearsal.cut import evaluation, trackers
 from trainer_plugins._rehearsal.failures import Cause, Failure
 
 
@@ -266,3 +266,14 @@ def test_a_missing_terminal_is_not_the_jobs_fault(ask, monkeypatch):
         ask()
     assert crashes.is_about_this_machine(raised.value, has_learnt=True)
     assert not crashes.is_about_this_machine(EOFError("Ran out of input"), has_learnt=True)
+
+
+def test_only_code_that_holds_a_tracker_can_miss_it(monkeypatch):
+    monkeypatch.setattr(trackers, "_turned_off", set())
+    trackers.turn_off(SimpleNamespace(report_to=["mlflow", "tensorboard"]))
+    writer = transformers.integrations.TensorBoardCallback
+    assert trackers.missed_by([{"mlflow": "mlflow", "torch": torch}]) == []
+    assert trackers.missed_by([{"a": ModuleType("mlflow")}, {"b": writer}]) == [
+        "mlflow",
+        "tensorboard",
+    ]

@@ -43,7 +43,7 @@ def test_a_name_held_as_text_exists(path):
     *parents, name = attributes.split(".")
     package = pytest.importorskip(module.partition(".")[0]).__name__
     first, end = map(Version, SPANS.get(name, ("0", "99")))
-    if not first <= Version(version(package)) < end:
+    if name in SPANS and not first <= Version(version(package)) < end:
         pytest.skip(f"this {package} has no {name}")
     owner = importlib.import_module(module)
     for parent in parents:

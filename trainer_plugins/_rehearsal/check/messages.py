@@ -33,6 +33,7 @@ class Departure(enum.Enum):
     VALUES = "no --gpu"
     TEXT = "a run that generates without vLLM"
     SKIPPED_LINE = "the notebook without that line, after doing its work yourself"
+    TRACKER = "a run in which your own code does not use that tracker"
     CONTAINMENT = "--allow-host or --allow-writes"
 
 

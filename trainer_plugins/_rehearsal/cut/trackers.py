@@ -4,11 +4,15 @@ import enum
 import importlib
 import importlib.util
 import os
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from trainer_plugins._core.foreign import CallbackHandler, Method, TrainingArguments
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.stand_ins import StandIn
+
+_turned_off: set[str] = set()  # by their packages' names
 
 
 class _Sink(str):
@@ -29,8 +33,19 @@ class _Sink(str):
 def turn_off(args: TrainingArguments) -> None:
     # Before transformers 5, None stands for all that are installed.
     asked, args.report_to = _as_list(args.report_to if args.report_to is not None else "all"), []
+    _turned_off.update(map(_name_of, asked))
     if "wandb" in asked or "all" in asked:
         _start_wandb()
+
+
+def missed_by(scopes: Iterable[dict[str, object]]) -> list[str]:
+    """Returns the trackers that are off, and of which those scopes hold a module or a class.
+
+    Such code may count on a tracker's run or its files. W&B has a run, though a disabled one.
+    """
+    held = (v for scope in scopes for v in scope.values() if issubclass(type(v), type | ModuleType))
+    names = " ".join(str(vars(value).get("__name__", value)) for value in held)
+    return sorted(name for name in _turned_off - {"wandb", "all", "none"} if name in names.lower())
 
 
 def _as_list(trackers: Any) -> list[Any]:
@@ -58,6 +73,7 @@ def _add_callback(original: Method, handler: CallbackHandler, callback: object) 
     cls = callback if isinstance(callback, type) else type(callback)
     if cls.__module__.startswith("transformers.integrations"):
         detail(f"{cls.__name__} is left out")
+        _turned_off.add(cls.__name__.removesuffix("Callback").lower())
     else:
         original(handler, callback)
 
@@ -70,6 +86,7 @@ def _construct_accelerator(original: Method, *args: object, **kwargs: object) ->
         names = list(map(_name_of, _as_list(asked)))
         names += map(_name_of, get_available_trackers() if "all" in names else ())
         kwargs["log_with"] = [_silent(name) for name in dict.fromkeys(names) if name != "all"]
+        _turned_off.update(names)
         if "wandb" in names:
             _start_wandb()
     original(*args, **kwargs)

@@ -3,7 +3,7 @@
 import time
 
 from ...folder import RunFolder
-from ..messages import Departed, Departure, Moment, Passed, Settings
+from ..messages import CUTS, Departed, Departure, Moment, Passed, Settings
 from .coverage import CoverageLog
 
 
@@ -46,7 +46,7 @@ class Departures:
         """`words` complete "we had ..."."""
         if kind not in self.made:
             self.made.add(kind)
-            steps = self._coverage.now.all_steps
+            steps = self._coverage.now.all_steps if kind in CUTS else 0  # The rest hold throughout.
             self._folder.post_once(Departed(time.time(), steps, kind, words), kind)
             self._coverage.update(cut=self._coverage.now.cut or kind is Departure.JUMP)
 

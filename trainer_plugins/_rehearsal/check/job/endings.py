@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
 from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
-from trainer_plugins._core.frames import package_of
+from trainer_plugins._core.frames import locals_of, package_of
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import is_a_wrappers_error
 
+from ...cut import trackers
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
 from ..messages import CUTS, Departure, Error, Place
@@ -92,6 +93,9 @@ class Endings:
             departures.record(Departure.WEIGHTS, "capped the trainer's batches")
         if simulator.has_made_up_text():
             departures.record(Departure.TEXT, "made up the generated text")
+        users = (f for f, _ in stack if package_of(f.f_code.co_filename) is None)
+        if missed := trackers.missed_by(f.f_globals | locals_of(f) for f in users):
+            departures.record(Departure.TRACKER, f"turned {' and '.join(missed)} off")
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         return self._post(failure, finding, stack, _suspects_at(stack))
@@ -172,8 +176,8 @@ def _suspects_at(stack: "Stack") -> frozenset[Departure]:
     # A trainer supports any length, but a callback at its end may count on the real one.
     if is_in_a_trainer(stack) and all(f.f_code.co_name != "on_train_end" for f, _ in stack):
         suspects -= {Departure.STEPS}
-    if _is_in_a_model(stack):  # A model reads no file that a notebook's line would have made.
-        suspects -= {Departure.SKIPPED_LINE}
+    if _is_in_a_model(stack):  # A model reads nothing of a tracker's, or of a notebook's line.
+        suspects -= {Departure.SKIPPED_LINE, Departure.TRACKER}
     return suspects
 
 
