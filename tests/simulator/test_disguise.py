@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import kit
 from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, simulate
+from trainer_plugins.simulator._backend.autocast import register_torchvisions
 from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error, is_a_gap
 
 
@@ -293,6 +294,29 @@ def test_only_what_a_real_card_or_build_has_is_our_gap(ask, is_ours):
     with pytest.raises(AttributeError) as raised:
         ask()
     assert is_a_gap(raised.value) == is_ours
+
+
+def test_a_demand_for_real_cuda_is_our_gap_unless_the_job_makes_it():
+    with pytest.raises(RuntimeError, match="Only CUDA tensors") as raised:
+        torch.sparse.to_sparse_semi_structured(torch.ones(128, 128).half().cuda())
+    assert is_a_gap(raised.value)
+    with pytest.raises(AssertionError) as own:
+        assert torch.ones(1).is_cuda, "only CUDA tensors"
+    assert not is_a_gap(own.value)
+
+
+def test_torchvisions_operators_run_in_float32_under_autocast():
+    library = torch.library.Library("torchvision", "FRAGMENT")
+    library.define("blend(Tensor a, Tensor b) -> Tensor")
+    library.impl("blend", torch.dot, "CPU")
+    library.impl("blend", torch.library.fallthrough_kernel, "AutocastCUDA")
+    register_torchvisions(library)
+    x = torch.ones(2).cuda()
+    with pytest.raises(RuntimeError, match="same dtype"):
+        torch.ops.torchvision.blend(x.half(), x)
+    with torch.autocast("cuda"):
+        result = torch.ops.torchvision.blend(x.half(), x)
+    assert (result.dtype, result.item()) == (torch.float16, 2)
 
 
 def test_what_dynamo_cannot_trace_is_our_gap():

@@ -176,12 +176,12 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
-def register(op: str, kernel: Function, key: str = "PrivateUse1") -> None:
-    """Register a kernel for an aten operator, or with `op="*"` for all that have none."""
+def register(op: str, kernel: Function, key: str = "PrivateUse1", space: str = "aten") -> None:
+    """Register a kernel for an operator, or with `op="*"` for all that have none."""
     if op == "*":
         _library("_").fallback(kernel, key)
     else:
-        _library("aten").impl(op, kernel, key)
+        _library(space).impl(op, kernel, key)
 
 
 def replace_collective(name: str, kernel: Function) -> None:
@@ -200,9 +200,9 @@ def find_operator(name: str) -> Operator | None:
     return getattr(getattr(aten, packet, None), overload or "default", None)
 
 
-def operators_with_kernel(key: str) -> set[str]:
+def operators_with_kernel(key: str, space: str = "aten") -> set[str]:
     names = _C._dispatch_get_registrations_for_dispatch_key(key)
-    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+    return {name.removeprefix(f"{space}::") for name in names if name.startswith(f"{space}::")}
 
 
 def signature(op: Operator) -> Iterator[tuple[str, bool]]:

@@ -16,7 +16,7 @@ from trainer_plugins._core.stand_ins import StandIn
 
 from . import _private as private
 from ._backend import runtime
-from ._backend.autocast import register_autocast
+from ._backend.autocast import register_autocast, register_torchvisions
 from ._backend.collectives import register_backends, stand_in_for_nccl
 from ._backend.custom_kernels import register_all
 from ._backend.data_parallel import stand_in_for_peer_copies
@@ -77,6 +77,7 @@ def switch_on(
     stand_in_for_nccl(patches)
     stand_in_for_the_reducer(patches)
     stand_in_for_peer_copies(patches)
+    patches.when_imported("torchvision", register_torchvisions)
     if as_cuda:
         disguise_as_cuda(patches)
     else:

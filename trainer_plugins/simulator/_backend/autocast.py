@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainer_plugins._core.patching import Patches
+from trainer_plugins._core.torch_compat import map_tensors
 
 from .. import _private as private
 from .._state import NAME, device_of
@@ -95,6 +96,22 @@ def _refuse_bce(*args: object, **kwargs: object) -> None:
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
     )
+
+
+def _run_in_float32(op: private.Operator, first: torch.Tensor, *args: object) -> object:
+    def narrowed(result: torch.Tensor) -> torch.Tensor:
+        return result.to(first.dtype) if result.is_floating_point() else result
+
+    with private.without_modes():
+        return map_tensors(narrowed, _run(op, lambda args: torch.float32, first, *args))
+
+
+@functools.cache
+def register_torchvisions(torchvision: object) -> None:
+    """Its operators, such as `nms` and `roi_align`, all have this policy on CUDA."""
+    for name in private.operators_with_kernel("AutocastCUDA", "torchvision"):
+        op = getattr(torch.ops.torchvision, name).default
+        private.register(name, functools.partial(_run_in_float32, op), _KEY, "torchvision")
 
 
 def register_autocast() -> None:

@@ -31,6 +31,7 @@ _NAMES_OUR_DEVICE = re.compile(
 )
 _ONLY_IN_A_CUDA_BUILD = re.compile(r"torch\._C\._cuda_|torch\.[\w.]+\.ProcessGroupNCCL$")
 _NO_CUDA = re.compile("NVIDIA driver|CUDA error|'CUDA' backend|(?i:(with|for) CUDA)")
+_WANTS_CUDA = re.compile(r"(?i)\b(be a|only|expected( a)?) cuda (device|tensor)")
 _SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")  # of a storage, where CUDA has its own way
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
@@ -112,6 +113,8 @@ def is_a_gap(error: BaseException) -> bool:
     is_higher_order = package == "torch" and any("_higher_order_ops" in file for file in files)
     if is_higher_order or type(error).__module__ == "torch._dynamo.exc":
         return True
+    if package is not None and _WANTS_CUDA.search(str(error)):
+        return True  # torch's own code and C++ see through the disguise.
     if package != "trainer_plugins":
         # torch words what it has to tell a user. A bare assertion is about its own state.
         is_bare = isinstance(error, AssertionError) and not error.args
