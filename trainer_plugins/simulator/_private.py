@@ -248,7 +248,6 @@ def without_key(key: str) -> Any:
 
 
 without_modes: Any = getattr(_C, "DisableTorchFunction", None)
-is_tracing: Any = getattr(_C, "_is_tracing", None)  # as under `torch.jit.trace`
 
 
 def with_modes() -> Any:

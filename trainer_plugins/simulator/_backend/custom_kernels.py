@@ -41,7 +41,7 @@ def _product_in_another_dtype(
 
 def _convolution(*args: object) -> Tensor:
     """`torch.jit.trace` does not record this operator, but waits for the one that it calls."""
-    if private.is_tracing():
+    if torch.jit.is_tracing():
         return aten._convolution(*args, False, False, True, True)  # cuDNN's default settings
     return run_on_host("convolution", *args)
 

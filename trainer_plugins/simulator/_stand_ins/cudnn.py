@@ -9,7 +9,6 @@ from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.stand_ins import StandIn
 from trainer_plugins._core.torch_compat import tensors_in
 
-from .. import _private as private
 from .._backend.kept_results import kept
 from .._faults import refusal
 from .._settings import require_determinism
@@ -37,7 +36,7 @@ def _watch_for_a_second_pass(gradient: torch.Tensor) -> None:
 
 
 def _recur(forward: Method, layer: torch.nn.RNNBase, input: Any, hx: object = None) -> object:
-    if private.is_tracing():  # The trace would hold the operations that we add.
+    if torch.jit.is_tracing():  # The trace would hold the operations that we add.
         return forward(layer, input, hx)
     data = input if isinstance(input, torch.Tensor) else input.data
     # Whether cuDNN takes bfloat16 depends on its version.
