@@ -121,6 +121,11 @@ def test_a_fault_in_the_first_steps_names_its_row_in_the_set_before_the_split():
     assert found.subject == "row 5 (row 15 before it was split) of the training set"
 
 
+def test_a_fault_in_the_very_first_batch_names_no_row():
+    found = blamed(started(values(at1=-7), head=1), problem="index -7 is outside", kind="index")
+    assert (found.subject, found.problem) == (None, "index -7 is outside")
+
+
 def test_a_row_of_a_large_table_is_found_by_its_columns():
     table = datasets.Dataset.from_dict({"y": [7 if n in (900, 1700) else 1 for n in range(2000)]})
     current = cut(started(table))

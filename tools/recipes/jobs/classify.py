@@ -28,6 +28,7 @@ def collate(rows):
     return {**batch, "labels": torch.tensor([row["label"] for row in rows])}
 
 
+lightning.seed_everything(0)  # A spoiled row in the first batch would not be named.
 tokenizer, data = AutoTokenizer.from_pretrained(NAME), load_dataset("data/reviews", split="train")
 saving = ModelCheckpoint("out", save_last=True)
 trainer = lightning.Trainer(devices=1, precision="bf16-mixed", max_epochs=3, callbacks=[saving])
