@@ -122,6 +122,10 @@ def scenario_functional_collectives(device):
         inputs = [filled("cpu"), filled(device)]
         totals = functional.all_reduce_coalesced(inputs, "sum", dist.group.WORLD)
         assert [(t.device, t.tolist()) for t in totals] == [(t.device, [3, 3]) for t in inputs]
+        wholes = functional.all_gather_into_tensor_coalesced(inputs, dist.group.WORLD)
+        parts = functional.reduce_scatter_tensor_coalesced(inputs, "sum", [0, 0], dist.group.WORLD)
+        for results, values in [(wholes, [1, 1, 2, 2]), (parts, [3])]:
+            assert [(t.device, t.tolist()) for t in results] == [(t.device, values) for t in inputs]
         if hasattr(functional, "gather"):  # These three came with torch 2.16.
             results = [
                 functional.reduce(filled("cpu"), 0, "sum", dist.group.WORLD),

@@ -16,7 +16,8 @@ import kit
 from kit import in_a_thread
 from trainer_plugins.simulator import SimulatorError, simulate
 from trainer_plugins.simulator._backend.autocast import register_torchvisions
-from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error, is_a_gap
+from trainer_plugins.simulator._stand_ins.gaps import is_a_gap
+from trainer_plugins.simulator._stand_ins.unsupported import as_simulator_error
 
 
 @pytest.fixture(autouse=True)
@@ -296,13 +297,15 @@ def test_only_what_a_real_card_or_build_has_is_our_gap(ask, is_ours):
     assert is_a_gap(raised.value) == is_ours
 
 
-def test_a_demand_for_real_cuda_is_our_gap_unless_the_job_makes_it():
+def test_a_demand_for_real_cuda_is_our_limit_unless_the_job_makes_it():
     with pytest.raises(RuntimeError, match="Only CUDA tensors") as raised:
         torch.sparse.to_sparse_semi_structured(torch.ones(128, 128).half().cuda())
-    assert is_a_gap(raised.value)
+    assert re.search(
+        "tests for CUDA.*Only CUDA.* at .*test_", str(as_simulator_error(raised.value))
+    )
     with pytest.raises(AssertionError) as own:
         assert torch.ones(1).is_cuda, "only CUDA tensors"
-    assert not is_a_gap(own.value)
+    assert as_simulator_error(own.value) is None
 
 
 def test_torchvisions_operators_run_in_float32_under_autocast():

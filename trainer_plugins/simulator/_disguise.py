@@ -189,7 +189,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.enter_in_new_threads(lambda: _DISGUISE)
     private.wrap_backward(patches, functools.partial(_REENTRY.run, noticing))
     _REENTRY.install(patches)
-    private.wrap_wrapper_subclasses(patches, _translating("device", 7))
+    private.wrap_wrapper_subclasses(patches, _make_a_wrapper)
 
     for name in _RUNTIME_NAMES.split():
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
@@ -235,6 +235,11 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.when_imported("torch.distributed.fsdp", functools.partial(_disguise_fsdp, patches))
     patches.wrap(torch.distributed, "get_backend", _shown_backend)
     patches.wrap(torch, "compile", functools.partial(_compile_nothing, patches))
+
+
+def _make_a_wrapper(original: Function, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    _REENTRY.cover([cls])  # A subclass with no `__torch_function__` is never named to the mode.
+    return _translating("device", 7)(original, cls, *args, **kwargs)
 
 
 def _shown_backend(original: Method, *args: object, **kwargs: object) -> object:

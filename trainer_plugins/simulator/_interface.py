@@ -24,10 +24,10 @@ from ._memory.tracking import allocation_on_device as allocation_on_device
 from ._session import register, switch_on
 from ._stand_ins import FOR_CHECK, blank_files
 from ._stand_ins.device_maps import simulable_device_map as simulable_device_map
+from ._stand_ins.gaps import is_a_gap as is_a_gap
 from ._stand_ins.packages import stand_in_for_packages
 from ._stand_ins.quantisation import quantisation_for as quantisation_for
 from ._stand_ins.unsupported import as_simulator_error as as_simulator_error
-from ._stand_ins.unsupported import is_a_gap as is_a_gap
 from ._state import add_uncertainty as add_uncertainty
 from ._state import counts, machine
 

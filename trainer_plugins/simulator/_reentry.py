@@ -32,7 +32,6 @@ class Reentry:
         patches.on_undo(self.covered.clear)
         patches.wrap(torch.library.Library, "impl", self._register_a_kernel)
         patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", self._construct_hooks)
-        private.wrap_wrapper_subclasses(patches, self._make_a_wrapper)
 
     def run(self, function: Function, /, *args: object, **kwargs: object) -> Any:
         if self._patches is None:  # A kernel stays registered after the simulation.
@@ -49,11 +48,6 @@ class Reentry:
                 is_the_jobs = inspect.ismethod(method) and not _is_torchs(method)
                 if is_the_jobs and self._patches is not None:
                     self._patches.wrap(cls, name, self.run)
-
-    def _make_a_wrapper(self, original: Function, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        """A subclass with no `__torch_function__` is never named to the mode."""
-        self.cover([cls])
-        return original(cls, *args, **kwargs)
 
     def _register_a_kernel(
         self, original: Function, library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any

@@ -88,7 +88,8 @@ def plan_collective(call: Call, device_of_type: Callable[[str], torch.device]) -
     if not (moves := {slot: device for slot, t in operands.items() if t.device != device}):
         return None
     if is_functional:
-        back = None if "coalesced" in name else call.args[0].device  # for the edit that we propose
+        # The edit that we propose brings a single result back. A list has no device.
+        back = getattr(call.args[0], "device", None)
         return Plan(Kind.COLLECTIVE, name, operands, moves, result_device=back)
     position = WRITTEN[name]
     written = () if position is None else (position, _parameters(call.func)[position])

@@ -40,10 +40,8 @@ def _product_in_another_dtype(
 
 
 def _convolution(*args: object) -> Tensor:
-    """`torch.jit.trace` does not record this operator, but waits for the one that it calls."""
-    if torch.jit.is_tracing():
-        return aten._convolution(*args, False, False, True, True)  # cuDNN's default settings
-    return run_on_host("convolution", *args)
+    """Every convolution comes here, traced or not. The last four arguments are cuDNN's settings."""
+    return run_on_host("convolution", *args[:-4])
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -172,7 +170,7 @@ def register_all() -> None:
         if private.find_operator(f"{name}.{overload}")
     }
     others: dict[str, Method] = {
-        "convolution": _convolution,
+        "_convolution": _convolution,
         "histc": _histc,
         "fill_.Scalar": _fill,
         "record_stream": lambda *args: None,

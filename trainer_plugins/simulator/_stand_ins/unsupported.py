@@ -5,14 +5,13 @@ import re
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from types import ModuleType
 
 from trainer_plugins._core.accelerators import VENDOR_PACKAGES
 from trainer_plugins._core.foreign import Function, TrainingArguments
 from trainer_plugins._core.frames import package_of, raised_at
 from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 
-from .._state import NAME, SimulatorError, machine
+from .._state import SimulatorError, machine
 from .driver import tool_behind_an_error
 from .packages import NotStoodIn
 
@@ -26,13 +25,20 @@ _WAYS_AROUND = {
 }
 # The frameworks that turn Triton kernels on by themselves, and how to stop that.
 _TRITON_OPTIONS = {"axolotl": "set lora_mlp_kernel, lora_qkv_kernel and lora_o_kernel to false"}
-_NAMES_OUR_DEVICE = re.compile(
-    rf"(?i)PrivateUse(1|one)|torch\.{NAME}\b|'{NAME}'|\b{NAME} device|device type {NAME}\b"
-)
-_ONLY_IN_A_CUDA_BUILD = re.compile(r"torch\._C\._cuda_|torch\.[\w.]+\.ProcessGroupNCCL$")
-_NO_CUDA = re.compile("NVIDIA driver|CUDA error|'CUDA' backend|(?i:(with|for) CUDA)")
-_WANTS_CUDA = re.compile(r"(?i)\b(be a|only|expected( a)?) cuda (device|tensor)")
-_SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")  # of a storage, where CUDA has its own way
+# What code says that sees through the disguise, and what we say in its place.
+_DEMANDS_OF_CUDA = {
+    r"_share_\w+: only available on CPU": (
+        "a GPU's tensor cannot be sent to another process in the simulator."
+    ),
+    "(?si)Traceback of TorchScript.*(NVIDIA driver|CUDA error|'CUDA' backend|(with|for) CUDA)": (
+        "TorchScript code that names CUDA cannot be simulated. Take the device from a tensor "
+        "there, or check the script with PYTORCH_JIT=0."
+    ),
+    r"(?i)\b(be a|only|expected( a)?) cuda (device|tensor)": (
+        "code that tests for CUDA inside torch or C++ cannot be simulated: {error!r}{place}. "
+        "Check the script without that call."
+    ),
+}
 _WITHOUT_A_STAND_IN = (
     *("Unsloth", "vLLM", "SGLang", "Triton", "xformers", "apex", "transformer_engine", "megatron"),
     *("auto_gptq", "gptqmodel", "awq", "mamba_ssm", "causal_conv1d", "flashinfer", "cupy"),
@@ -62,13 +68,11 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
     if isinstance(error, SimulatorError):
         return error
     frames = traceback.extract_tb(error.__traceback__)
-    if frames and frames[-1].name in _SHARING and "only available on CPU" in str(error):
-        return SimulatorError("a GPU's tensor cannot be sent to another process in the simulator.")
-    if "Traceback of TorchScript" in str(error) and _NO_CUDA.search(str(error)):
-        return SimulatorError(
-            "TorchScript code that names CUDA cannot be simulated. Take the device from a tensor "
-            "there, or check the script with PYTORCH_JIT=0."
-        )
+    users = [f" at {f.filename}:{f.lineno}" for f in frames if not package_of(f.filename)]
+    place, is_the_jobs_own = "".join(users[-1:]), raised_at(error) == (None, "RAISE_VARARGS")
+    for pattern, message in _DEMANDS_OF_CUDA.items():
+        if re.search(pattern, str(error)) and not is_the_jobs_own:
+            return SimulatorError(message.format(error=error, place=place))
     packages = {package_of(frame.filename) for frame in frames}
     is_lacking = isinstance(error, ImportError | NotStoodIn)
     for name in (*_WAYS_AROUND, *_WITHOUT_A_STAND_IN):
@@ -79,10 +83,9 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
                 return SimulatorError(f"{name} is simulated only in part: {error}.{more}")
             return SimulatorError(f"{_cannot_simulate(name, packages)}{more}")
     if tool := tool_behind_an_error([frame.filename for frame in frames]):
-        users = [f" at {f.filename}:{f.lineno}" for f in frames if not package_of(f.filename)]
         return SimulatorError(
-            f"the script raised {error!r}{''.join(users[-1:])}, after it had used {tool}, which "
-            "knows of no simulated GPU. Check the script without that call."
+            f"the script raised {error!r}{place}, after it had used {tool}, which knows of no "
+            "simulated GPU. Check the script without that call."
         )
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]
@@ -95,34 +98,6 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
                 f"simulated: `{caller.line}` raised {error!r}. Check the script without it."
             )
     return as_simulator_error(error.__cause__) if error.__cause__ else None
-
-
-def is_a_gap(error: BaseException) -> bool:
-    """Whether `error` comes from something that the simulator lacks, and nobody has foreseen."""
-    if _NAMES_OUR_DEVICE.search(str(error)):
-        return True
-    owner = getattr(error, "obj", None)
-    if type(owner).__module__.startswith("trainer_plugins.simulator"):
-        return True  # an attribute that the real class has
-    module = owner.__name__ if isinstance(owner, ModuleType) else ""
-    if _ONLY_IN_A_CUDA_BUILD.match(f"{module}.{getattr(error, 'name', '')}"):
-        return True
-    package, instruction = raised_at(error)
-    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
-    # Dynamo cannot trace the disguise, and strict export and operators such as torch.cond need it.
-    is_higher_order = package == "torch" and any("_higher_order_ops" in file for file in files)
-    if is_higher_order or type(error).__module__ == "torch._dynamo.exc":
-        return True
-    if package is not None and _WANTS_CUDA.search(str(error)):
-        return True  # torch's own code and C++ see through the disguise.
-    if package != "trainer_plugins":
-        # torch words what it has to tell a user. A bare assertion is about its own state.
-        is_bare = isinstance(error, AssertionError) and not error.args
-        return (is_bare and package == "torch") or "INTERNAL ASSERT" in str(error)
-    # A call that fails in our frame has only passed the script's arguments on to torch's C++.
-    is_a_call = "CALL" in instruction
-    bugs = AssertionError | AttributeError | KeyError | NameError | TypeError
-    return isinstance(error, bugs) and not is_a_call
 
 
 def _arguments(original: Callable[..., None], args: TrainingArguments) -> None:
