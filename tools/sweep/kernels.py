@@ -20,10 +20,10 @@ from trainer_plugins.simulator._backend import kernels
 from trainer_plugins.simulator._backend.memory import on_host
 
 from .placements import PLACES, error_of, placed, spellings, with_scalars
-from .questions import operators, samples
+from .questions import LEFT_OUT, operators, samples
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-OTHERS = (torch.int64, torch.int32, torch.uint8, torch.bool)
+OTHERS = (torch.int64, torch.int32, torch.uint8, torch.bool, torch.complex32)
 ABOUT_DTYPES = re.compile("not implemented for|scalar type|dtype|Tensor is not supported|type \\(")
 
 
@@ -60,7 +60,8 @@ def collect(path, chosen):
     with simulate() as device, Patches() as patches:
         patches.wrap(kernels._Kernel, "__call__", store)
         training_steps(device)
-        for _, info in operators(chosen):
+        torch.pdist(torch.eye(3, device=device))  # Its first sample has a single point.
+        for _, info in operators(chosen, LEFT_OUT):
             for sample, function in itertools.product(
                 samples(info, 12), filter(None, spellings(info))
             ):
@@ -146,15 +147,24 @@ def answer(call):
         return str(error).partition("\n")[0]
 
 
+def has_no_result(call):
+    try:
+        result = placed(call, rest="cpu").run()
+    except Exception:  # The CPU lacks this operator.
+        return False
+    return isinstance(result, torch.Tensor) and not result.numel()
+
+
 def ask_about_dtypes(calls):
     """Only where CUDA departs from the CPU, and does so in every sample."""
     answers = defaultdict(list)
     calls = [variant for call in calls for variant in without_each_option(call)]
     # With nothing but 0-dim operands, some operators return before they choose a kernel.
     calls = [call for call in calls if any(t.dim() for t in call.tensors().values())] or calls
-    for call in (
-        v for seen in calls if not error_of(placed(seen)) for v in with_other_dtypes(seen)
-    ):
+    calls = [call for call in calls if not has_no_result(call)]  # which needs no kernel
+    # A call may fail for want of a vendor's library. It has chosen a kernel by its dtypes by then.
+    calls = [call for call in calls if not ABOUT_DTYPES.search(str(error_of(placed(call))))]
+    for call in (variant for seen in calls for variant in with_other_dtypes(seen)):
         cuda, cpu = answer(placed(call)), answer(placed(call, rest="cpu"))
         if isinstance(
             cuda, str
@@ -164,8 +174,9 @@ def ask_about_dtypes(calls):
             )
         else:
             is_news = cuda != cpu if isinstance(cpu, list) else ABOUT_DTYPES.search(cpu)
+        named = zip(dict(private.signature(call.func)), call.args, strict=False)
         signature = _rules.dtype_signature(
-            list(operands_of(call).values()), private.output_names(call.func), call.args
+            list(operands_of(call).values()), private.output_names(call.func), named
         )
         if is_news or not isinstance(cpu, str) or not isinstance(cuda, str):
             answers[signature].append(cuda if is_news else None)

@@ -14,6 +14,11 @@ KNOWN = {
         "dtype nn.functional.conv3d ttt bfloat16@2": "Every convolution is one operator, and CUDA "
         "takes a bias of another dtype in only some of them",
         **{
+            f"dtype nn.functional.pdist t {dtype}": "The sample has a single point, for which CUDA "
+            "returns before it finds that it has no kernel"
+            for dtype in ("float16", "bfloat16")
+        },
+        **{
             f"dtype scatter_reduce.{name} ttt bool": "CUDA has this kernel for bool in some "
             "samples and not in others, and a rule needs them to agree"
             for name in ("amin", "amax")

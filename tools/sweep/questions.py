@@ -8,13 +8,14 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-# Their samples name a device, or have arbitrary values, or need a vendor's library to answer.
+# Their samples name a device, or have arbitrary values.
 LEFT_OUT = (
     *("jiterator", "sparse", "empty", "new_empty", "resize", "as_strided", "to", "torch.ops"),
-    *("__getitem__", "cholesky", "lu", "svd", "pca", "ormqr", "geqrf", "qr", "pinverse", "linalg"),
     *("_batch_norm_with", "_softmax_backward", "_unsafe", "native_dropout_backward"),
-    "nn.functional.linear_cross_entropy",
+    *("__getitem__", "nn.functional.linear_cross_entropy"),
 )
+# Without a vendor's library, these can only say which dtypes they refuse.
+SOLVERS = ("cholesky", "lu", "svd", "pca", "ormqr", "geqrf", "qr", "pinverse", "linalg")
 KEPT = ("topk", *(f"linalg.{n}" for n in ("norm", "vector_norm", "cross", "vecdot", "multi_dot")))
 KIND = getattr(torch.accelerator.current_accelerator(), "type", "cuda")  # of the device at hand
 DTYPES = (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
@@ -71,10 +72,10 @@ class Question(NamedTuple):
         return "ok" if first is None else f"ok {str(first.dtype).removeprefix('torch.')}"
 
 
-def operators(chosen=()):
+def operators(chosen=(), left_out=LEFT_OUT + SOLVERS):
     for info in op_db:
         name = ".".join(filter(None, (info.name, info.variant_test_name)))
-        is_left_out = name.startswith(LEFT_OUT) and not name.startswith(KEPT)
+        is_left_out = name.startswith(left_out) and not name.startswith(KEPT)
         if not is_left_out and (not chosen or info.name in chosen):
             yield name, info
 

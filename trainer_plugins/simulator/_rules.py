@@ -14,6 +14,7 @@ from ._faults import refusal
 from ._state import device_of, machine
 
 Operand = tuple[str, torch.Tensor]  # the argument's name in the operator's schema, and a tensor
+Arguments = Iterable[tuple[str, Any]]  # each with its name in the schema
 
 INDEXING = {"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}
 
@@ -81,16 +82,14 @@ def _checked(op: str, operands: list[Operand], written: frozenset[str]) -> list[
     return checked
 
 
-def dtype_signature(
-    operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
-) -> str:
-    """The inputs' dtypes, and any argument that chooses a kernel by name, such as "amax"."""
+def dtype_signature(operands: list[Operand], outputs: frozenset[str], args: Arguments) -> str:
+    """The inputs' dtypes, and the reduction that chooses a kernel, such as "amax"."""
     inputs = (f"{name}:{str(t.dtype)[6:]}" for name, t in operands if name not in outputs)
-    return " ".join(dict.fromkeys([*inputs, *(arg for arg in args if isinstance(arg, str))]))
+    return " ".join(dict.fromkeys([*inputs, *(arg for name, arg in args if name == "reduce")]))
 
 
 def result_dtypes(
-    op: str, operands: list[Operand], outputs: frozenset[str], args: Iterable[object]
+    op: str, operands: list[Operand], outputs: frozenset[str], args: Arguments
 ) -> list[torch.dtype] | None:
     """Raises if CUDA lacks the kernel. Returns its results' dtypes if the CPU would differ."""
     if op == _UNSCALE and machine.has_left_out_fsdp:  # which unscales copies of its own

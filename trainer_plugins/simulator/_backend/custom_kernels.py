@@ -13,7 +13,7 @@ from .. import _private as private
 from .. import _rules, _settings
 from .._private import aten
 from .._state import SimulatorError, machine
-from . import sync_batch_norm
+from . import fourier, sync_batch_norm
 from .kept_results import kept
 from .kernels import register_kernels, run_on_host
 from .memory import on_host
@@ -162,6 +162,7 @@ def register_all() -> None:
         "rms_norm": _rms_norm,
         "where.ScalarSelf": functools.partial(_where, aten.where.ScalarSelf),
         "where.ScalarOther": functools.partial(_where, aten.where.ScalarOther),
+        **fourier.COMPOSITES,
     }
     products = {
         f"{name}.{overload}": functools.partial(_product_in_another_dtype, name)
@@ -177,6 +178,6 @@ def register_all() -> None:
         # Forward-mode differentiation asks for zeros with no memory, which we cannot point at.
         "_efficientzerotensor": functools.partial(run_on_host, aten.zeros.default),
     }
-    register_kernels(others | composites | products | sync_batch_norm.KERNELS)
+    register_kernels(others | composites | products | fourier.KERNELS | sync_batch_norm.KERNELS)
     for name, kernel in composites.items():  # autograd then follows the operations inside
         private.register(name, kernel, "AutogradPrivateUse1")

@@ -41,7 +41,7 @@ _METADATA = {
 # torch would split these up in a way that only it knows for an unknown device.
 _WHOLE = ("convolution_backward", "_grouped_mm")
 
-_NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
+_NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16|ComplexHalf)'")
 
 _MIXED_DTYPES = re.compile("expected scalar type|mixed dtype")
 
@@ -98,7 +98,8 @@ class _Kernel:
             return call.lift(result, device)
 
     def _compute(self, operands: list[_rules.Operand], args: list[Any], kwargs: Any) -> Any:
-        dtypes = _rules.result_dtypes(self.name, operands, self.outputs, args)
+        named = zip(self.names, args, strict=False)
+        dtypes = _rules.result_dtypes(self.name, operands, self.outputs, named)
         result = shapes.without_values(self.op, args, kwargs)
         if result is not NotImplemented:
             return result
