@@ -1,9 +1,9 @@
 """Defines all that passes between the command and the job, as files in the run's folder.
 
-The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`, `Error`
-and `Passed`, under --gpu a `Measurement`, under --fix `Numbers`, and under --resume `Saved` and
-`Paused`. As any launched job does, it also posts `Process`, `Note`, `Refusal` and `Failure`, and
-its containment posts `Withheld`, `Denied` and `Download`.
+The job gets `Settings`. It posts `Coverage`, `Branches`, `Found`, `Waiting`, `Departed`,
+`Spared`, `Error` and `Passed`, under --gpu a `Measurement`, under --fix `Numbers`, and under
+--resume `Saved` and `Paused`. As any launched job does, it also posts `Process`, `Note`, `Refusal`
+and `Failure`, and its containment posts `Withheld`, `Denied` and `Download`.
 """
 
 import dataclasses
@@ -39,6 +39,12 @@ class Departure(enum.Enum):
 
 # The departures that a rerun can do without, the cheapest first.
 CUTS = (Departure.EVALUATION, Departure.JUMP, Departure.STEPS)
+
+
+class Spared(NamedTuple):
+    """About the time that a process has saved by cutting slow evaluations."""
+
+    seconds: float
 
 
 class Place(NamedTuple):

@@ -98,6 +98,7 @@ def of_both_launches(first: Verdict, second: Verdict) -> Verdict:
         branches=both.branches,
         passed=first.passed | second.passed,
         cpu_seconds=first.cpu_seconds + second.cpu_seconds,
+        spared_seconds=first.spared_seconds + second.spared_seconds,
     )
     if second.failure is None and not second.coverage.all_steps:
         return both.with_notes("the second launch finds itself finished, and takes no step")

@@ -19,13 +19,14 @@ from ...launch.member import Member
 from ...launch.processes import Output, cpu_seconds_in, launch
 from ...sandbox.permissions import Permissions
 from ..job.process import join
-from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Rerun, Settings
+from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Rerun, Settings, Spared
 from .gathering import deadlock_in, gather
 from .resuming import FirstCheckpoint, marked_as_second, of_both_launches
 from .screen import Screen
 from .settling import settle
 from .verdict import Verdict, decide, joined, of_both_runs
 
+_SLOWER_THAN_A_LAPTOP = 3  # times, as this machine may be
 _NOT_SHRUNK = (
     "the model is not one of transformers', so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
@@ -126,7 +127,10 @@ class Check:
             self.screen.announce(f"running again {words}, to see whether an error is the job's")
             return self._run_traced(root, replace(settings, rerun=rerun), output, seconds)
 
-        settled = settle(first, run_again, settings.settle_seconds)
+        # Cutting a slow evaluation must not cost a verdict that waiting for it would have given.
+        could_wait = settings.settle_seconds and first.spared_seconds < self.timeout
+        more = _SLOWER_THAN_A_LAPTOP * first.spared_seconds if could_wait else 0
+        settled = settle(first, run_again, settings.settle_seconds + more)
         return replace(settled, numbers=first.numbers)
 
     def _run_traced(
@@ -203,4 +207,5 @@ class Check:
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
         reported = gather(folder, failure, deadlock)
         verdict = decide(marked_as_second(reported) if settings.earlier_files else reported)
+        verdict = replace(verdict, spared_seconds=sum(s.seconds for s in folder.read(Spared)))
         return replace(verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values()))

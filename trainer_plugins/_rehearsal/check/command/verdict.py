@@ -92,6 +92,7 @@ class Verdict:
     doubt: Unsettled | None = None
     passed: frozenset[int] = frozenset()  # of the places that a rerun was given
     cpu_seconds: float = 0
+    spared_seconds: float = 0  # by cutting slow evaluations
 
     @property
     def status(self) -> Status:

@@ -1,9 +1,10 @@
 """Records what we have done differently from the real run, and what a rerun may still do."""
 
+import os
 import time
 
 from ...folder import RunFolder
-from ..messages import CUTS, Departed, Departure, Moment, Passed, Settings
+from ..messages import CUTS, Departed, Departure, Moment, Passed, Settings, Spared
 from .coverage import CoverageLog
 
 
@@ -19,6 +20,7 @@ class Departures:
         self.is_relaunched = settings.earlier_files is not None
         self.made: set[Departure] = set()
         self.has_started = self.is_relaunched  # to train, or to read batches
+        self._spared = 0.0
         self._passed: set[int] = set()
         self._is_past_all = False  # the errors that this run is to settle
 
@@ -49,6 +51,12 @@ class Departures:
             steps = self._coverage.now.all_steps if kind in CUTS else 0  # The rest hold throughout.
             self._folder.post_once(Departed(time.time(), steps, kind, words), kind)
             self._coverage.update(cut=self._coverage.now.cut or kind is Departure.JUMP)
+
+    def spare(self, seconds: float) -> None:
+        """A slow evaluation was cut. If an error follows, the reruns get that time on top."""
+        if seconds:
+            self._spared += seconds
+            self._folder.post(Spared(self._spared), os.getpid())
 
     def on_passing(self, error: int, now: Moment) -> None:
         """The statement at which an earlier run failed has just run well."""

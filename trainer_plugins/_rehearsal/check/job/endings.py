@@ -25,7 +25,7 @@ from .coverage import has_capped
 from .fault_log import FaultLog
 from .faults.evidence import Evidence
 from .later.loop import Loop
-from .later.reading import is_in_a_trainer
+from .later.reading import is_in_a_model, is_in_a_trainer
 from .later.steering import Steering
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ class Endings:
         failure = dataclasses.replace(failure, message=message, details=details)
         if fatal := self._log.explain_fatal(error):
             suspects = self._blame_a_row(fatal, stack)
-            is_likely = suspects is not None or _is_in_a_model(stack)
+            is_likely = suspects is not None or is_in_a_model(frame for frame, _ in stack)
+            is_likely &= not any(loop.holds(stack) for loop in self._steering.shortened.values())
             if suspects is None:
                 suspects = _suspects_at(stack).intersection(CUTS)
             if departures.made & suspects and _may_lack_results(fatal):
@@ -176,13 +177,10 @@ def _suspects_at(stack: "Stack") -> frozenset[Departure]:
     # A trainer supports any length, but a callback at its end may count on the real one.
     if is_in_a_trainer(stack) and all(f.f_code.co_name != "on_train_end" for f, _ in stack):
         suspects -= {Departure.STEPS}
-    if _is_in_a_model(stack):  # A model reads nothing of a tracker's, or of a notebook's line.
+    # A model reads nothing of a tracker's, or of a notebook's line.
+    if is_in_a_model(frame for frame, _ in stack):
         suspects -= {Departure.SKIPPED_LINE, Departure.TRACKER}
     return suspects
-
-
-def _is_in_a_model(stack: "Stack") -> bool:
-    return any(f.f_globals.get("__name__", "").startswith("torch.nn.") for f, _ in stack)
 
 
 def _may_lack_results(finding: Finding) -> bool:

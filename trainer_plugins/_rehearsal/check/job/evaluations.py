@@ -18,9 +18,14 @@ class Evaluations:
     """
 
     def __init__(
-        self, patches: Patches, on_evaluate: Callable[[], None], on_forward: Callable[[], None]
+        self,
+        patches: Patches,
+        *,
+        on_forward: Callable[[], None],
+        on_eval_mode: Callable[[], None],
+        on_evaluate: Callable[[], None],
     ) -> None:
-        self._on_forward = on_forward
+        self._on_forward, self._on_eval_mode = on_forward, on_eval_mode
         self.forwards, self.thread = 0, threading.get_ident()  # of trained modules
         self._on_evaluate, self._trained = on_evaluate, set[int]()
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
@@ -42,5 +47,7 @@ class Evaluations:
             self._is_trained[module] = not self._trained.isdisjoint(map(id, module.parameters()))
         if self._is_trained[module]:
             self.forwards, self.thread = self.forwards + 1, threading.get_ident()
-            if not (module.training or torch.is_grad_enabled()):
-                self._on_evaluate()
+            if not module.training:
+                self._on_eval_mode()
+                if not torch.is_grad_enabled():
+                    self._on_evaluate()

@@ -34,6 +34,7 @@ from .later.steering import Steering
 from .rows.passes import Pass, PassPlan, Stack, is_making_a_batch
 from .rows.queues import Queues
 from .rows.reader import Rows
+from .slow_evaluations import SlowEvaluations
 
 if TYPE_CHECKING:
     from .sizing.growth import Growth
@@ -59,6 +60,7 @@ class _Start:
     kernels: int
     forwards: int
     collectives: int
+    work: float
     growth: "Growth | None"
     begun_in: list[Loop]  # the user's loops that were running
     ahead: int | None = None  # batches that its reader holds beyond the one that runs
@@ -88,6 +90,7 @@ class Loops:
         self._watch_growth, self._is_taken, self._stop = watch_growth, is_taken, stop
         self._settings, self._rows, self._coverage = settings, rows, coverage
         self._steering, self._departures, self._queues = steering, steering.departures, Queues()
+        self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
         self._starts: weakref.WeakKeyDictionary[Pass, _Start] = weakref.WeakKeyDictionary()
@@ -95,7 +98,12 @@ class Loops:
         self.restart()
 
     def install(self, patches: Patches) -> None:
-        self._evaluations = Evaluations(patches, self._on_evaluate, self._on_forward)
+        self._evaluations = Evaluations(
+            patches,
+            on_forward=self._on_forward,
+            on_eval_mode=self._slow.on_forward,
+            on_evaluate=self._on_evaluate,
+        )
         patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
         patches.wrap(*CONVERT_TENSORS, self._move)
@@ -150,6 +158,7 @@ class Loops:
     def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
         self._departures.has_started = True
         self._coverage.update(trained=True)
+        self._slow.on_backward()
         if not is_in_a_trainer():
             if not self._by_optimizer and self._hand_updates.has_stepped(roots):
                 self._steering.on_step()
@@ -231,7 +240,7 @@ class Loops:
     def begin(self, current: Pass) -> None:
         self._departures.has_started = True
         if not self._is_taken(current):
-            marks = counts.kernels, self._evaluations.forwards, collectives_so_far()
+            marks = counts.kernels, self._evaluations.forwards, collectives_so_far(), work_so_far()
             growth = self._watch_growth() if self._watch_growth else None
             start = _Start(self._steps, self._backwards, *marks, growth, self._running_loops())
             self._starts[current] = start
@@ -266,6 +275,7 @@ class Loops:
         steps, passes = self._steps - start.steps, self._backwards - start.backwards
         per_step = max(round((current.count - (start.ahead or 0)) / max(steps, 1)), 1)
         current.replan(is_training=passes > 0 or not current.count, per_step=per_step)
+        spared = 0.0
         if steps:  # a later pass, as in a second epoch, takes one step
             is_done = self._steps >= self._settings.steps and not self._are_steps_cheap(start)
         elif passes:
@@ -274,7 +284,9 @@ class Loops:
             if self._evaluations.forwards > start.forwards:
                 self._on_evaluate()
             is_long = current.count >= max(WHOLE_UP_TO, self._settings.steps)
-            is_done = is_long and counts.kernels > start.kernels
+            left = min(current.length, WHOLE_UP_TO) - current.count
+            spared = self._slow.work_to_spare(start.work, current.count, left)
+            is_done = (is_long or spared > 0) and counts.kernels > start.kernels
         kind = Departure.STEPS if current.plan.is_training else Departure.EVALUATION
         if not (is_done and self._departures.allows(kind)):
             return
@@ -282,6 +294,7 @@ class Loops:
             return
         if (ends := is_ready_for_the_end()) is not None and (ends or passes):
             self._cut(current, start, ends, kind)
+            self._departures.spare(spared if current.tail is not None else 0)
 
     def _are_steps_cheap(self, start: _Start) -> bool:
         is_first = start.steps < self._settings.steps

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +42,7 @@ class Loop:
 
     pace: Pace | None = None  # set once it is known to train
     feed: "Pass | None" = None
+    skip: "Callable[[Loop], int] | None" = None  # tells how many items an evaluation leaves out
     counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
@@ -86,6 +88,8 @@ class Loop:
             iterator, spare = iter(iterable), _END
             while True:
                 self.iteration += 1
+                if self.skip and (skipped := self.skip(self)):
+                    self.iteration += sum(1 for _ in itertools.islice(iterator, skipped))
                 # The cut of a pass shows before this fetch if its reader is ahead, and else after.
                 yield from self._repeats(spare) if self.feed else ()
                 if (item := next(iterator, _END)) is _END:

@@ -13,7 +13,7 @@ from trainer_plugins._core.frames import PLUMBING, frames, package_of
 from trainer_plugins._core.syntax import called, nodes_around
 
 TRAINERS = ("transformers", "trl")
-_PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice")
+_PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice", "reversed")
 _PURE = ("len", "int", "min", "max", "range")
 
 
@@ -22,6 +22,10 @@ def is_in_a_trainer(stack: Iterable[tuple[FrameType, int]] | None = None) -> boo
     stack = traceback.walk_stack(sys._getframe()) if stack is None else stack
     files = (frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name == "train")
     return any(package_of(file) in TRAINERS for file in files)
+
+
+def is_in_a_model(stack: Iterable[FrameType]) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith("torch.nn.") for frame in stack)
 
 
 def length_in(source: str, names: dict[str, Any]) -> float:

@@ -66,6 +66,7 @@ class Steering:
         self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
+        self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
         self._paces: dict[LoopSite, Pace] = {}
         self._counters: dict[object, Counter] = {}
         self.comparisons = Comparisons()

@@ -1,0 +1,87 @@
+"""An evaluation that would take a CPU minutes is cut, and that costs no verdict."""
+
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+# Each call of the model counts as a second's work, and takes none.
+JOB = """
+import torch
+from torch.utils.data import DataLoader
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        torch.zeros(1, device="cuda").expand(2 * 10**8).equal(x)
+        return super().forward(x)
+
+model = Model(2, 2).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+data, seen = torch.arange(400.0).view(200, 2) / 400, []
+
+def step():
+    model(data.cuda()).square().mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
+NOTE = "is slow on a CPU, so only its first and last iterations run"
+
+
+@pytest.fixture
+def run(check):
+    return lambda body, *flags: check(JOB + textwrap.dedent(body), *flags)
+
+
+def test_a_slow_loop_runs_its_first_and_last_iterations_and_a_quick_one_all(run):
+    body = """
+        step(), model.eval()
+        for t in reversed(range(1000)):
+            seen.append(t)
+            x = model(data.cuda())
+            if t == 0:
+                x + data
+        print("SAMPLED", seen)
+        print("QUICK", len([model(data.cuda()) for _ in range(50)]))
+        print("LOADED", len([model(x.cuda()) for x in DataLoader(data, 25)]))
+        print("CUT", len([[model(x.cuda()) for _ in "abc"] for x in DataLoader(data, 4)]) < 10)
+    """
+    done, findings = run(body)
+    assert [(f["source"], f["repaired"]) for f in findings] == [("x + data", True)], done.stderr
+    assert "SAMPLED [999, 998, 997, 1, 0]\nQUICK 50\nLOADED 8\nCUT True" in done.stdout
+    assert NOTE in done.stderr
+
+
+def test_an_error_that_the_cut_has_caused_is_cleared(run):
+    body = """
+        model.eval()
+        with torch.no_grad():
+            results = torch.cat([model(row[None].cuda()).cpu() for row in data])
+        print("ROWS", len(results))
+        results - data
+        model.train(), step()
+    """
+    done, findings = run(body, "--settle", "1")
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "ROWS 5\nROWS 200\n" in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_loops_that_only_look_like_an_evaluation_run_whole(run):
+    body = """
+        class Recurrent(torch.nn.Module):
+            def forward(self, rows):
+                return [model(row) for row in rows]
+
+        model.eval()
+        for moment in range(200):
+            with torch.no_grad():
+                seen.append(model(data.cuda()))
+            if moment == 150:
+                model.train(), step()
+                break
+        model.eval()
+        attacks = [model(row.cuda().requires_grad_()).sum().backward() for row in data]
+        print(len(seen), len(attacks), len(Recurrent()(data.cuda())))
+    """
+    done, _ = run(body)
+    assert ("151 200 200" in done.stdout, NOTE in done.stderr) == (True, False), done.stderr
