@@ -239,6 +239,22 @@ def test_the_last_batch_runs_though_the_survey_ends_before_it(check):
 
 
 @slow
+@pytest.mark.parametrize("drop_last", kit.cases([False, True], in_ci=[False]))
+def test_code_that_starts_in_a_late_epoch_meets_the_short_last_batch(drop_last, check):
+    done, findings = check(
+        f"""{LOOP}
+        loader = DataLoader(TensorDataset(x[:803], y[:803]), 8, drop_last={drop_last})
+        for epoch in range(5000):
+            for a, b in loader:
+                step(a, b * torch.ones(8).long() if epoch > 4000 else b)
+        """,
+        *("--steps=3", "--settle=1"),
+    )
+    assert done.returncode == (not drop_last), done.stderr
+    assert drop_last or "dies at step 101 of that epoch" in findings[0]["problem"]
+
+
+@slow
 @pytest.mark.exhaustive
 def test_a_branch_that_was_reached_is_not_said_to_be_missed_by_a_worker(check):
     done, _ = check(f"""{LOOP}

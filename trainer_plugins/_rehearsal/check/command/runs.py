@@ -128,7 +128,7 @@ class Check:
             return self._run_traced(root, replace(settings, rerun=rerun), output, seconds)
 
         # Cutting a slow evaluation must not cost a verdict that waiting for it would have given.
-        could_wait = settings.settle_seconds and first.spared_seconds < self.timeout
+        could_wait = first.spared_seconds < self.timeout
         more = _SLOWER_THAN_A_LAPTOP * first.spared_seconds if could_wait else 0
         settled = settle(first, run_again, settings.settle_seconds + more)
         return replace(settled, numbers=first.numbers)

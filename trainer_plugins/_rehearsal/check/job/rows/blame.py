@@ -158,7 +158,8 @@ def name_rows(current: Pass, rows: list[Any]) -> str:
 
 def moment_of(current: Pass, position: int) -> str:
     if current.plan.is_training:
-        return f"at step {int(position // current.plan.per_step) + 1:,}"
+        epoch = " of that epoch" if current.plan.follows_a_cut else ""
+        return f"at step {int(position // current.plan.per_step) + 1:,}{epoch}"
     return f"at batch {position + 1:,} of the evaluation"
 
 

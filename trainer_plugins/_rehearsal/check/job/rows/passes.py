@@ -236,6 +236,17 @@ class Pass:
         self._picks = self.look(budget, self.traits_before(self.count)).picks(measures)
         return self._agree(wants_the_last=Measure.FEWEST_ROWS in measures)
 
+    def pick_a_short_end(self) -> set[int]:
+        """The last batch of a later epoch, if it is short. Code that starts late has not met it."""
+        sampler = self.loader.batch_sampler
+        if type(sampler) is not BatchSampler or sampler.drop_last or self.plan.reach < self.length:
+            return set()
+        rows = length_of(sampler.sampler) or 0  # A stream's sampler has no length.
+        if rows % sampler.batch_size == 0:
+            return set()
+        self.source = self._indexed(self._issued, self._live_indices, len(sampler))
+        return {last for last in [self.source.last_position()] if last and last >= self.count}
+
     def cut(self, positions: list[int], start: int) -> None:
         """Go on as far as the position `start`, and then with those batches alone."""
         self.head = self.count

@@ -19,7 +19,7 @@ from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import install, stand_ins_for
 
 from ..coverage import CoverageLog
-from .passes import Pass, length_of
+from .passes import Pass, PassPlan, length_of
 from .sources import Budget, OwnLoader, Stream
 from .traits import Measure, traits_of
 
@@ -155,16 +155,24 @@ class Rows:
     def cut(self, *passes: Pass) -> None:
         """Cuts passes that are read together. All get the same positions, as rows may be paired."""
         positions, start = set[int](), max(each.count for each in passes)
-        for each in filter(self._is_new, passes):
-            began = time.monotonic()
-            positions |= each.pick(self.budget(each), self.measures)
-            self._seconds -= time.monotonic() - began
+        for each in passes:
+            if self._is_new(each):
+                began = time.monotonic()
+                positions |= each.pick(self.budget(each), self.measures)
+                self._seconds -= time.monotonic() - began
+            elif len(passes) == 1 and self._ends_each_epoch(each.plan):
+                positions |= each.pick_a_short_end()
         for each in passes:
             each.replan(follows_a_cut=self._has_cut)
             each.cut(sorted(positions), start)
             self._count(each)
         self._has_cut = True
         self._publish()
+
+    def _ends_each_epoch(self, plan: PassPlan) -> bool:
+        """A trainer's epochs are not steered, and ranks would have to agree on each one."""
+        is_wanted = self._limit != 0 and Measure.FEWEST_ROWS in self.measures
+        return is_wanted and plan.is_own and plan.is_training and not peers.has_peers()
 
     def _is_new(self, current: Pass) -> bool:
         """A data set is surveyed again only if this pass reads further."""
