@@ -202,6 +202,21 @@ def test_a_job_that_fails_only_at_full_size_is_not_clean(write, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
+def test_lazy_layers_are_counted_once_they_have_weights(check, tmp_path):
+    done, _ = check(
+        """
+        import torch
+        model = torch.nn.Sequential(torch.nn.LazyLinear(2**12), torch.nn.LazyLinear(2**12)).cuda()
+        model(torch.ones(2).cuda()).sum().backward()
+        print("MIB", torch.cuda.memory_allocated() // 2**27 * 128)
+        """,
+        *("--gpu", "t4"),
+    )
+    assert (done.returncode, "MIB 128" in done.stdout) == (0, True), done.stderr
+
+
+@slow
 def test_a_large_model_of_the_users_own_takes_no_memory(check, tmp_path):
     done, findings = check(
         """

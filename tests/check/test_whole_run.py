@@ -251,6 +251,7 @@ def test_code_that_starts_in_a_late_epoch_meets_the_short_last_batch(drop_last, 
         *("--steps=3", "--settle=1"),
     )
     assert done.returncode == (not drop_last), done.stderr
+    assert int(re.search(r"steps and ([\d,]+) later", done.stdout)[1].replace(",", "")) < 2000
     assert drop_last or "dies at step 101 of that epoch" in findings[0]["problem"]
 
 

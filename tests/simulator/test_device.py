@@ -88,6 +88,11 @@ def test_lazy_conjugation_and_negation(sim):
     assert (x.conj() @ x).item() == 5
 
 
+def test_a_lazy_module_moves_and_changes_its_dtype_before_it_has_weights(device):
+    model = torch.nn.LazyLinear(2).to(device).double().cpu().to(device)
+    assert model(torch.ones(3, dtype=torch.float64, device=device)).shape == (2,)
+
+
 def test_safetensors_load_onto_the_device(sim, tmp_path):
     safetensors.torch.save_file({"x": torch.ones(2, device=sim)}, tmp_path / "x")
     loaded = safetensors.torch.load_file(tmp_path / "x", device=str(sim))["x"]

@@ -72,7 +72,8 @@ def _host_storage(storage: Any) -> torch.UntypedStorage:
 
 
 def _point(tensor: torch.Tensor, storage: object, like: torch.Tensor) -> torch.Tensor:
-    private.set_storage(tensor, storage, like.storage_offset(), like.shape, like.stride())
+    # A lazy module's parameter has a size, but its `shape` raises.
+    private.set_storage(tensor, storage, like.storage_offset(), like.size(), like.stride())
     if like.is_conj() or like.is_neg():
         private.copy_lazy_bits(like, tensor)
     return tensor

@@ -69,7 +69,7 @@ def _describe(values: Iterable[object], parts: list[object], inputs: list[Tensor
             if not (is_empty or value.is_floating_point()):  # indices are checked, masks counted
                 return False
             inputs.append(value)
-            parts += value.shape, value.stride(), value.dtype, device_of(value), is_empty
+            parts += value.size(), value.stride(), value.dtype, device_of(value), is_empty
         elif isinstance(value, list):
             parts += list, len(value)
             if not _describe(value, parts, inputs):

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return cls(tuple(tensor.size()), tensor.stride(), tensor.dtype)
 
     @property
     def is_large(self) -> bool:

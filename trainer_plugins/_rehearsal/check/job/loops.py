@@ -213,7 +213,9 @@ class Loops:
         return work_so_far() - since[0] >= work
 
     def _has_more(self) -> bool:
-        return any(p.has_more and not p.has_ended for p in self._rows.recent if p in self._starts)
+        """Whether a survey's picks are still to run. Every epoch may have a short last batch."""
+        surveyed = (p for p in self._rows.recent if p in self._starts and p.survey)
+        return any(p.has_more and not p.has_ended for p in surveyed)
 
     def _is_due(self) -> bool:
         self._iteration_at = self._progress()

@@ -78,7 +78,8 @@ class Observer:
             self._seen.add(part)
             for table in torch_compat.tensor_tables_of(part):
                 self._tracker.label(table.values(), Use.WEIGHTS)
-        sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
+        sized = (p for p in model.parameters() if not nn.parameter.is_lazy(p))
+        sizes = [(p.numel(), p.requires_grad) for p in sized]
         trained = sum(size for size, is_trained in sizes if is_trained)
         self.trains_a_small_part |= 0 < trained < sum(size for size, _ in sizes) / 5
         layers = list(_layers_of(model))

@@ -4,6 +4,7 @@ import os
 
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from trainer_plugins._core.foreign import Function
 from trainer_plugins._core.frames import frames, owner_of
@@ -55,7 +56,8 @@ class FullSizeRun:
 
     def _count(self, module: object, name: str, parameter: Parameter) -> None:
         builders = [owner_of(frame) for frame in frames() if frame.f_code.co_name == "__init__"]
-        if builders and builders[0] is module:  # FSDP only registers a parameter again.
+        # FSDP only registers a parameter again, and a lazy one has no size yet.
+        if builders and builders[0] is module and not is_lazy(parameter):
             can_be_shrunk = any(hasattr(type(each), "config_class") for each in builders)
             self._parameters[can_be_shrunk] += parameter.numel()
 
