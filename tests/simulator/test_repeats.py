@@ -62,6 +62,17 @@ def test_repeats_change_no_layout_allocation_or_count(seed):
     assert traces(program, repeats=True) == traces(program, repeats=False)
 
 
+def test_a_solver_fails_on_a_true_matrix_alone_and_a_blank_has_a_truth():
+    def program():
+        blank = torch.randn(512, 512, device="cuda")
+        with pytest.raises(torch.linalg.LinAlgError):
+            torch.linalg.inv(torch.zeros(2, 2, device="cuda"))
+        results = torch.linalg.cholesky(blank * 2), torch.linalg.inv(blank[:2, :2] * 0)
+        return [result.shape for result in (*results, torch.logical_not(blank))]
+
+    assert traces(program, repeats=True)[0] == [(512, 512), (2, 2), (512, 512)]
+
+
 def test_each_call_has_its_indices_and_devices_checked():
     def program():
         table = torch.ones(256, 512, device="cuda")

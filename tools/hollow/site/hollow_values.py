@@ -37,7 +37,7 @@ def on_host(value):
             storage.data_ptr(), HOST, storage.nbytes()
         )
         if not value.numel():
-            return torch.empty(value.shape, dtype=value.dtype, device=HOST)
+            return torch.empty(value.size(), dtype=value.dtype, device=HOST)
         empty = torch.empty(0, dtype=value.dtype, device=HOST)
         return empty.set_(alias, value.storage_offset(), value.shape, value.stride())
     if isinstance(value, torch.device) and value.type == DEVICE:

@@ -39,7 +39,7 @@ _METADATA = {
     ),
 }
 # torch would split these up in a way that only it knows for an unknown device.
-_WHOLE = ("convolution_backward", "_grouped_mm")
+_WHOLE = ("convolution_backward", "_grouped_mm", "_linalg_check_errors")
 
 _NO_HALF_KERNEL = re.compile("not implemented for '(Half|BFloat16|ComplexHalf)'")
 

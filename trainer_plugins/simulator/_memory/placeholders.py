@@ -42,10 +42,10 @@ def placeholder(layout: Layout, op: Operator, args: Any, kwargs: dict[str, Any])
         return made_up_floats(layout)
     result, name = mark_made_up(layout.empty("cpu")), op.overloadpacket.__name__
     if layout.dtype == torch.bool and torch.Tag.pointwise in op.tags:
-        typical = map_tensors(
-            lambda t: t.new_full((), _TYPICAL if t.is_floating_point() else 1), args
+        args, kwargs = map_tensors(
+            lambda t: t.new_full((), _TYPICAL if t.is_floating_point() else 1), (args, kwargs)
         )
-        return result.fill_(op(*typical, **kwargs))
+        return result.fill_(op(*args, **kwargs))
     if name in _INDEXING and args[0].is_floating_point():
         # In turns, so that each expert of a mixture gets its share. From the middle, since a
         # vocabulary has its end-of-text token near one end.

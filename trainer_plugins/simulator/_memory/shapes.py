@@ -50,7 +50,9 @@ def without_values(op: Operator, args: object, kwargs: dict[str, object]) -> Any
     if name == "equal":
         return has_blanks or NotImplemented
     if private.returns_nothing(op):
-        return None if has_blanks else NotImplemented
+        # A solver's status is no more true than the matrix that it was given.
+        is_made_up_status = name == "_linalg_check_errors" and is_made_up(tensors[0])
+        return None if has_blanks or is_made_up_status else NotImplemented
     if has_blanks and (by_index := _with_masks_as_indices(name, args)):
         return run(private.aten.index.Tensor, *by_index)
     try:
