@@ -1,5 +1,6 @@
 """An evaluation that would take a CPU minutes is cut, and that costs no verdict."""
 
+import re
 import textwrap
 
 import pytest
@@ -40,6 +41,8 @@ def test_a_slow_loop_runs_its_first_and_last_iterations_and_a_quick_one_all(run)
             x = model(data.cuda())
             if t == 0:
                 x + data
+            if t == 500:
+                print("HALFWAY")
         print("SAMPLED", seen)
         print("QUICK", len([model(data.cuda()) for _ in range(50)]))
         print("LOADED", len([model(x.cuda()) for x in DataLoader(data, 25)]))
@@ -49,6 +52,7 @@ def test_a_slow_loop_runs_its_first_and_last_iterations_and_a_quick_one_all(run)
     assert [(f["source"], f["repaired"]) for f in findings] == [("x + data", True)], done.stderr
     assert "SAMPLED [999, 998, 997, 1, 0]\nQUICK 50\nLOADED 8\nCUT True" in done.stdout
     assert NOTE in done.stderr
+    assert re.search(r"a branch never ran at train.py:\d+;", done.stdout)
 
 
 def test_an_error_that_the_cut_has_caused_is_cleared(run):

@@ -27,7 +27,7 @@ class SlowEvaluations:
     """Projects an evaluation's work from its first iterations.
 
     A pass over a loader asks `work_to_spare`. For any other `for`, `on_forward` notes where it
-    began to run a model in eval mode, and the loop then asks `skip` before each iteration.
+    began to run a model in eval mode, and the loop then asks its `skip` before each iteration.
     """
 
     def __init__(self, settings: Settings, coverage: CoverageLog, steering: Steering) -> None:
@@ -37,6 +37,9 @@ class SlowEvaluations:
         """Returns the work of the iterations that are left if they should not run, and else 0."""
         spent = work_so_far() - since
         if done < self._settings.steps or spent < _SAMPLE or spent / done * left < _TOO_SLOW:
+            return 0
+        # Until it has a buffer to learn from, an agent's training loop looks like an evaluation.
+        if torch.is_grad_enabled() and not self._coverage.now.trained:
             return 0
         # Ranks differ in work and would cut apart. At full size, kernels compute nothing.
         if peers.has_peers() or self._settings.is_full_size:
@@ -57,16 +60,14 @@ class SlowEvaluations:
         """Returns how many iterations the loop leaves out. It has evaluated from the `first` on."""
         if loop.feed or loop.pace or work_so_far() - since < _SAMPLE:
             return 0
-        # Until it has a buffer to learn from, an agent's training loop looks like an evaluation.
-        may_train_later = torch.is_grad_enabled() and not self._coverage.now.trained
-        if may_train_later or not WHOLE_UP_TO < loop.length < math.inf:
+        if not WHOLE_UP_TO < loop.length < math.inf:
             return 0
         left = int(loop.length) - loop.iteration - _LAST_ITERATIONS
         work = self.work_to_spare(since, loop.iteration - first, left)
         if not work or is_in_a_model(frames()):  # as in a loop over a sequence's time steps
             return 0
         loop.skip, place = _never, f"{short_path(loop.site.file)}:{loop.site.first_line}"
-        self._steering.shortened[loop.site] = loop
+        self._steering.shorten(loop)
         self._steering.departures.record(Departure.EVALUATION, f"cut the loop at {place} short")
         self._steering.departures.spare(work)
         self._coverage.update(cut=True)

@@ -168,7 +168,13 @@ class Steering:
     def moment(self, nest: list[tuple[Loop, int]]) -> Moment:
         return (self._nests, *(iteration for _, iteration in nest)) if nest else ()
 
+    def shorten(self, loop: Loop) -> None:
+        """An evaluation skips ahead. Its last iterations show which of its branches never ran."""
+        self.shortened[loop.site], self.thread.listens = loop, True
+
     def leave(self, loop: Loop) -> None:
+        if self.shortened.get(loop.site) is loop:
+            self.thread.listens = bool(self.thread.nest)
         if loop in self.thread.loops:
             self.thread.loops.remove(loop)
         if loop.pace is not None and loop in self.thread.nest:
