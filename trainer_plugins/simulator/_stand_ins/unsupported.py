@@ -30,7 +30,8 @@ _DEMANDS_OF_CUDA = {
     r"_share_\w+: only available on CPU": (
         "a GPU's tensor cannot be sent to another process in the simulator."
     ),
-    "(?si)Traceback of TorchScript.*(NVIDIA driver|CUDA error|'CUDA' backend|(with|for) CUDA)": (
+    "(?s)Traceback of TorchScript.*"
+    "(NVIDIA driver|CUDA error|'CUDA' backend|(?i:(with|for) CUDA))": (
         "TorchScript code that names CUDA cannot be simulated. Take the device from a tensor "
         "there, or check the script with PYTORCH_JIT=0."
     ),

@@ -207,5 +207,9 @@ class Check:
         samples = {key: s for part in folder.read(Numbers) for key, s in part.samples.items()}
         reported = gather(folder, failure, deadlock)
         verdict = decide(marked_as_second(reported) if settings.earlier_files else reported)
-        verdict = replace(verdict, spared_seconds=sum(s.seconds for s in folder.read(Spared)))
-        return replace(verdict, numbers=Numbers(samples), cpu_seconds=sum(used.values()))
+        return replace(
+            verdict,
+            numbers=Numbers(samples),
+            cpu_seconds=sum(used.values()),
+            spared_seconds=sum(part.seconds for part in folder.read(Spared)),
+        )

@@ -54,9 +54,8 @@ class Departures:
 
     def spare(self, seconds: float) -> None:
         """A slow evaluation was cut. If an error follows, the reruns get that time on top."""
-        if seconds:
-            self._spared += seconds
-            self._folder.post(Spared(self._spared), os.getpid())
+        self._spared += seconds
+        self._folder.post(Spared(self._spared), os.getpid())
 
     def on_passing(self, error: int, now: Moment) -> None:
         """The statement at which an earlier run failed has just run well."""

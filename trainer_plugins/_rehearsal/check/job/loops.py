@@ -101,7 +101,7 @@ class Loops:
         self._evaluations = Evaluations(
             patches,
             on_forward=self._on_forward,
-            on_eval_mode=self._slow.on_forward,
+            on_eval_mode=self._slow.on_eval_mode,
             on_evaluate=self._on_evaluate,
         )
         patches.enter(register_optimizer_step_post_hook(self._after_step))
@@ -296,7 +296,8 @@ class Loops:
             return
         if (ends := is_ready_for_the_end()) is not None and (ends or passes):
             self._cut(current, start, ends, kind)
-            self._departures.spare(spared if current.tail is not None else 0)
+            if spared and current.tail is not None:
+                self._departures.spare(spared)
 
     def _are_steps_cheap(self, start: _Start) -> bool:
         is_first = start.steps < self._settings.steps

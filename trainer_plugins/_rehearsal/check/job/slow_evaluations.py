@@ -26,7 +26,7 @@ _LAST_ITERATIONS = 2  # which run too, since a sampler's last step is often a br
 class SlowEvaluations:
     """Projects an evaluation's work from its first iterations.
 
-    A pass over a loader asks `work_to_spare`. For any other `for`, `on_forward` notes where it
+    A pass over a loader asks `work_to_spare`. For any other `for`, `on_eval_mode` notes where it
     began to run a model in eval mode, and the loop then asks its `skip` before each iteration.
     """
 
@@ -46,7 +46,7 @@ class SlowEvaluations:
             return 0
         return spent / done * left if self._steering.departures.allows(Departure.EVALUATION) else 0
 
-    def on_forward(self) -> None:
+    def on_eval_mode(self) -> None:
         """A trained module runs in eval mode."""
         for loop in self._steering.thread.loops:
             loop.skip = loop.skip or functools.partial(self._skip, loop.iteration, work_so_far())

@@ -245,7 +245,8 @@ class Pass:
         if rows % sampler.batch_size == 0:
             return set()
         self.source = self._indexed(self._issued, self._live_indices, len(sampler))
-        return {last for last in [self.source.last_position()] if last and last >= self.count}
+        last = self.source.last_position()
+        return {last} if last and last >= self.count else set()
 
     def cut(self, positions: list[int], start: int) -> None:
         """Go on as far as the position `start`, and then with those batches alone."""
