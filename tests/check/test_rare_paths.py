@@ -24,6 +24,18 @@ def collate(rows):
 model = kit.llama(vocab_size=50_000)
 kit.trainer(None, model=model, data=rows, collator=collate, max_steps=50, **{}).train()
 """
+LONG_ON_ONE_RANK = """
+import os, torch
+torch.distributed.init_process_group("nccl")
+torch.cuda.set_device(rank := int(os.environ["RANK"]))
+layers = torch.nn.Sequential(torch.nn.Embedding(2000, 64), torch.nn.Linear(64, 1))
+model = torch.nn.parallel.DistributedDataParallel(layers.cuda())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+rows = [torch.full([5000 if (n, rank) == (1, 1) else 9], rank) for n in range(50)]
+for batch in torch.utils.data.DataLoader(rows):
+    model(batch.cuda()).mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
 # Each job's source, its flags, its exit status, and words that the output or the report has.
 JOBS = {
     "a handler that exits": (
@@ -65,6 +77,14 @@ JOBS = {
         ("--resume", 0, ", resumed"),
     ),
     "a row that is too long": (LONG_ROW, ("--gpu t4", 1, "the cause is row 70")),
+    "a row that is long on one rank alone": (
+        LONG_ON_ONE_RANK,
+        ("--shrink --ranks 2", 0, "have no values"),
+    ),
+    "the same on gloo": (
+        LONG_ON_ONE_RANK.replace("nccl", "gloo"),
+        ("--shrink --ranks 2", 0, "have no values"),
+    ),
     "a trainer that finds its batch size": (
         LONG_ROW.replace("**{}", "auto_find_batch_size=True").replace("30_000", "15_000"),
         ("--gpu t4", 0, "auto_find_batch_size must go down to 1"),

@@ -123,6 +123,8 @@ class Replicas(Rule):
             self._look(self.run.steps)
 
     def _look(self, moment: int) -> None:
+        if not self.run.context.has_values():
+            return
         numbers = fingerprints(self._weights.values())
         self._last = {key: numbers.get(id(weight), 0) for key, weight in self._weights.items()}
         for is_inside, moments in self._moments.items():
@@ -157,7 +159,8 @@ class Replicas(Rule):
             if moment == _END and not was_apart and common[-2:-1] != [_START]:
                 return []  # One rank may load other weights to save them, such as an average.
             was_apart = is_apart
-        keys = (key for key in histories[0].last if key[0] is is_inside)
+        # A rank that has lost its values stops looking, so its last weights are older ones.
+        keys = (key for key in histories[0].last if key[0] is is_inside and was_apart)
         return [key[1] for key in keys if len({h.last.get(key) for h in histories}) > 1]
 
     def _report(self, names: list[str], is_inside: bool) -> None:

@@ -17,7 +17,6 @@ from trainer_plugins._core.torch_compat import tensors_in
 from .. import _private as private
 from .._faults import refusal, waiting
 from .._memory import shapes
-from .._memory.blanks import Layout
 from .._private import aten
 from .._state import NAME, machine
 from . import owners
@@ -97,9 +96,7 @@ class _Group(_ProcessGroup):
         if "reduce" in method and _on_the_device(given):
             _refuse_a_bitwise_reduction(lowered[-1].reduceOp)
         with waiting(method):
-            if not plays_all_ranks():
-                meet(self._gloo, method, lowered, *_on_the_device(given)[:1])
-            if not lacks_values(lowered):
+            if meet(self._gloo, method, lowered, *_on_the_device(given)[:1]):
                 getattr(self._gloo, method)(*lowered).wait()
 
     def barrier(self, opts: object = None) -> object:
@@ -252,12 +249,6 @@ def _refuse_a_bitwise_reduction(operation: object) -> None:
         if operation == getattr(dist.ReduceOp, name):
             text, fix = f"Cannot use ReduceOp.{name} with NCCL", "use MIN or MAX for flags"
             raise refusal(text, "all_reduce", kind=Kind.COLLECTIVE, fix=fix, error_type=ValueError)
-
-
-def lacks_values(arguments: object) -> bool:
-    """Goes by the tensors' sizes, on which the ranks agree, and not by which of them are blanks."""
-    tensors = tensors_in(arguments) if machine.blank_from else ()
-    return any(not tensor.is_sparse and Layout.of(tensor).is_large for tensor in tensors)
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:

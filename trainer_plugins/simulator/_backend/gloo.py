@@ -13,7 +13,6 @@ from .. import _private as private
 from .._faults import waiting
 from .._private import Operator
 from .._state import machine
-from .collectives import lacks_values
 from .memory import on_host
 
 # Gloo's other operators, such as `send`, take no CUDA tensors either.
@@ -34,8 +33,7 @@ def _run_on_the_host(operator: Operator, *args: object, **kwargs: object) -> obj
     machine.collectives += 1
     has_tensors = private.count_of_results(operator) > 1
     with private.without_modes(), waiting(operator.overloadpacket.__name__.strip("_")):
-        if not lacks_values(args):
-            result = operator(*map_tensors(on_host, args), **kwargs)
-            torch.distributed.Work.unbox(result[1] if has_tensors else result).wait()
+        result = operator(*map_tensors(on_host, args), **kwargs)
+        torch.distributed.Work.unbox(result[1] if has_tensors else result).wait()
     work = private.finished_work(args[0]).boxed()
     return (args[0], work) if has_tensors else work

@@ -10,10 +10,12 @@ import torch.distributed as dist
 from trainer_plugins._core.findings.finding import RANK_GONE, Kind
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import frames
-from trainer_plugins._core.ranks import has_lost_a_peer
+from trainer_plugins._core.ranks import has_lost_a_peer, plays_all_ranks
 from trainer_plugins._core.torch_compat import tensors_in
 
 from .._faults import refusal
+from .._memory.blanks import Layout
+from .._state import machine
 from . import owners
 
 _SIZE = 2048
@@ -43,14 +45,24 @@ class _Call(NamedTuple):
     gpu: str | None
     sent: list[int]
     expected: list[int]
+    blank_from: int
+    is_large: bool  # too large to have values on that rank
 
 
-def meet(gloo: Any, method: str, args: list[Any], tensor: torch.Tensor | None = None) -> None:
-    """`tensor` is one of this rank's arguments that is on a device, if any is."""
+def meet(gloo: Any, method: str, args: list[Any], tensor: torch.Tensor | None = None) -> bool:
+    """Returns whether any rank has values to exchange.
+
+    `tensor` is one of this rank's arguments that is on a device, if any is.
+    """
+    tensors = tensors_in(args) if machine.blank_from else ()
+    is_large = any(not each.is_sparse and Layout.of(each).is_large for each in tensors)
+    if plays_all_ranks():
+        return not is_large
     name = _NAMES.get(method, method)
     gpu = None if tensor is None else owners.gpu_of(tensor.device.index)
     line, parts = Site.of_caller().place[-200:], _parts(method, args)
-    own = _Call(name, _sizes(method, args), line, dist.get_rank(), gpu, *parts)
+    values = machine.blank_from, is_large
+    own = _Call(name, _sizes(method, args), line, dist.get_rank(), gpu, *parts, *values)
     mine = json.dumps(own).encode().ljust(_SIZE)
     buffers = [torch.empty(_SIZE, dtype=torch.uint8, device="cpu") for _ in range(gloo.size())]
     try:
@@ -69,6 +81,9 @@ def meet(gloo: Any, method: str, args: list[Any], tensor: torch.Tensor | None = 
             _require_a_match(name, (source.rank, target.rank), sent, expected)
     if tensor is not None:
         owners.claim(name, tensor, {call.rank: call.gpu for call in calls})
+    # One rank's batch may have cost it its values, and the others now receive made-up ones.
+    machine.blank_from = min(filter(None, (call.blank_from for call in calls)), default=0)
+    return not all(call.is_large for call in calls)
 
 
 def _disagreement(name: str, calls: list[_Call]) -> Exception:
