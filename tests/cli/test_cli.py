@@ -134,6 +134,7 @@ def test_a_misspelt_key_of_trls_is_named(tmp_path):
         (["run", "--config", "gone.yaml", __file__], "gone.yaml: cannot read the file"),
         (["run", "gone.py"], "gone.py: no such file"),
         (["check", "stf"], "stf: no such file"),
+        (["check", "no_launcher"], "install"),
         (["align", "--config", "tests", __file__], "tests: cannot read the file"),
     ],
 )

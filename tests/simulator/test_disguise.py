@@ -270,6 +270,12 @@ def test_what_needs_a_real_gpu_is_named(settings, name):
         kit.arguments(None, **settings)
 
 
+def test_a_printed_tensor_names_cuda():
+    weight = nn.Parameter(torch.ones(1, device="cuda:1"))
+    assert f"{weight.detach()}" == "tensor([1.], device='cuda:1')"
+    assert repr(weight).endswith("tensor([1.], device='cuda:1', requires_grad=True)")
+
+
 def test_a_tensors_type_is_cudas():
     half = torch.ones(1).cuda().half()
     assert (half.type(), torch.ones(1).type(half.type()).device.type) == (

@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import difflib
 import runpy
 import sys
 from pathlib import Path
 
-from trainer_plugins._core.options import ConfigFile, DevicePlacementConfig, nearest
+from trainer_plugins._core.options import ConfigFile, DevicePlacementConfig
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.yaml_files import ConfigError
 
@@ -41,9 +42,9 @@ class Script:
                 f"{name}: no such file, and TRL's scripts are not installed: pip install trl"
             )
         if name not in scripts:
-            raise ConfigError(
-                f"{name}: no such file or TRL script; did you mean {nearest(name, scripts)!r}?"
-            )
+            like = difflib.get_close_matches(name.lower(), scripts, n=1)
+            hint = f"did you mean {like[0]!r}?" if like else "if it is a program, install it"
+            raise ConfigError(f"{name}: no such file or TRL script; {hint}")
         parser = argparse.ArgumentParser(prog=name, add_help=False, allow_abbrev=False)
         parser.add_argument("--config", default=config_path)
         options, arguments = parser.parse_known_args(arguments)

@@ -112,6 +112,10 @@ def _as_shown(original: Callable[..., Any], *args: object, **kwargs: object) -> 
     return device if is_torch or device is None else disguised(device)
 
 
+def _printed(original: Callable[..., str], *args: object, **kwargs: object) -> str:
+    return original(*args, **kwargs).replace(f"device='{NAME}:", "device='cuda:")
+
+
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
     device = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
     return _TO(tensor, translate(device), non_blocking=non_blocking, **rest)
@@ -204,6 +208,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
     patches.set(torch.Tensor, "is_cuda", is_cuda)
     patches.set(torch.Tensor, "device", property(_shown_device))
+    patches.wrap(torch.Tensor, "__repr__", _printed)
     patches.wrap(torch.accelerator, "current_accelerator", _as_shown)
     patches.wrap(torch, "get_default_device", _as_shown)
     patches.wrap(runtime.DeviceGenerator, "device", _as_shown)
