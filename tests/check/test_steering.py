@@ -33,11 +33,11 @@ result = train()
 class Run:
     """Runs `body` as a function, in which `step()` is an optimizer's step."""
 
-    def __init__(self, body, folder, *, is_steered=True, due_after=3):
+    def __init__(self, body, folder, *, is_steered=True, due_after=3, most=200):
         folder = RunFolder.create(folder)
         self.steering = Steering(Departures(folder, Settings(), CoverageLog(folder)))
         self.steering.is_due = lambda: self.steps >= due_after
-        self.steps, self.log, self._is_steered = 0, [], is_steered
+        self.steps, self.log, self._is_steered, self._most = 0, [], is_steered, most
         tree = ast.parse(SCRIPT.format(textwrap.indent(body, "    ")))
         names = {HOOKS: self.steering, "step": self._step, "log": self.log, "note": self.log.append}
         exec(
@@ -46,10 +46,10 @@ class Run:
         )
         self.result = names["result"]
 
-    def _step(self):
+    def _step(self, optimizer=None):
         self.steps += 1
-        assert self.steps < 200 or not self._is_steered
-        self.steering.on_step()
+        assert self.steps < self._most or not self._is_steered
+        self.steering.on_step(optimizer)
 
 
 @pytest.fixture
@@ -586,6 +586,54 @@ def test_a_branch_on_a_count_that_rises_unevenly_is_reached(seed, run):
     draw = random.Random(seed)
     due_after, loops = draw.choice([4, 30]), uneven_loops(draw)
     assert run(loops, due_after=due_after).log, loops
+
+
+def loops_with_a_resting_optimizer(draw):
+    """Loops that count an optimizer's steps, between which another steps or gradients add up."""
+    every, rise = draw.choice([2, 3, 5, 10]), draw.choice([1, 1, 5])
+    clock = draw.choice(["n", "(n + 1)", "done"])
+    batches = every * draw.choice([20, 90, 2_000]) + (0 if clock == "done" else draw.randint(0, 1))
+    epochs = 20_000 // batches or 1
+    turn = draw.randint(100, epochs * batches // every * 3 // 4) * rise
+    test = draw.choice([f"count and count % {turn} == 0", f"count == {turn}"])
+    raising, testing = f"count += {rise}", f"if {test}: note((epoch, n, count, done))"
+    inside, outside = draw.choice(
+        [([raising, testing], ""), ([testing, raising], ""), ([raising], testing)]
+    )
+    critic = draw.choice(["step('critic')", "is_due or step('critic')", ""])
+    return f"""done = 0
+for epoch in range({epochs}):
+    for n, batch in enumerate("x" * {batches}):
+        is_due = {clock} % {every} == 0
+        {critic}
+        done += 1
+        if is_due:
+            step('generator')
+{textwrap.indent(chr(10).join(inside), " " * 12)}
+        {outside}
+return count"""
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_count_of_a_resting_optimizers_steps_is_raised(seed, run):
+    loops = loops_with_a_resting_optimizer(random.Random(seed))
+    real, steered = run(loops, is_steered=False), run(loops, most=1_500)
+    assert (steered.log[:1], steered.result) == (real.log[:1], real.result), loops
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if n % 5 == 0: step('generator')",
+        "if n % 5 == 0: step('generator')\n if n % 100 == 0: count += 1",
+        "if n % 300 == 0: step('generator'); count += 1",
+        "step(object())",
+    ],
+)
+def test_a_jump_waits_for_no_optimizer_that_has_no_count_or_rests_long(branch, run):
+    tests = "".join(f"\n if n == {at}: note(n)" for at in range(1_001, 9_000, 1_000))
+    done = run(f"for n in range(9_999):\n step()\n {branch}{tests}")
+    assert (len(done.log), done.steps < 90) == (8, True)
 
 
 @pytest.mark.parametrize("seed", range(20))

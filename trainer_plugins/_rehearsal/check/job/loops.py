@@ -172,7 +172,7 @@ class Loops:
     def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if is_in_a_trainer():
             return
-        self._steering.on_step()
+        self._steering.on_step(optimizer)
         self._hand_updates = HandUpdates()  # This update is accounted for.
         self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
         # Of two optimizers that take turns, as in a GAN, one counts.

@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from .prediction import Trend
+from .rounds import Rounds
 
 Counts = dict[object, float]  # by a counter's key
 _EVEN = 1e-6  # Rises that differ by less are the same, but for rounding.
@@ -59,7 +60,9 @@ class Counter:
     def owe(self, rise: float, strides: int) -> None:
         if type(self.value) is int:
             # A mean such as 37.6 is rounded down, so that no schedule is ticked past its end.
-            self.owed += round((int(round(rise, 6)) or rise) * strides)
+            # A count that rises by fives stays a multiple of five.
+            owed = round((int(round(rise, 6)) or rise) * strides)
+            self.owed += owed - owed % self.rise if self.is_even and self.rise else owed
         elif self.is_even:
             self.owed += rise * strides
 
@@ -76,10 +79,14 @@ class Pace:
     length: float = 1  # in iterations
     true_length: float = math.inf  # of the latest run whose real end we know
     is_fed: bool = False  # by a loader
-    stride: int = 0  # the iterations from one optimizer step to the next, once that is known
+    stride: int = 0  # the iterations of one optimizer step or round, once that is known
+    rounds: Rounds = dataclasses.field(default_factory=Rounds)
     index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets
     rises: dict[object, float] = dataclasses.field(default_factory=dict)  # the mean in one stride
     _strides: dict[object, float] = dataclasses.field(default_factory=dict)  # behind each mean
+
+    def forget_the_stride(self) -> None:
+        self.stride, self.rises, self._strides = 0, {}, {}
 
     def measure(self, iterations: int, before: Counts, after: Counts) -> None:
         """Only a counter that rises with every step is moved, so no count of bad batches."""

@@ -106,6 +106,17 @@ class Loop:
                 yield item
                 del item
 
+    def take_a_stride(self) -> bool:
+        """Returns whether the iteration that has just run ended a step, or a round of steps."""
+        has_stepped, self.has_stepped = self.has_stepped, False
+        if not (self.pace and self.pace.rounds.stepped):
+            return has_stepped
+        leader, ends_a_round = self.pace.rounds.leader, self.pace.rounds.end_step()
+        if self.pace.rounds.leader != leader:
+            self.pace.forget_the_stride()
+            self.counts = None
+        return ends_a_round
+
     def note_the_end(self, iterations: int) -> None:
         self.is_exhausted = True
         if self.pace is not None:

@@ -26,6 +26,7 @@ class Trend:
         self.value: Any = math.nan
         self.at: Position = {}
         self._has_waited, self._rises = False, 0
+        self._unit = 1.0  # by which a count rises after it has waited
         self._measured = collections.Counter[Any]()  # the iterations behind each loop's pace
 
     def add(self, value: Any, at: Position, *, may_refute: bool) -> None:
@@ -48,11 +49,13 @@ class Trend:
         self.value, self.at = value, at
 
     def _wait(self, site: object, rise: float, iterations: int, may_refute: bool) -> None:
-        self._has_waited = True
+        is_first, self._has_waited = not self._has_waited, True
         if rise:  # The inner loops' paces expect a change, so this tells nothing of the outer one.
             return
+        if is_first and self._rises == 1:  # That rise ended a wait which we did not see begin.
+            self.paces[site], self._measured[site] = math.nan, 0
         pace = self.paces.setdefault(site, 0)
-        if may_refute and abs(pace * iterations) >= 1:
+        if may_refute and abs(pace * iterations) >= self._unit:
             self.paces[site] = math.nan
 
     def _count(
@@ -65,13 +68,15 @@ class Trend:
         if self._has_waited and is_innermost and self._rises == 1:
             self.paces[site] = math.nan  # We have not seen this wait begin.
             return
+        if self._has_waited and is_innermost and not self._measured[site]:
+            self._unit = abs(rise)
         if not self._measured[site] and not abs(self.paces.get(site, 0)) > 0:
             self.paces[site] = rise / iterations
         pace = self.paces[site]
         self._measured[site] += iterations
         if may_refute and not math.isclose(pace * iterations, rise):
             miss, self.is_rough = rise - pace * iterations, True
-            is_steady = abs(miss) < 1 if self._has_waited else rise * pace > 0
+            is_steady = abs(miss) < self._unit if self._has_waited else rise * pace > 0
             self.paces[site] += miss / self._measured[site] if is_steady else math.nan
 
     def value_at(self, at: Position) -> Any:
@@ -79,8 +84,10 @@ class Trend:
         rises = [self.paces[site] * (at[site] - self.at[site]) for site in moved]
         if not rises:
             return self.value
-        value = self.value + sum(rises)  # A pace such as 1/3 is not exact.
-        return value.round(3) // 1 if type(self.value) is int else value.round(12)
+        rise: Any = sum(rises)  # A pace such as 1/3 is not exact.
+        if type(self.value) is int:
+            return self.value + rise.round(3) // self._unit * self._unit
+        return (self.value + rise).round(12)
 
 
 class Guarded:

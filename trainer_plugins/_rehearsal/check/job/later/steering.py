@@ -107,6 +107,8 @@ class Steering:
     def is_behind(self, key: object, value: object) -> bool:
         if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
+        if type(number) is int and (pace := self.thread.nest[-1].pace):
+            pace.rounds.risen.add(key)
         if key not in self._counters:
             self._counters[key] = Counter(number)
         elif self._counters[key].count(number):
@@ -192,13 +194,15 @@ class Steering:
         self.thread.nest.append(loop)
         self.latest = [(each, each.iteration) for each in self.thread.nest]
 
-    def on_step(self) -> None:
+    def on_step(self, optimizer: object = None) -> None:
         """An optimizer has stepped, so each running loop is a training loop."""
         self.thread.listens = True
         for loop in self.thread.loops:
             loop.has_stepped = True
             if loop.pace is None:
                 self.train(loop)
+        if self.thread.loops and (pace := self.thread.loops[-1].pace):
+            pace.rounds.stepped.add(id(optimizer))
 
     def _position(self) -> Position:
         return {loop.site: loop.iteration for loop in self.thread.nest}
@@ -213,7 +217,7 @@ class Steering:
         assert loop.pace is not None
         loop.pace.is_fed |= loop.feed is not None
         self.comparisons.forget_false_exits()
-        has_stepped, loop.has_stepped = loop.has_stepped, False
+        has_stepped = loop.take_a_stride()
         # A comparison at the top of the loop is first heard in the iteration after the first step.
         is_known = has_stepped and loop.pace.stride and (loop.counts or not self.comparisons)
         goes_on = not (loop.ahead and loop.iteration >= loop.length)
@@ -243,8 +247,9 @@ class Steering:
         if target >= loop.end:
             return False
         loop.target, stride = int(target), loop.pace.stride
-        # The step before the target lets each counter catch up, at whichever line raises it.
-        if (strides := (loop.target - loop.iteration) // stride - 1) > 0:
+        # Two steps run up to the target. In the first, each counter catches up at whichever line
+        # raises it, so that in the second all tests see true counts.
+        if (strides := (loop.target + 1 - loop.iteration) // stride - 2) > 0:
             for key, rise in loop.pace.rises.items():
                 self._counters[key].owe(rise, strides)
             loop.iteration += strides * stride
