@@ -417,6 +417,50 @@ def test_a_batch_norm_with_half_weights_keeps_float_statistics(is_training):
     assert (layer.running_mean.dtype, layer.weight.grad.dtype) == (torch.float32, torch.float16)
 
 
+DRAWS = [
+    lambda: torch.randn(9, device="cuda"),
+    lambda: torch.randperm(99, device="cuda"),
+    lambda: nn.functional.dropout(torch.ones(99).cuda()),
+    lambda: torch.ones(99).cuda().multinomial(9),
+    lambda: nn.functional.scaled_dot_product_attention(
+        *[torch.eye(8).cuda()[None, None]] * 3, dropout_p=0.5
+    ),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_cudas_seed_alone_repeats_a_draw_and_leaves_the_cpus_stream(draw):
+    torch.manual_seed(7)
+    first, on_the_host = draw(), torch.get_rng_state()
+    torch.cuda.manual_seed(7)
+    assert draw().equal(first)
+    assert not draw().equal(first)
+    assert torch.get_rng_state().equal(on_the_host)
+    torch.cuda.manual_seed_all(8)
+    assert (torch.cuda.initial_seed(), torch.initial_seed()) == (8, 7)
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_cudas_state_alone_repeats_a_draw(draw):
+    for _ in range(2):  # The second state is one of the device's own stream.
+        state, first = torch.cuda.get_rng_state(), draw()
+        torch.rand(3)
+        torch.cuda.set_rng_state(state)
+        assert draw().equal(first)
+
+
+def test_a_job_that_seeds_and_restores_both_streams_draws_the_cpus_numbers():
+    def draws(device):
+        torch.cuda.manual_seed(1)
+        torch.manual_seed(2)
+        torch.cuda.manual_seed_all(2)
+        with torch.random.fork_rng([0]):
+            torch.rand(3, device=device)
+        return [torch.rand(1, device=place).item() for place in ("cpu", device, "cpu", device)]
+
+    assert draws("cuda") == draws("cpu")
+
+
 def test_a_generator_takes_a_state_that_cuda_has_saved():
     generator = torch.Generator("cuda").set_state(torch.cuda.get_rng_state())
     assert generator.initial_seed() == torch.initial_seed()

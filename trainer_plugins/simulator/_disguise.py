@@ -22,7 +22,7 @@ from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 
 from . import _private as private
-from ._backend import runtime
+from ._backend import randomness, runtime
 from ._backend.collectives import BACKEND
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing, refusal
@@ -200,7 +200,7 @@ def disguise_as_cuda(patches: Patches) -> None:
             if hasattr(module, name):
                 patches.set(module, name, _stand_in(name))
     patches.set(torch, "Stream", runtime.Stream)  # only here, since Dynamo needs the real one
-    generators = tuple(map(runtime.generator_on, range(machine.devices)))
+    generators = tuple(map(randomness.generator_on, range(machine.devices)))
     patches.set(torch.cuda, "default_generators", generators)
     for name in ("is_available", "is_initialized"):
         patches.set(torch.cuda, name, lambda: not _is_asked_by_torch())
@@ -211,7 +211,7 @@ def disguise_as_cuda(patches: Patches) -> None:
     patches.wrap(torch.Tensor, "__repr__", _printed)
     patches.wrap(torch.accelerator, "current_accelerator", _as_shown)
     patches.wrap(torch, "get_default_device", _as_shown)
-    patches.wrap(runtime.DeviceGenerator, "device", _as_shown)
+    patches.wrap(randomness.DeviceGenerator, "device", _as_shown)
     private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)

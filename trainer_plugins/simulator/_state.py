@@ -61,6 +61,7 @@ class _Machine:
     elements = collectives = 0  # that kernels have read, and that this rank has joined
     asked_a_program: tuple[str, object] = "", None  # the latest of NVIDIA's, and when
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
+    own_stream: torch.Generator | None = None  # of random numbers, if it is not the CPU's
     card = ANY_CARD
     require_room: Callable[[int], None] | None = None  # gets the bytes of each large tensor
     tracker: "Tracker | None" = None  # counts the devices' memory

@@ -17,8 +17,8 @@ from .._private import Operator, aten
 from .._state import NAME, SimulatorError, counts, machine
 from . import memory
 from .memory import HOST, on_device, on_host, rebind, resolve
+from .randomness import drawing_from, require_device_generator
 from .repeats import repeating
-from .runtime import require_device_generator
 from .widening import run_widened
 
 # These touch only a tensor's description, so the host's kernel can take a device tensor as it is.
@@ -60,6 +60,7 @@ class _Kernel:
     def __init__(self, op: Operator) -> None:
         self.op = op
         self.tensor_positions = private.positions_refusing_numbers(op)
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.name = op.overloadpacket.__name__.removesuffix("_")
         arguments = dict(private.signature(op))
         self.names, self.outputs = list(arguments), private.output_names(op)
@@ -87,7 +88,10 @@ class _Kernel:
                 if type(number := host_args[position]) in (bool, int, float, complex):
                     dtype = torch.result_type(call.operands[0][1], number)
                     host_args[position] = torch.tensor(number, dtype=dtype)
-            result = self._compute(call.operands, host_args, host_kwargs)
+            compute = self._compute
+            if self.is_random and machine.own_stream and device != HOST:
+                compute = drawing_from(machine.own_stream)(compute)
+            result = compute(call.operands, host_args, host_kwargs)
             if self.name.startswith("empty") and device != HOST:
                 memory.announce_a_large_tensor(result)
             if machine.tracker is not None and device != HOST:

@@ -1,25 +1,17 @@
 """Implements `torch.sim`, the counterpart of `torch.cuda`. All work is synchronous."""
 
 import contextlib
-import functools
 import time
 import types
-from collections.abc import Iterable
 
 import torch
 
-from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.notes import note
 
-from .. import _private as private
-from .._faults import refusal
 from .._state import NAME, counts, machine
 from .memory import resolve
+from .randomness import *  # noqa: F403
 from .statistics import *  # noqa: F403
-
-_HostGenerator = torch.Generator
-_STATE_SIZES = (8, 16)  # bytes of a CUDA generator's state: a seed, and an offset or none
-_device_generators: dict[int, torch.Generator] = {}  # held, so that no address is used again
 
 
 def is_available() -> bool:
@@ -78,34 +70,6 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 
 init = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
 reset_accumulated_memory_stats = set_sync_debug_mode = _do_nothing
-# The devices draw from the CPU's random stream, which is why a run keeps the CPU's numbers.
-manual_seed = manual_seed_all = _do_nothing
-initial_seed = torch.initial_seed
-
-
-def get_rng_state(device: torch.types.Device = None) -> torch.Tensor:
-    """A seed and an offset, as CUDA's. DTensor moves the offset to its own shard."""
-    seed = list(torch.initial_seed().to_bytes(8, "little"))
-    return torch.tensor(seed + [0] * 8, dtype=torch.uint8, device="cpu")
-
-
-def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state()] * machine.devices
-
-
-def set_rng_state(new_state: object, device: torch.types.Device = None) -> None:
-    """Refuses what CUDA does, such as a state that `map_location` has put on the GPU."""
-    refuse = functools.partial(refusal, operator="set_rng_state", kind=Kind.GENERATOR)
-    if not (torch.is_tensor(new_state) and new_state.is_cpu and new_state.dtype == torch.uint8):
-        fix = 'give it one state, on the host: load the checkpoint with map_location="cpu"'
-        raise refuse("RNG state must be a torch.ByteTensor", fix=fix, error_type=TypeError)
-    if new_state.numel() not in _STATE_SIZES:
-        raise refuse("RNG state is wrong size", fix="save it with torch.cuda.get_rng_state()")
-
-
-def set_rng_state_all(new_states: Iterable[object]) -> None:
-    for state in new_states:
-        set_rng_state(state)
 
 
 def utilization(device: torch.types.Device = None) -> int:
@@ -207,47 +171,3 @@ def stream(stream: Stream | None) -> contextlib.nullcontext[None]:
 
 def is_current_stream_capturing() -> bool:
     return False
-
-
-class DeviceGenerator(_HostGenerator):
-    _device: torch.device
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._device
-
-    def set_state(self, state: torch.Tensor) -> torch.Generator:
-        """A state that CUDA has saved is no state of the CPU's generator, but it holds a seed."""
-        if state.is_cpu and state.numel() in _STATE_SIZES:
-            return self.manual_seed(int.from_bytes(bytes(state[:8].tolist()), "little"))
-        return super().set_state(state)
-
-
-class _GeneratorFactory(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _HostGenerator)
-
-    def __call__(cls, device: torch.types.Device = "cpu") -> torch.Generator:
-        device = torch.empty(0, device=device).device
-        return generator_on(device.index) if device.type == NAME else _HostGenerator(device)
-
-
-def generator_on(index: int) -> torch.Generator:
-    generator = DeviceGenerator()
-    generator._device = torch.device(NAME, index)
-    _device_generators[private.identity(generator)] = generator
-    return generator
-
-
-class Generator(metaclass=_GeneratorFactory):
-    """Stands in for `torch.Generator`, which cannot make one for a Python backend."""
-
-
-def require_device_generator(operator: str, generator: torch.Generator) -> None:
-    if private.identity(generator) not in _device_generators:
-        raise refusal(
-            "Expected a 'cuda' device type for generator but found 'cpu'",
-            operator,
-            kind=Kind.GENERATOR,
-            fix="make the generator where the numbers are drawn: torch.Generator(tensor.device)",
-        )
