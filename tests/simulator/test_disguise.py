@@ -3,6 +3,7 @@
 import io
 import re
 import subprocess
+import types
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -348,6 +349,80 @@ def test_an_error_after_nvidia_smi_is_our_limit_until_the_next_kernel():
     assert as_simulator_error(raised.value) is None
 
 
+def share_of_the_first_operator():
+    with torch.profiler.profile() as profile:
+        torch.ones(1).cuda().sin()
+    times = [event.self_device_time_total for event in profile.key_averages()]
+    return times[0] / sum(times)
+
+
+def require_four_gpus():
+    assert torch.cuda.device_count() >= 4
+
+
+@pytest.mark.parametrize(
+    ("use", "advice"),
+    [
+        (lambda: {"H100": 989}[torch.cuda.get_device_name()], "Name the real one"),
+        (lambda: {9: 989}[torch.cuda.get_device_properties(0).major], "Name the real one"),
+        (lambda: 1 / (torch.cuda.memory_allocated() - torch.cuda.memory_allocated()), "--gpu"),
+        (require_four_gpus, "--devices N"),
+        (share_of_the_first_operator, "without profiling"),
+        (lambda: (torch.cuda.memory_allocated(), {}["loss"]), None),
+        (lambda: (torch.cuda.device_count(), 1 / 0), None),
+        (lambda: (torch.cuda.get_device_name(), torch.ones(1).cuda().sin(), {}["loss"]), None),
+    ],
+)
+def test_an_error_that_a_made_up_answer_can_have_caused_is_our_limit(use, advice):
+    torch.ones(1).cuda().sin()
+    with pytest.raises((LookupError, ArithmeticError, AssertionError)) as raised:
+        use()
+    limit = as_simulator_error(raised.value)
+    assert advice in str(limit) if advice else limit is None
+
+
+def in_a_library(name, source):
+    names = {}
+    exec(compile(source, f"/lib/site-packages/{name}/__init__.py", "exec"), names)
+    return names["call"]
+
+
+def test_an_error_in_a_librarys_own_gpu_code_is_our_limit_and_no_other_of_its_errors():
+    call = in_a_library("faiss", "def call(place): raise ValueError('no such thing')")
+    errors = []
+    for use in (
+        lambda: call("cuda"),
+        lambda: types.ModuleType("faiss").StandardGpuResources,
+        lambda: call("host"),
+    ):
+        with pytest.raises((ValueError, AttributeError)) as raised:
+            use()
+        errors.append("faiss's own GPU code" in str(as_simulator_error(raised.value)))
+    assert errors == [True, True, False]
+
+
+def test_a_library_that_would_read_the_gpus_memory_is_our_limit():
+    call = in_a_library("xgboost", "def call(x): return hasattr(x, '__cuda_array_interface__')")
+    assert not call(torch.ones(1))
+    with pytest.raises(SimulatorError, match="xgboost on a CUDA tensor"):
+        call(torch.ones(1).cuda())
+
+
+def test_a_storage_says_cuda():
+    storage = (x := torch.ones(1).cuda(1)).untyped_storage()
+    assert (storage.device, storage.is_cuda) == (x.device, True)
+    assert not torch.ones(1).untyped_storage().is_cuda
+
+
+def test_a_stream_makes_itself_and_its_device_current():
+    stream = torch.cuda.Stream(1)
+    with torch.cuda.stream(stream), torch.cuda.stream(None):
+        assert torch.ones(1).cuda().device == stream.device == torch.device("cuda:1")
+        assert torch.cuda.current_stream() == stream != torch.cuda.current_stream(0)
+    assert torch.cuda.current_device() == 0
+    assert torch.cuda.current_stream(1) == torch.cuda.default_stream(1) != stream
+
+
 def test_an_error_in_a_client_of_the_driver_is_our_limit():
     with pytest.raises(OSError, match="No such") as raised:
         exec(compile("open('/libnvidia-ml.so')", "/lib/site-packages/pynvml.py", "exec"))
@@ -447,6 +522,14 @@ def test_cudas_state_alone_repeats_a_draw(draw):
         torch.rand(3)
         torch.cuda.set_rng_state(state)
         assert draw().equal(first)
+
+
+def test_a_default_generator_is_the_devices_stream():
+    generator = torch.cuda.default_generators[0]
+    generator.manual_seed(5)
+    state, first = generator.get_state(), DRAWS[0]()
+    generator.set_state(state)
+    assert (DRAWS[0]().equal(first), torch.cuda.initial_seed()) == (True, 5)
 
 
 def test_a_job_that_seeds_and_restores_both_streams_draws_the_cpus_numbers():

@@ -6,6 +6,7 @@ there.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import MethodWrapperType, ModuleType
@@ -21,8 +22,9 @@ from trainer_plugins._core.frames import calling_package
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 
+from . import _made_up as made_up
 from . import _private as private
-from ._backend import randomness, runtime
+from ._backend import randomness, runtime, streams
 from ._backend.collectives import BACKEND
 from ._backend.native_hooks import mark_pinned
 from ._faults import notice, noticing, refusal
@@ -43,6 +45,7 @@ _RUNTIME_NAMES = """
 """
 _MOVES = ("to", "_parse_to", "type")  # These may get a device's name by position.
 _TO, _CUDA = torch.Tensor.to, torch.Tensor.cuda
+_STORAGES_DEVICE = inspect.getattr_static(torch.UntypedStorage, "device").__get__
 
 
 def translate(device: object) -> Any:
@@ -94,9 +97,9 @@ class _Disguise(TorchFunctionMode):
             raise
 
 
-def _shown_device(tensor: torch.Tensor) -> torch.device:
+def _shown_device(real_device: Callable[[Any], torch.device], owner: object) -> torch.device:
     with private.without_modes():
-        device: torch.device = device_of(tensor)
+        device = real_device(owner)
     if device.type != NAME:
         return device
     caller = sys._getframe(1)
@@ -124,6 +127,11 @@ def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, 
 def _is_asked_by_torch() -> bool:
     """torch itself must know the truth, or it would call into a CUDA library that is not there."""
     return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+
+
+def _count() -> int:
+    made_up.give(made_up.COUNT)
+    return machine.devices
 
 
 def _stand_in(name: str) -> object:
@@ -199,19 +207,22 @@ def disguise_as_cuda(patches: Patches) -> None:
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 patches.set(module, name, _stand_in(name))
-    patches.set(torch, "Stream", runtime.Stream)  # only here, since Dynamo needs the real one
-    generators = tuple(map(randomness.generator_on, range(machine.devices)))
+    patches.set(torch, "Stream", streams.Stream)  # only here, since Dynamo needs the real one
+    default_generator = functools.partial(randomness.generator_on, kind=randomness.DefaultGenerator)
+    generators = tuple(map(default_generator, range(machine.devices)))
     patches.set(torch.cuda, "default_generators", generators)
     for name in ("is_available", "is_initialized"):
         patches.set(torch.cuda, name, lambda: not _is_asked_by_torch())
-    patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else machine.devices)
-    is_cuda = property(lambda tensor: tensor.device.type == NAME and not _is_asked_by_torch())
-    patches.set(torch.Tensor, "is_cuda", is_cuda)
-    patches.set(torch.Tensor, "device", property(_shown_device))
+    patches.set(torch.cuda, "device_count", lambda: 0 if _is_asked_by_torch() else _count())
+    is_cuda = property(lambda owner: owner.device.type == NAME and not _is_asked_by_torch())
+    for owner, real_device in (torch.Tensor, device_of), (torch.UntypedStorage, _STORAGES_DEVICE):
+        patches.set(owner, "is_cuda", is_cuda)
+        patches.set(owner, "device", property(functools.partial(_shown_device, real_device)))
     patches.wrap(torch.Tensor, "__repr__", _printed)
     patches.wrap(torch.accelerator, "current_accelerator", _as_shown)
     patches.wrap(torch, "get_default_device", _as_shown)
     patches.wrap(randomness.DeviceGenerator, "device", _as_shown)
+    patches.wrap(streams.Stream, "device", _as_shown)
     private.wrap_device_index(patches, _translating("device", 0))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(torch.cuda.nvtx, name, lambda *args: 0)

@@ -66,8 +66,8 @@ def switch_on(
     hide_other_accelerators(patches)
     patches.set(machine, "patches", patches)
     patches.set(machine, "devices", max(devices, local_world_size()))
-    unused = {"is_initialised": False, "owners": {}, "own_device": None, "own_stream": None}
-    patches.on_undo(vars(machine).update, unused | {"asked_a_program": ("", None)})
+    unused = {"is_initialised": False, "owners": {}, "own_device": None}
+    patches.on_undo(vars(machine).update, unused | {"own_stream": None, "made_up": {}})
     device = torch.device(NAME, max(local_rank() or 0, 0))
     machine.current = 0 if as_cuda else device.index  # A job for CUDA has to set its device itself.
     counts.reset()

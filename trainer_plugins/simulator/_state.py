@@ -59,7 +59,7 @@ class _Machine:
     has_left_out_fsdp = has_made_up_text = has_replaced_attention = False
     has_chosen_flash_attention = False  # for one of transformers' models
     elements = collectives = 0  # that kernels have read, and that this rank has joined
-    asked_a_program: tuple[str, object] = "", None  # the latest of NVIDIA's, and when
+    made_up: dict[Any, object] = {}  # each `Answer`, with when the job last got it
     offered_packages: set[str] = set()  # the stand-ins that transformers and its kin may find
     own_stream: torch.Generator | None = None  # of random numbers, if it is not the CPU's
     card = ANY_CARD

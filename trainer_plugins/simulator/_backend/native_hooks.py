@@ -16,13 +16,13 @@ from trainer_plugins._core.patching import Patches
 from .. import _private as private
 from .._faults import noticing, refusal
 from .._state import NAME, machine
-from . import randomness, runtime
+from . import randomness, runtime, streams
 
 
 def stand_in_for_native_hooks(patches: Patches) -> None:
     private.stand_in_for_accelerator(patches, runtime)
     patches.set(torch, "Generator", randomness.Generator)
-    patches.set(torch, "Event", runtime.Event)
+    patches.set(torch, "Event", streams.Event)
     patches.set(torch.Tensor, "pin_memory", pin_memory)
     patches.set(torch.Tensor, "is_pinned", lambda tensor, device=None: "_pinned" in vars(tensor))
     patches.wrap(torch.Tensor, "record_stream", _record_stream)

@@ -115,6 +115,24 @@ class DeviceGenerator(_HostGenerator):
         return super().set_state(state)
 
 
+class DefaultGenerator(DeviceGenerator):
+    """Stands in for an item of `torch.cuda.default_generators`."""
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        manual_seed(seed)
+        return super().manual_seed(seed)
+
+    def initial_seed(self) -> int:
+        return initial_seed()
+
+    def get_state(self) -> torch.Tensor:
+        return get_rng_state()
+
+    def set_state(self, state: torch.Tensor) -> torch.Generator:
+        set_rng_state(state)
+        return self
+
+
 class _GeneratorFactory(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _HostGenerator)
@@ -124,8 +142,8 @@ class _GeneratorFactory(type):
         return generator_on(device.index) if device.type == NAME else _HostGenerator(device)
 
 
-def generator_on(index: int) -> torch.Generator:
-    generator = DeviceGenerator()
+def generator_on(index: int, kind: type[DeviceGenerator] = DeviceGenerator) -> torch.Generator:
+    generator = kind()
     generator._device = torch.device(NAME, index)
     _device_generators[private.identity(generator)] = generator
     return generator

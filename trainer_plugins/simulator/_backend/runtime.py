@@ -1,17 +1,18 @@
 """Implements `torch.sim`, the counterpart of `torch.cuda`. All work is synchronous."""
 
-import contextlib
-import time
 import types
 
 import torch
 
+from trainer_plugins._core.cards import ANY_CARD, Card
 from trainer_plugins._core.notes import note
 
-from .._state import NAME, counts, machine
+from .. import _made_up as made_up
+from .._state import NAME, machine
 from .memory import resolve
 from .randomness import *  # noqa: F403
 from .statistics import *  # noqa: F403
+from .streams import *  # noqa: F403
 
 
 def is_available() -> bool:
@@ -60,15 +61,11 @@ class device:
         set_device(self._previous)
 
 
-def synchronize(device: torch.types.Device = None) -> None:
-    counts.syncs += 1
-
-
 def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-init = ipc_collect = set_stream = set_per_process_memory_fraction = _do_nothing
+init = ipc_collect = set_per_process_memory_fraction = _do_nothing
 reset_accumulated_memory_stats = set_sync_debug_mode = _do_nothing
 
 
@@ -91,12 +88,18 @@ def is_tf32_supported() -> bool:
     return machine.card.is_ampere_or_later
 
 
+def _card() -> Card:
+    if machine.card is ANY_CARD:
+        made_up.give(made_up.CARD)
+    return machine.card
+
+
 def get_device_name(device: torch.types.Device = None) -> str:
-    return machine.card.name
+    return _card().name
 
 
 def get_device_capability(device: torch.types.Device = None) -> tuple[int, int]:
-    return machine.card.capability
+    return _card().capability
 
 
 class _Properties(types.SimpleNamespace):
@@ -116,58 +119,3 @@ def get_device_properties(device: torch.types.Device = None) -> _Properties:
         **{"L2_cache_size": 40 * 2**20, "regs_per_multiprocessor": 65536, "is_integrated": 0},
         **{"shared_memory_per_block": 49152, "shared_memory_per_multiprocessor": 167_936},
     )
-
-
-class Event:
-    """Stands in for `torch.cuda.Event`. It records the host's clock."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        self._time = time.perf_counter()
-
-    def record(self, stream: object = None) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end: "Event") -> float:
-        return (end._time - self._time) * 1000
-
-    def query(self) -> bool:
-        return True
-
-    wait = _do_nothing
-    synchronize = synchronize
-
-
-class Stream:
-    """Stands in for `torch.cuda.Stream`. All work is done at once, so it never has to wait."""
-
-    def __init__(self, device: torch.types.Device = None, *args: object, **kwargs: object) -> None:
-        self.device, self.device_index = torch.device(NAME, machine.current), machine.current
-        self.stream_id = self.device_type = self.priority = 0
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-    def query(self) -> bool:
-        return True
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    __exit__ = wait_event = wait_stream = _do_nothing
-    synchronize = synchronize
-
-
-current_stream = default_stream = Stream
-
-
-def stream(stream: Stream | None) -> contextlib.nullcontext[None]:
-    return contextlib.nullcontext()
-
-
-def is_current_stream_capturing() -> bool:
-    return False

@@ -6,6 +6,7 @@ import torch
 
 from trainer_plugins._core.cards import in_gib
 
+from .. import _made_up as made_up
 from .._memory.meter import Gpu
 from .._state import machine
 
@@ -18,6 +19,7 @@ __all__ = [
 
 def _gpu(device: torch.types.Device) -> Gpu:
     if machine.tracker is None:
+        made_up.give(made_up.MEMORY)
         gpu = Gpu(machine.card.memory)
         if machine.is_initialised:  # With figures of 0, a job that logs their ratio would fail.
             gpu.allocator.allocate(1)

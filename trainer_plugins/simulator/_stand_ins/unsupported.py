@@ -12,7 +12,7 @@ from trainer_plugins._core.frames import package_of, raised_at
 from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 
 from .._state import SimulatorError, machine
-from .driver import tool_behind_an_error
+from .driver import step_behind
 from .packages import NotStoodIn
 
 _WAYS_AROUND = {
@@ -83,11 +83,8 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
             if is_lacking and name.lower() in machine.offered_packages:
                 return SimulatorError(f"{name} is simulated only in part: {error}.{more}")
             return SimulatorError(f"{_cannot_simulate(name, packages)}{more}")
-    if tool := tool_behind_an_error([frame.filename for frame in frames]):
-        return SimulatorError(
-            f"the script raised {error!r}{place}, after it had used {tool}, which knows of no "
-            "simulated GPU. Check the script without that call."
-        )
+    if step := step_behind(error, frames):
+        return SimulatorError(f"the script raised {error!r}{place}, after it had {step}.")
     if callers := [i for i, frame in enumerate(frames) if package_of(frame.filename) != "torch"]:
         caller, *below = frames[callers[-1] :]
         in_cuda = any(Path(frame.filename).parts[-3:-1] == ("torch", "cuda") for frame in below)
