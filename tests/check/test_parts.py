@@ -18,6 +18,7 @@ import kit
 from trainer_plugins._cli import main
 from trainer_plugins._core.findings.edit import Edit
 from trainer_plugins._core.findings.finding import Finding
+from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
 from trainer_plugins._core.findings.report import Report
 from trainer_plugins._rehearsal.check.command import fixing, source_files, wording
 from trainer_plugins._rehearsal.check.command.verdict import Verdict
@@ -28,7 +29,8 @@ from trainer_plugins._rehearsal.check.job.later import checkpoints
 from trainer_plugins._rehearsal.check.job.later.reading import is_ready_for_the_end, length_in
 from trainer_plugins._rehearsal.check.messages import LOSSES, Coverage, Numbers, Sample
 from trainer_plugins._rehearsal.cut import evaluation, trackers
-from trainer_plugins._rehearsal.failures import Cause, Failure
+from trainer_plugins._rehearsal.failures import Cause, Failure, failure_of
+from trainer_plugins.simulator import simulate
 
 
 def with_edits(*edits):
@@ -277,3 +279,13 @@ def test_only_code_that_holds_a_tracker_can_miss_it(monkeypatch):
         "mlflow",
         "tensorboard",
     ]
+
+
+def test_an_error_reads_as_it_would_on_cuda():
+    with simulate(as_cuda=True):
+        result = torch.ones(2, device="cuda", requires_grad=True).exp().add_(1)
+        with pytest.raises(RuntimeError, match="inplace") as raised:
+            result.sum().backward()
+    details = rename_devices(failure_of(raised.value).details, AS_CUDA)
+    assert "[torch.cuda.FloatTensor [2]]" in details
+    assert ("handle_torch_function" in details, details.count("_tensor.py")) == (False, 1)

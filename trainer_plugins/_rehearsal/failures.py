@@ -73,12 +73,23 @@ def death(who: str, status: int, stack: str) -> Failure:
     return Failure(Cause.ENVIRONMENT, f"{who} died of signal {signal.Signals(-status).name}", stack)
 
 
+def _without_our_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Our modes call a torch function again, so its first frame goes with theirs."""
+    theirs: list[traceback.FrameSummary] = []
+    for frame in stack:
+        if package_of(frame.filename) != "trainer_plugins":
+            theirs.append(frame)
+        elif theirs and theirs[-1].name == "handle_torch_function":
+            del theirs[-2:]
+    return theirs
+
+
 def _script_traceback(error: BaseException) -> str:
     """The traceback as Python would have printed it without us."""
     summary = traceback.TracebackException.from_exception(error)
     part: traceback.TracebackException | None = summary
     while part is not None:
-        theirs = [f for f in part.stack if package_of(f.filename) != "trainer_plugins"]
+        theirs = _without_our_frames(part.stack)
         start = next((i for i, f in enumerate(theirs) if package_of(f.filename) != "python"), None)
         # A syntax error has no frame in the script. Any other such error is ours, so show it all.
         if start is not None or isinstance(error, SyntaxError):

@@ -39,6 +39,8 @@ class Explanation(NamedTuple):
 
 def rename_devices(text: str, names: Mapping[str, str]) -> str:
     """Show devices under another type: "sim:0" as "cuda:0" for `{"sim": "cuda"}`."""
+    for real, shown in names.items():  # torch names the tensor types of other backends otherwise.
+        text = re.sub(rf"\b{real}([A-Z]\w+)Type\b", rf"torch.{shown}.\1Tensor", text)
     return re.sub(r"\b\w+(?=:\d)", lambda word: names.get(word[0], word[0]), text)
 
 
