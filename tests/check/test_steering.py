@@ -361,6 +361,57 @@ return done"""
     assert (steered.log[:1], steered.result) == (real.log[:1], real.result), loops
 
 
+def loops_that_count_a_branch(draw):
+    """Loops with a test that waits for a far visit to a branch, as to the 40th evaluation."""
+    batches, clock = draw.choice([300, 1_000, 60_000]), draw.choice(["done", "done", "n"])
+    every = draw.choice([10, 25, 100] + [700] * (clock == "done"))
+    turn, rise = draw.randint(20, 80), draw.choice([1, 1, 4])
+    test = draw.choice(["count == {}", "count > {}", "count and count % {} == 0"])
+    raising, testing = f"count += {rise}", f"if {test.format(turn * rise)}: note((done, count))"
+    first, second, outside = draw.choice(
+        [(raising, testing, ""), (testing, raising, ""), (raising, "", testing)]
+    )
+    return f"""done = 0
+for epoch in range({60_000 // batches}):
+    for n in range({batches}):
+        step()
+        done += 1
+        if {clock} % {every} == 0:
+            {first}
+            {second}
+        {outside}"""
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_branch_that_waits_for_a_far_visit_to_another_is_taken_at_its_real_step(seed, run):
+    loops = loops_that_count_a_branch(random.Random(seed))
+    assert run(loops).log[:1] == run(loops, is_steered=False).log[:1] != [], loops
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "count += 1",
+        "count += 1\n  if count > 3: pass",
+        "count += 1\n  if count > 50: break",
+        "if n > 100: count += 1\n  if count > 50: pass",
+    ],
+)
+def test_no_jump_raises_a_count_of_checkpoints_or_of_patience(branch, run):
+    loop = f"for n in range(1, 9_000):\n step()\n if n % 100 == 0:\n  {branch}\nreturn count"
+    assert run(loop).result < 10
+
+
+def test_a_test_on_the_step_and_on_a_count_of_visits_is_reached_by_the_step(run):
+    loop = """for n in range(1, 9_000):
+    step()
+    if n % 3_000 == 10:
+        count += 1
+    if 5_000 < n + count < 5_010:
+        note(n)"""
+    assert run(loop).log
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_recurring_branch_runs_a_second_time(seed, run):
     draw = random.Random(seed)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .counters import number_in
+from .counters import Counter, number_in
 from .prediction import FARTHEST, Comparison, Guarded, Position, Trend
+from .recurring import RecurringCount
 
 Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
 TRAINER = "trainer"  # the place of a trainer's tests for its events, which its last step repeats
@@ -26,6 +27,7 @@ class Comparisons:
         self._trends: dict[str, Trend] = {}  # the latest of each variable, by its name
         self._values: dict[Site, list[object]] = {}  # of each comparison that is being computed
         self._moves: dict[tuple[tuple[Any, ...], bool], Guarded] = {}  # by loops and direction
+        self._counts: dict[object, RecurringCount] = {}  # by their counters' keys
         self.begin_iteration()
 
     def __bool__(self) -> bool:
@@ -70,7 +72,9 @@ class Comparisons:
                 for number, name in enumerate(names)
             )
             trends = [Trend(collections.ChainMap({}, each.paces) if each else {}) for each in known]
-            self._comparisons[key] = Comparison(formula, trends, exit, repeats=site[0] != TRAINER)
+            self._comparisons[key] = Comparison(
+                formula, names, trends, exit, repeats=site[0] != TRAINER
+            )
         comparison = self._comparisons[key]
         for name, trend, value in zip(names, comparison.trends, values, strict=True):
             trend.add(value, at, may_refute=may_refute)
@@ -109,6 +113,24 @@ class Comparisons:
         if any(comparison in each.deciding_guards for each in exits):
             return None
         return comparison.first_iteration(answer, now, lengths)
+
+    def note_a_count(
+        self, key: object, name: str, counter: Counter, at: Position
+    ) -> RecurringCount:
+        count = self._counts.setdefault(key, RecurringCount(name, counter, tuple(at)))
+        count.reach(self._answers)
+        return count
+
+    def awaited_counts(self, now: Position) -> Iterator[tuple[object, RecurringCount, Comparison]]:
+        """Each count in a recurring branch of those loops, with a test that still waits for it.
+
+        Other such counts are not raised, since they may number the files that the branch wrote.
+        """
+        inside = (x for x in self._counts.items() if x[1].loops[: len(now)] == tuple(now))
+        for key, count in inside:
+            for comparison in self._comparisons.values() if count.is_regular else ():
+                if count.is_awaited_by(comparison):
+                    yield key, count, comparison
 
     def note_a_move(self, at: Position, *, to_the_host: bool) -> None:
         self._moves.setdefault((tuple(at), to_the_host), Guarded()).reach(self._answers)

@@ -5,12 +5,12 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 Position = Mapping[Any, Any]  # the iteration of each training loop by its site, outermost first
 FARTHEST = 10**12  # iterations, for a loop with no known end
-_NEAR = 2_000_000  # iterations that are tried one by one. Beyond them, only a threshold is found.
+NEAR = 2_000_000  # iterations that are tried one by one. Beyond them, only a threshold is found.
 
 
 class Trend:
@@ -111,6 +111,9 @@ class Guarded:
             if other.answers[was] <= other.answers[not was] and not other.depends_on_data
         }
 
+    def chances_so_far(self) -> int:
+        return min((each.answers[was] for each, was in self.deciding_guards.items()), default=0)
+
     def iterations_before(self, end: int, now: Position) -> list[int]:
         """Those of the innermost loop in which the place is reached, from now until `end`.
 
@@ -120,8 +123,8 @@ class Guarded:
 
         *_, site = now
         span = range(now[site], end)
-        iterations = numpy.array([*span[:_NEAR], *span[_NEAR:][-_NEAR:]], int)
-        is_reached = _all_hold(self.deciding_guards, {**now, site: iterations}, iterations)
+        iterations = numpy.array([*span[:NEAR], *span[NEAR:][-NEAR:]], int)
+        is_reached = all_hold(self.deciding_guards, {**now, site: iterations}, iterations)
         return list(iterations[is_reached].tolist())
 
 
@@ -132,9 +135,16 @@ class Comparison(Guarded):
     """
 
     def __init__(
-        self, formula: str, trends: list[Trend], exit: bool | None, *, repeats: bool
+        self,
+        formula: str,
+        names: Sequence[str],
+        trends: list[Trend],
+        exit: bool | None,
+        *,
+        repeats: bool,
     ) -> None:
         self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
+        self.names = names
         self.answers = collections.Counter[bool]()
         self.was_aimed_at = False  # by a jump
         self.repeats = repeats  # whether its branch is to run a second time
@@ -146,9 +156,9 @@ class Comparison(Guarded):
         import numpy
 
         iterations = {site: numpy.asarray(iteration, float) for site, iteration in at.items()}
-        return self._computed(trend.value_at(iterations) for trend in self.trends)
+        return self.computed(trend.value_at(iterations) for trend in self.trends)
 
-    def _computed(self, values: Iterable[Any]) -> Any:
+    def computed(self, values: Iterable[Any]) -> Any:
         import numpy
 
         with numpy.errstate(all="ignore"):
@@ -160,11 +170,8 @@ class Comparison(Guarded):
         self.reach(earlier)
         self.answers[answer := bool(self.answer_at({}).all())] += 1
         self._visits.append([trend.value for trend in self.trends])
-        self._chances = self._chances_so_far()
+        self._chances = self.chances_so_far()
         return answer
-
-    def _chances_so_far(self) -> int:
-        return min((each.answers[was] for each, was in self.deciding_guards.items()), default=0)
 
     def may_count_its_visits(self, most: int) -> bool:
         """Whether it may turn after at most so many more visits, as `len(saved) > 3` does.
@@ -173,7 +180,7 @@ class Comparison(Guarded):
         A count that ends the loop is left alone: patience would hide all later steps.
         """
         first, last = self._visits[0], self._visits[-1]
-        is_passed_by = self._chances_so_far() > self._chances
+        is_passed_by = self.chances_so_far() > self._chances
         if self.exit is not None or float in map(type, last) or is_passed_by:
             return False
         if first is last:
@@ -183,7 +190,7 @@ class Comparison(Guarded):
         def answer_after(visits: int) -> bool:
             pairs = zip(first, last, strict=True)
             later = (b + (b - a) * visits if type(a) is type(b) is int else b for a, b in pairs)
-            return bool(self._computed(later).all())
+            return bool(self.computed(later).all())
 
         return self.was_aimed_at and any(
             answer_after(n + 1) not in self.answers for n in range(most)
@@ -215,14 +222,10 @@ class Comparison(Guarded):
             return now[outer] if lengths[outer] > 0 else None
         # With rough paces, a value could fall between one epoch's end and the next one's start.
         overlap = 1.5 if self.is_rough else 1
-        sizes = {s: int(min(lengths[s] * overlap, _NEAR)) or 1 for s in inner if s in moving}
+        sizes = {s: int(min(lengths[s] * overlap, NEAR)) or 1 for s in inner if s in moving}
 
         def holds(count: Any) -> Any:
-            at = dict(now)
-            for site, size in reversed(sizes.items()):
-                count, at[site] = divmod(count, size)
-            at[outer] = now[outer] + count
-            return _all_hold(wanted, at, count)
+            return all_hold(wanted, position_after(count, now, outer, sizes), count)
 
         iterations = min(lengths[outer], FARTHEST if outer in moving else 1)
         per_iteration = math.prod(sizes.values())
@@ -230,7 +233,16 @@ class Comparison(Guarded):
         return None if count is None else now[outer] + count // per_iteration
 
 
-def _all_hold(wanted: Mapping[Comparison, bool], at: Position, counts: Any) -> Any:
+def position_after(count: Any, now: Position, outer: object, sizes: dict[Any, int]) -> Position:
+    """The position after so many innermost iterations. `sizes` has the loops inside `outer`."""
+    at = dict(now)
+    for site, size in reversed(sizes.items()):
+        count, at[site] = divmod(count, size)
+    at[outer] = now[outer] + count
+    return at
+
+
+def all_hold(wanted: Mapping[Comparison, bool], at: Position, counts: Any) -> Any:
     """Whether each comparison gives its wanted answer, in an array of the shape of `counts`."""
     matches = (each.answer_at(at) == was for each, was in wanted.items())
     return functools.reduce(operator.and_, matches, counts >= 0)
@@ -240,8 +252,8 @@ def _first(holds: Callable[[Any], Any], end: int) -> int | None:
     """Returns the first count below `end` for which `holds` is true, trying many at once."""
     import numpy
 
-    far = numpy.geomspace(_NEAR, end - 1, 64).astype(int) if end > _NEAR else numpy.arange(0)
-    counts = numpy.concatenate([numpy.arange(min(end, _NEAR)), far])
+    far = numpy.geomspace(NEAR, end - 1, 64).astype(int) if end > NEAR else numpy.arange(0)
+    counts = numpy.concatenate([numpy.arange(min(end, NEAR)), far])
     if not (hits := numpy.flatnonzero(holds(counts))).size:
         return None
     between = range(counts[hits[0] - 1] + 1 if hits[0] else 0, counts[hits[0]])

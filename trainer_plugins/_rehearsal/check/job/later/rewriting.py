@@ -15,7 +15,7 @@ from .comparisons import Site
 
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
-_IF_BEHIND = "if {hooks}.is_behind({key}, {name}):"
+_IF_BEHIND = "if {hooks}.is_behind({key}, {name}, {name!r}):"
 _PERIODIC = (ast.Mod, ast.FloorDiv)
 _LONGEST_QUOTE = 80  # letters of a test
 

@@ -24,6 +24,7 @@ from .comparisons import Comparisons, Site
 from .counters import Counter, Counts, Pace, count_in, number_in
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
+from .recurring import RecurringCount
 
 if TYPE_CHECKING:
     from ..rows.passes import Stack
@@ -104,18 +105,20 @@ class Steering:
     def see_truth(self, site: Site, value: Any) -> Any:
         return self.see(site, 0, value) if type(value) is int else value
 
-    def is_behind(self, key: object, value: object) -> bool:
+    def is_behind(self, key: object, value: object, name: str = "") -> bool:
         if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
+        is_reset = key in self._counters and self._counters[key].count(number)
+        counter = self._counters.setdefault(key, Counter(number))
+        for loop in self.thread.nest if is_reset else ():
+            if loop.pace and loop.counts:  # It was not reset just before this loop began.
+                loop.pace.rises[key] = 0
         if type(number) is int and (pace := self.thread.nest[-1].pace):
             pace.rounds.risen.add(key)
-        if key not in self._counters:
-            self._counters[key] = Counter(number)
-        elif self._counters[key].count(number):
-            for loop in self.thread.nest:
-                if loop.pace and loop.counts:  # It was not reset just before this loop began.
-                    loop.pace.rises[key] = 0
-        return self._counters[key].owed != 0
+            self.comparisons.note_a_count(
+                key, name, counter, self._position()
+            ).was_reset |= is_reset
+        return counter.owed != 0
 
     def catch_up(self, key: object) -> Any:
         return self._counters[key].catch_up()
@@ -250,13 +253,26 @@ class Steering:
         # Two steps run up to the target. In the first, each counter catches up at whichever line
         # raises it, so that in the second all tests see true counts.
         if (strides := (loop.target + 1 - loop.iteration) // stride - 2) > 0:
-            for key, rise in loop.pace.rises.items():
-                self._counters[key].owe(rise, strides)
+            recurring = {key: count for key, count, _ in self._awaited_counts()}
+            for count in recurring.values():
+                count.skip(self._position(), self._lengths(loop, strides * stride, count.loops))
+            for key in loop.pace.rises.keys() - recurring.keys():
+                self._counters[key].owe(loop.pace.rises[key], strides)
             loop.iteration += strides * stride
             loop.ahead += strides * stride
             loop.counts = loop.counts and (loop.iteration, self._counts())
             self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
         return True
+
+    def _awaited_counts(self) -> Iterator[tuple[object, RecurringCount, Comparison]]:
+        """A count that rises in each stride, as under accumulation, goes by its pace instead."""
+        awaited = self.comparisons.awaited_counts(self._position())
+        return (x for x in awaited if not self._paces[x[1].loops[-1]].rises.get(x[0]))
+
+    def _lengths(self, loop: Loop, iterations: float, sites: tuple[Any, ...]) -> dict[Any, float]:
+        """So many iterations of the loop, and the length of each of `sites` that is inside it."""
+        inside = sites[sites.index(loop.site) + 1 :]
+        return {loop.site: iterations} | {site: self._paces[site].length for site in inside}
 
     def _depart(self, loop: Loop, words: str) -> None:
         file, line, *_ = loop.site
@@ -295,9 +311,9 @@ class Steering:
         """Returns the iteration to go to for each comparison, and those that are only visits."""
         now, iterations, visits = self._position(), dict[Comparison, int](), set[int | None]()
         visits_left = _MAX_VISITS - self._visits
+        counts = {comparison: count for _, count, comparison in self._awaited_counts()}
         for comparison, inside in self.comparisons.asked_inside(now):
-            lengths = {loop.site: loop.end - loop.iteration}
-            lengths |= {site: self._paces[site].length for site in inside}
+            lengths = self._lengths(loop, loop.end - loop.iteration, (*now, *inside))
             most = _MAX_ROUGH_TRIES if comparison.is_rough else _MAX_TRIES
             has_tries = self._tries[comparison, loop] < most
             # One that every iteration reaches is first tried by jumps, which cost less.
@@ -306,6 +322,12 @@ class Steering:
             if len(comparison.answers) > 1:
                 if self._tries[comparison, loop] < most + _MAX_TRIES:
                     iteration = self.comparisons.second_turn(comparison, now, lengths)
+            elif count := counts.get(comparison):
+                lengths = self._lengths(loop, loop.end - loop.iteration, count.loops)
+                if (ahead := count.visits_until_a_turn(comparison)) and ahead <= visits_left:
+                    visits.add(iteration := count.iteration_of_visit(1, now, lengths))
+                elif ahead and self._tries[comparison, loop] < most + _MAX_TRIES:
+                    iteration = count.iteration_of_visit(ahead, now, lengths)
             elif may_visit and visits_left and comparison.may_count_its_visits(visits_left):
                 visits.add(iteration := comparison.first_iteration(None, now, lengths))
             elif has_tries and self._jumps < _MAX_JUMPS:
