@@ -220,3 +220,10 @@ def test_the_examples_run(tmp_path):
     assert "(repaired 4 times)" in main_job.stdout
     assert "mean loss of 5 samples" in kit.python("examples/packed_loss.py").stdout
     assert kit.torchrun("examples/aligned_ddp.py").stdout.count("aligned") == 2
+
+
+def test_a_checked_job_is_the_first_to_import_torch():
+    """A script may set variables that torch reads as it loads."""
+    module = "trainer_plugins._rehearsal.check.job.process"
+    source = f"import sys, {module}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 0

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from trainer_plugins._core import peers
-
 _LONGEST_REST = 16  # steps. To wait for an optimizer that rests longer would make each jump slow.
 
 
@@ -33,6 +31,8 @@ class Rounds:
 
     def end_step(self) -> bool:
         """Returns whether a round ends with this step. The leader may have changed."""
+        from trainer_plugins._core import peers  # The job must be the first to import torch.
+
         for key in self.stepped:
             self._optimizers.setdefault(key, _Optimizer(self.risen - self._risen_before))
         for key, each in self._optimizers.items():
