@@ -115,9 +115,8 @@ class Steering:
                 loop.pace.rises[key] = 0
         if type(number) is int and (pace := self.thread.nest[-1].pace):
             pace.rounds.risen.add(key)
-            self.comparisons.note_a_count(
-                key, name, counter, self._position()
-            ).was_reset |= is_reset
+            count = self.comparisons.note_a_count(key, name, counter, self._position())
+            count.was_reset |= is_reset
         return counter.owed != 0
 
     def catch_up(self, key: object) -> Any:
@@ -271,7 +270,7 @@ class Steering:
 
     def _lengths(self, loop: Loop, iterations: float, sites: tuple[Any, ...]) -> dict[Any, float]:
         """So many iterations of the loop, and the length of each of `sites` that is inside it."""
-        inside = sites[sites.index(loop.site) + 1 :]
+        inside = sites[len(self._position()) :]
         return {loop.site: iterations} | {site: self._paces[site].length for site in inside}
 
     def _depart(self, loop: Loop, words: str) -> None:
