@@ -85,6 +85,35 @@ JOBS = {
         LONG_ON_ONE_RANK.replace("nccl", "gloo"),
         ("--shrink --ranks 2", 0, "have no values"),
     ),
+    "a late count of a second optimizer's steps": (
+        LOOP
+        + textwrap.dedent("""
+            second, done = torch.optim.SGD(model.parameters(), 0.1), 0
+            for epoch in range(50):
+                for n, batch in enumerate(DataLoader(rows)):
+                    step(batch)
+                    if n % 2 == 0:
+                        second.step()
+                        done += 5
+                        if done % 10_000 == 0:
+                            model(batch)
+        """),
+        ("", 1, "got tensors on different devices"),
+    ),
+    "a far evaluation in a trainer's callback": (
+        """
+        import kit, transformers
+        class Samples(transformers.TrainerCallback):
+            evaluations = 0
+            def on_evaluate(self, *args, model, **kwargs):
+                self.evaluations += 1
+                if self.evaluations == 40:
+                    model.lm_head.weight.detach().numpy()
+        trainer = kit.trainer(None, max_steps=9_000, eval_strategy="steps", eval_steps=100)
+        trainer.add_callback(Samples), trainer.train()
+        """,
+        ("", 1, "numpy() needs a tensor on the host"),
+    ),
     "a trainer that finds its batch size": (
         LONG_ROW.replace("**{}", "auto_find_batch_size=True").replace("30_000", "15_000"),
         ("--gpu t4", 0, "auto_find_batch_size must go down to 1"),
