@@ -402,6 +402,17 @@ def test_no_jump_raises_a_count_of_checkpoints_or_of_patience(branch, run):
     assert run(loop).result < 10
 
 
+def test_a_history_in_a_branch_is_not_taken_for_the_count_of_lightnings_validation(run):
+    loop = f"""losses = []
+for n in range(9_000):
+    step()
+    {HOOKS}.ask(("fit", "(v[0] + 1) % 4_321 == 0", ("",), None), [n])
+    note(n)
+    if (n + 1) % 10 == 0:
+        losses.append(0.5)"""
+    assert 4_320 in run(loop).log
+
+
 def test_a_test_on_the_step_and_on_a_count_of_visits_is_reached_by_the_step(run):
     loop = """for n in range(1, 9_000):
     step()
