@@ -94,6 +94,11 @@ def raised_at(error: BaseException) -> tuple[str | None, str]:
     return package_of(code.co_filename), dis.opname[code.co_code[entry.tb_lasti]]
 
 
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether it comes from a `raise` or an `assert` in the user's own code."""
+    return raised_at(error) == (None, "RAISE_VARARGS")
+
+
 def owner_of(frame: FrameType) -> Any:
     """The `self` of a method's frame, else None."""
     code = frame.f_code

@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple
 
-from trainer_plugins._core.frames import STOCK, calling_package, raised_at
+from trainer_plugins._core.frames import STOCK, calling_package, is_raised_by_user
 
 from ._state import counts, machine
 
@@ -36,7 +36,7 @@ def give(answer: Answer) -> None:
 
 def behind(error: BaseException) -> Answer | None:
     """An answer may explain an error until the job has gone on to its next kernel."""
-    is_the_jobs_own = raised_at(error) == (None, "RAISE_VARARGS")
+    is_the_jobs_own = is_raised_by_user(error)
     recent = (answer for answer, moment in machine.made_up.items() if moment == _now())
     causes = (answer for answer in recent if is_the_jobs_own or isinstance(error, answer.errors))
     return next(causes, None) if counts.kernels else None

@@ -84,6 +84,11 @@ counts = Counts()
 machine = _Machine()
 
 
+def index_in(device: torch.types.Device) -> int | None:
+    """The index that an argument of a `torch.cuda` function names, if it names one."""
+    return device if device is None or isinstance(device, int) else torch.device(device).index
+
+
 def add_uncertainty(reason: str) -> None:
     """Say why the figure for memory is uncertain, if there is to be one."""
     if machine.tracker is not None:

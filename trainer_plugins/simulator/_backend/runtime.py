@@ -8,7 +8,7 @@ from trainer_plugins._core.cards import ANY_CARD, Card
 from trainer_plugins._core.notes import note
 
 from .. import _made_up as made_up
-from .._state import NAME, machine
+from .._state import NAME, index_in, machine
 from .memory import resolve
 from .randomness import *  # noqa: F403
 from .statistics import *  # noqa: F403
@@ -37,7 +37,7 @@ def current_device() -> int:
 
 
 def set_device(device: torch.types.Device) -> None:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    index = index_in(device)
     if index is not None and index >= 0:
         machine.current = resolve(torch.device(NAME, index)).index
 

@@ -8,7 +8,7 @@ from trainer_plugins._core.cards import in_gib
 
 from .. import _made_up as made_up
 from .._memory.meter import Gpu
-from .._state import machine
+from .._state import index_in, machine
 
 __all__ = [
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
@@ -25,7 +25,7 @@ def _gpu(device: torch.types.Device) -> Gpu:
             gpu.allocator.allocate(1)
             _reset_peaks(gpu)
         return gpu
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    index = index_in(device)
     return machine.tracker.gpu(machine.current if index is None else index)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._state import NAME, counts, machine
+from .._state import NAME, counts, index_in, machine
 
 __all__ = [
     *("Event", "Stream", "stream", "current_stream", "default_stream", "set_stream"),
@@ -28,7 +28,7 @@ _thread = _Thread()
 
 
 def _index_of(device: torch.types.Device) -> int:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    index = index_in(device)
     return machine.current if index is None or index < 0 else index
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer_plugins._core.accelerators import VENDOR_PACKAGES
 from trainer_plugins._core.foreign import Function, TrainingArguments
-from trainer_plugins._core.frames import package_of, raised_at
+from trainer_plugins._core.frames import is_raised_by_user, package_of
 from trainer_plugins._core.stand_ins import CHECK_ARGUMENTS, FROM_PRETRAINED, StandIn
 
 from .._state import SimulatorError, machine
@@ -70,7 +70,7 @@ def as_simulator_error(error: BaseException) -> SimulatorError | None:
         return error
     frames = traceback.extract_tb(error.__traceback__)
     users = [f" at {f.filename}:{f.lineno}" for f in frames if not package_of(f.filename)]
-    place, is_the_jobs_own = "".join(users[-1:]), raised_at(error) == (None, "RAISE_VARARGS")
+    place, is_the_jobs_own = "".join(users[-1:]), is_raised_by_user(error)
     for pattern, message in _DEMANDS_OF_CUDA.items():
         if re.search(pattern, str(error)) and not is_the_jobs_own:
             return SimulatorError(message.format(error=error, place=place))

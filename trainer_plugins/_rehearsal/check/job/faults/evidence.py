@@ -10,7 +10,7 @@ from typing import Any
 from trainer_plugins._core.findings.finding import MAX_OPERANDS, describe
 from trainer_plugins._core.findings.ledger import Explanation
 from trainer_plugins._core.findings.site import Site
-from trainer_plugins._core.frames import package_of, raised_at
+from trainer_plugins._core.frames import is_raised_by_user, package_of
 
 _QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)', re.MULTILINE)
 
@@ -46,7 +46,7 @@ class Evidence:
         return any(not tensor.is_cpu for tensor in self.tensors or ())
 
     def is_raised_by_user(self) -> bool:
-        return raised_at(self.error) == (None, "RAISE_VARARGS")
+        return is_raised_by_user(self.error)
 
     def explained(self, fix: str, problem: str | None = None) -> Explanation:
         tensors = enumerate((self.tensors or [])[:MAX_OPERANDS])
