@@ -89,3 +89,72 @@ def test_loops_that_only_look_like_an_evaluation_run_whole(run):
     """
     done, _ = run(body)
     assert ("151 200 200" in done.stdout, NOTE in done.stderr) == (True, False), done.stderr
+
+
+ON_RANKS = """
+import torch.distributed as dist
+
+dist.init_process_group("nccl")
+rank = dist.get_rank()
+torch.cuda.set_device(rank)
+
+def gathered(results):
+    results = torch.cat(results)
+    dist.all_gather(parts := [torch.empty_like(results) for _ in range(2)], results)
+    return len(torch.cat(parts))
+"""
+
+
+@pytest.fixture
+def run_on_ranks(check):
+    job = JOB.replace("\nclass Model", f"{ON_RANKS}\nclass Model")
+    return lambda body: check(job + textwrap.dedent(body), "--ranks", "2")
+
+
+def test_ranks_cut_alike_whatever_their_work_and_their_unusual_rows(run_on_ranks):
+    body = """
+        step(), model.eval()
+        def predict(x, meets=False):  # The first rank does three times the work.
+            y = [model(x.cuda()) for _ in range(3 - 2 * rank)][0]
+            if meets:
+                dist.all_reduce(y)
+            return y
+        rows = [(row, number * rank) for number, row in enumerate(data)]
+        with torch.no_grad():
+            apart = gathered([predict(x) for x, _ in DataLoader(rows, 1)])
+            meeting = gathered([predict(x, True) for x, _ in DataLoader(rows[1:], 1)])
+            plain = gathered([predict(row[None]) for row in data])
+        print("CUT", max(apart, meeting, plain) < 64)
+    """
+    done, findings = run_on_ranks(body)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert (done.stdout.count("CUT"), "False" in done.stdout) == (2, False)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("batches", ["DataLoader(share, 1)", "share[:, None]"])
+def test_shares_that_really_differ_still_hang(run_on_ranks, batches):
+    body = f"""
+        step(), model.eval()
+        share = data[rank:]
+        with torch.no_grad():
+            gathered([model(x.cuda()) for x in {batches}])
+    """
+    done, findings = run_on_ranks(body)
+    assert [finding["kind"] for finding in findings] == ["hang"], done.stderr
+    assert "float32[400]" in findings[0]["problem"]  # as in the real run
+
+
+@pytest.mark.exhaustive
+def test_sizes_that_only_the_cut_has_made_differ_are_cleared(run_on_ranks):
+    body = """
+        step(), model.eval()
+        sizes = [3] * 20 + [1] * 140
+        batches = torch.arange(200).split(sizes[::-1] if rank else sizes)
+        with torch.no_grad():
+            loader = DataLoader(data, batch_sampler=[batch.tolist() for batch in batches])
+            print("ROWS", gathered([model(x.cuda()) for x in loader]))
+    """
+    done, findings = run_on_ranks(body)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "running again with whole evaluations" in done.stderr

@@ -69,6 +69,15 @@ def agree(
     return agreed
 
 
+def first_answer(key: str, own: Shared) -> Shared:
+    """Returns what the first rank to come has answered under `key`. No rank waits for another."""
+    if has_peers():
+        with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
+            place = f"trainer-plugins/{key}"
+            own = pickle.loads(default_store().compare_set(place, "", pickle.dumps(own)))
+    return own
+
+
 def new_key(name: str) -> str:
     """A key that no earlier call has given, and the same on each rank.
 

@@ -70,7 +70,9 @@ class Endings:
             is_likely &= not any(loop.holds(stack) for loop in self._steering.shortened.values())
             if suspects is None:
                 suspects = _suspects_at(stack).intersection(CUTS)
-            if departures.made & suspects and _may_lack_results(fatal):
+            if is_uneven := simulator.is_about_sizes(fatal):  # Each rank has run its own picks.
+                suspects, is_likely = suspects & {Departure.EVALUATION}, True
+            if departures.made & suspects and (is_uneven or _may_lack_results(fatal)):
                 self._log.withdraw(fatal)
                 return self._post(failure, fatal, stack, suspects, is_likely=is_likely)
             self._log.store(fatal)

@@ -287,7 +287,7 @@ class Loops:
                 self._on_evaluate()
             is_long = current.count >= max(WHOLE_UP_TO, self._settings.steps)
             left = min(current.length, WHOLE_UP_TO) - current.count
-            spared = self._slow.work_to_spare(start.work, current.count, left)
+            spared = self._slow.work_to_spare(current.place, start.work, current.count, left)
             is_done = (is_long or spared > 0) and counts.kernels > start.kernels
         kind = Departure.STEPS if current.plan.is_training else Departure.EVALUATION
         if not (is_done and self._departures.allows(kind)):

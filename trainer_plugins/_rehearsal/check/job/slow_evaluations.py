@@ -17,6 +17,7 @@ from .coverage import CoverageLog
 from .later.loop import Loop
 from .later.reading import is_in_a_model
 from .later.steering import Steering
+from .rows.passes import uneven_share
 
 # Work, in about the seconds that a laptop takes for it: what runs first, and what is too much.
 _SAMPLE, _TOO_SLOW = 1, 60
@@ -33,18 +34,20 @@ class SlowEvaluations:
     def __init__(self, settings: Settings, coverage: CoverageLog, steering: Steering) -> None:
         self._settings, self._coverage, self._steering = settings, coverage, steering
 
-    def work_to_spare(self, since: float, done: int, left: float) -> float:
+    def work_to_spare(self, place: str, since: float, done: int, left: float) -> float:
         """Returns the work of the iterations that are left if they should not run, and else 0."""
-        spent = work_so_far() - since
-        if done < self._settings.steps or spent < _SAMPLE or spent / done * left < _TOO_SLOW:
+        # At full size, kernels compute nothing.
+        if done < self._settings.steps or self._settings.is_full_size:
             return 0
         # Until it has a buffer to learn from, an agent's training loop looks like an evaluation.
         if torch.is_grad_enabled() and not self._coverage.now.trained:
             return 0
-        # Ranks differ in work and would cut apart. At full size, kernels compute nothing.
-        if peers.has_peers() or self._settings.is_full_size:
+        if not self._steering.departures.allows(Departure.EVALUATION):
             return 0
-        return spent / done * left if self._steering.departures.allows(Departure.EVALUATION) else 0
+        spent = work_so_far() - since
+        is_slow = spent >= _SAMPLE and spent / done * left >= _TOO_SLOW
+        # Ranks differ in work, and would cut apart if each went by its own.
+        return peers.first_answer(f"slow {place} {done}", spent / done * left if is_slow else 0)
 
     def on_eval_mode(self) -> None:
         """A trained module runs in eval mode."""
@@ -58,15 +61,18 @@ class SlowEvaluations:
 
     def _skip(self, first: int, since: float, loop: Loop) -> int:
         """Returns how many iterations the loop leaves out. It has evaluated from the `first` on."""
-        if loop.feed or loop.pace or work_so_far() - since < _SAMPLE:
+        if loop.feed or loop.pace or loop.iteration - first < self._settings.steps:
             return 0
         if not WHOLE_UP_TO < loop.length < math.inf:
             return 0
-        left = int(loop.length) - loop.iteration - _LAST_ITERATIONS
-        work = self.work_to_spare(since, loop.iteration - first, left)
-        if not work or is_in_a_model(frames()):  # as in a loop over a sequence's time steps
+        place = f"{short_path(loop.site.file)}:{loop.site.first_line}"
+        left = int(loop.length) - loop.iteration - _LAST_ITERATIONS - uneven_share(loop.length)
+        work = self.work_to_spare(place, since, loop.iteration - first, left)
+        if not work or left <= 0:
             return 0
-        loop.skip, place = _never, f"{short_path(loop.site.file)}:{loop.site.first_line}"
+        if is_in_a_model(frames()):  # as in a loop over a sequence's time steps
+            return 0
+        loop.skip = _never
         self._steering.shorten(loop)
         self._steering.departures.record(Departure.EVALUATION, f"cut the loop at {place} short")
         self._steering.departures.spare(work)

@@ -18,10 +18,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from trainer_plugins._core import peers
 
 from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
-from .survey import Survey
+from .survey import MAX_PICKS, Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
 
 _MAX_FOLLOWED = 4096  # batches at the start of a pass, whose traits are noted
+_UNEVEN = 3  # Shares that differ by less than this many iterations still differ after a cut.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,12 +249,13 @@ class Pass:
         last = self.source.last_position()
         return {last} if last and last >= self.count else set()
 
-    def cut(self, positions: list[int], start: int) -> None:
+    def cut(self, picks: list[int], start: int) -> None:
         """Go on as far as the position `start`, and then with those batches alone."""
         self.head = self.count
         if isinstance(self.source, Indexed):
-            self.source.walk_to({*range(self.count, start), *positions})
+            self.source.walk_to({*range(self.count, start), *picks})
         room = (length_of(self.loader) or math.inf) - self.count
+        positions = self._levelled(picks, room - (start - self.count))
         tail = self._in_steps(start, positions, self.plan.has_a_last_step)
         self.tail = tail if len(tail) <= room else self._in_steps(start, positions, False)
         if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
@@ -264,6 +266,17 @@ class Pass:
         if isinstance(self.source, Indexed) and sampler is not None and length_of(sampler) is None:
             room = math.inf
         self._batches = self._deliver(self.tail, room)
+
+    def _levelled(self, picks: list[int], room: float) -> list[int | None]:
+        """Returns the picks, after as many ordinary batches as make all ranks' tails equal.
+
+        Ranks that do not meet in a pass cannot share their picks, but may gather its results.
+        """
+        is_apart = self.plan.is_own and peers.has_peers() and not self.plan.is_in_lockstep
+        if not (is_apart and self.survey):
+            return [*picks]
+        most = (MAX_PICKS + 1) * (1 + len(self.beside)) + uneven_share(self.length)
+        return [*[None] * int(min(most, room) - len(picks)), *picks]
 
     def _agree(self, wants_the_last: bool) -> set[int]:
         """Returns the positions that any rank has picked, and the last batch if it should run.
@@ -292,7 +305,7 @@ class Pass:
         return positions
 
     def _in_steps(
-        self, start: int, positions: list[int], has_a_last_step: bool
+        self, start: int, positions: list[int | None], has_a_last_step: bool
     ) -> list[int | None]:
         """Returns the tail: the batches up to `start`, and then the picks, laid out in steps."""
         plan, tail = self.plan, list[int | None](range(self.count, start))
@@ -347,6 +360,11 @@ class Pass:
                 places.append(values.index(max(values)))
         places = list(dict.fromkeys([*places, *range(size)]))[: max(size, len(places))]
         return [rows[place] for place in sorted(places)]
+
+
+def uneven_share(length: float) -> int:
+    """Returns the iterations that a cut loop adds, so that uneven shares of ranks stay uneven."""
+    return int(length) % _UNEVEN if peers.has_peers() and length < math.inf else 0
 
 
 def is_making_a_batch(stack: Iterable[FrameType]) -> bool:
