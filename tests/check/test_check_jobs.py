@@ -225,6 +225,28 @@ def test_packages_that_need_a_gpu_stand_in_or_are_all_named(check):
 
 @slow
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("width", "status"), [(128, 1), (2**17, 2)])
+def test_a_job_that_counts_on_the_width_gets_it_if_it_fits(check, tmp_path, width, status):
+    transformers.BertConfig(hidden_size=width, num_attention_heads=2).save_pretrained(
+        tmp_path / "m"
+    )
+    done, findings = check(
+        f"""
+        import torch, transformers
+        body = transformers.AutoModel.from_pretrained("m").cuda()
+        head = torch.nn.Linear({width}, 2).cuda()
+        scores = head(body(torch.ones(1, 4).long().cuda()).pooler_output)
+        (scores * torch.ones(2)).sum().backward()
+        """,
+        *("--shrink", "--max-memory=3GB"),
+    )
+    assert (done.returncode, "at the real width" in done.stderr) == (status, True), done.stderr
+    assert [finding["line"] for finding in findings] == [5] * (status == 1)
+    assert ("unconfirmed" in done.stdout + done.stderr) == (status == 2)
+
+
+@slow
+@pytest.mark.exhaustive
 def test_shrink_keeps_device_map(check, large):
     source = LOAD + '        kit.trainer(None, model=load(device_map="auto")).train()'
     done, (finding,) = check(source, "--shrink", "--ranks=2")

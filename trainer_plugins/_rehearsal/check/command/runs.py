@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,17 @@ from ...launch.member import Member
 from ...launch.processes import Output, cpu_seconds_in, launch
 from ...sandbox.permissions import Permissions
 from ..job.process import join
-from ..messages import DEFAULT_DEVICES, STEPS_FOR_MEMORY, Coverage, Numbers, Rerun, Settings, Spared
+from ..messages import (
+    CUTS,
+    DEFAULT_DEVICES,
+    STEPS_FOR_MEMORY,
+    Coverage,
+    Departure,
+    Numbers,
+    Rerun,
+    Settings,
+    Spared,
+)
 from .gathering import deadlock_in, gather
 from .resuming import FirstCheckpoint, marked_as_second, of_both_launches
 from .screen import Screen
@@ -27,6 +37,7 @@ from .settling import settle
 from .verdict import Verdict, decide, joined, of_both_runs
 
 _SLOWER_THAN_A_LAPTOP = 3  # times, as this machine may be
+_CONCLUSIVE = (Cause.FAULT, Cause.DEPARTURE, Cause.INTERRUPT)  # The run had its time and memory.
 _NOT_SHRUNK = (
     "the model is not one of transformers', so it cannot be shrunk. Faults were looked for at "
     "full size alone, which misses those that depend on values or on a second rank"
@@ -34,6 +45,10 @@ _NOT_SHRUNK = (
 _NO_CHECKPOINT = (
     "--resume made no second launch: after its first step, the job saved nothing through torch or "
     "safetensors"
+)
+_KEPT_THE_WIDTH = (
+    "the job failed in a narrow model, so this verdict is of one with the real width. "
+    "--keep-width starts there"
 )
 _NOTHING_TO_SHRINK = (
     "--shrink found no model to shrink. It takes those of transformers that come from "
@@ -98,17 +113,38 @@ class Check:
     def _look_for_faults(
         self, root: Path, settings: Settings, output: Output, known: Iterable[Finding] = ()
     ) -> Verdict:
+        """A job that fails in a narrow model may count on the real width, and gets that next."""
+        keys = {finding._key for finding in known}
+        verdict = self._run_deep_enough(root, settings, output, keys, math.inf)
+        doubt, seconds = verdict.doubt, settings.settle_seconds
+        if doubt and Departure.WIDTH in doubt.suspects and doubt.kinds.isdisjoint(CUTS) and seconds:
+            self.screen.announce("running shrunk again, at the real width")
+            with_width = replace(settings, keep_width=True)
+            wide = self._run_deep_enough(root, with_width, output, keys, seconds)
+            if wide.failure and wide.failure.cause not in _CONCLUSIVE:
+                verdict = verdict.with_notes(f"at the real width, {wide.failure.message}")
+            else:
+                verdict, settings = joined(wide, verdict).with_notes(_KEPT_THE_WIDTH), with_width
+        return self._settle(verdict, root, settings, output)
+
+    def _run_deep_enough(
+        self,
+        root: Path,
+        settings: Settings,
+        output: Output,
+        keys: Container[object],
+        seconds: float,
+    ) -> Verdict:
         """A shrunk model first has few layers. A new fault counts once it shows with all."""
         shallow = replace(settings, is_shallow=settings.shrink)
-        verdict = self._run_traced(root, shallow, output, math.inf)
-        keys = {finding._key for finding in known}
+        verdict = self._run_traced(root, shallow, output, seconds)
         is_news = any(not f.repaired and f._key not in keys for f in verdict.report.findings)
         cause = verdict.failure and verdict.failure.cause
         is_final = cause in (Cause.INTERRUPT, Cause.TIMEOUT, Cause.SIMULATOR, Cause.MEMORY)
         if verdict.coverage.is_shallow and (is_news or cause) and not is_final:
             self.screen.announce("running shrunk again, with every layer")
-            verdict = self._run_traced(root, settings, output, math.inf)
-        return self._settle(verdict, root, settings, output)
+            verdict = self._run_traced(root, settings, output, seconds - verdict.cpu_seconds)
+        return verdict
 
     def measure(self, root: Path) -> Verdict:
         """The full-size run."""
