@@ -2,10 +2,14 @@
 
 import contextlib
 import datetime
+import math
+import os
 import pickle
-from collections.abc import Callable
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+import psutil
 import torch.distributed as dist
 
 from .groups import world_size
@@ -13,7 +17,8 @@ from .ranks import plays_all_ranks
 from .torch_compat import default_store
 
 Shared = TypeVar("Shared")
-_TIMEOUT = datetime.timedelta(days=1)  # a rank that dies takes the others with it
+_HELD_SECONDS = 2  # A rank that stays so long in a collective is waiting there for this one.
+_POLL_SECONDS = 0.005
 
 
 def has_peers() -> bool:
@@ -22,20 +27,56 @@ def has_peers() -> bool:
 
 def enter(key: str) -> None:
     """Say that this rank will share something under `key`, if the others do."""
-    if has_peers():
-        with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
-            default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}/entered", b"1")
+    _publish(f"{key}/entered", True)
+
+
+@contextlib.contextmanager
+def in_a_collective() -> Iterator[None]:
+    """Tells `share` on the other ranks that this one cannot come before the collective ends."""
+    _publish("held", (os.getpid(), time.time()))
+    try:
+        yield
+    finally:
+        _publish("held", (os.getpid(), math.inf))
 
 
 def share(key: str, own: Shared, *, with_all: bool = False) -> list[Shared]:
-    """Returns every rank's `own`. Unless `with_all`, it skips ranks that did not `enter`."""
+    """Returns every rank's `own`. Unless `with_all`, it skips ranks that did not `enter`.
+
+    It also skips those that cannot come, since they have ended or wait for us in a collective.
+    """
     if not has_peers():
         return [own]
-    store, places = default_store(), [f"trainer-plugins/{key}/{r}" for r in range(world_size())]
-    store.set(places[dist.get_rank()], pickle.dumps(own))
-    places = [place for place in places if with_all or store.check([f"{place}/entered"])]
-    store.wait(places, _TIMEOUT)
-    return [pickle.loads(store.get(place)) for place in places] or [own]
+    _publish(key, own)
+    began = time.time()
+    try:
+        ranks = [r for r in range(world_size()) if with_all or _has(f"{key}/entered", r)]
+        while any(not _has(key, rank) and _may_come(rank, began) for rank in ranks):
+            time.sleep(_POLL_SECONDS)
+        return [_read(key, rank) for rank in ranks if _has(key, rank)] or [own]
+    except dist.DistNetworkError:  # Rank 0 has ended, and the store with it.
+        return [own]
+
+
+def _may_come(rank: int, since: float) -> bool:
+    if not _has("held", rank):
+        return True
+    process, held_since = _read("held", rank)
+    return psutil.pid_exists(process) and time.time() < max(held_since, since) + _HELD_SECONDS
+
+
+def _publish(key: str, own: object) -> None:
+    if has_peers():
+        with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
+            default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}", pickle.dumps(own))
+
+
+def _has(key: str, rank: int) -> bool:
+    return default_store().check([f"trainer-plugins/{key}/{rank}"])
+
+
+def _read(key: str, rank: int) -> Any:
+    return pickle.loads(default_store().get(f"trainer-plugins/{key}/{rank}"))
 
 
 def post(key: str, own: Shared) -> list[Shared] | None:
@@ -46,7 +87,7 @@ def post(key: str, own: Shared) -> list[Shared] | None:
     store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(own))
     if store.add(f"{prefix}/count", 1) != world_size():
         return None
-    return [pickle.loads(store.get(f"{prefix}/{rank}")) for rank in range(world_size())]
+    return [_read(key, rank) for rank in range(world_size())]
 
 
 def agree(

@@ -9,7 +9,6 @@ from trainer_plugins._core.stand_ins import StandIn, install
 
 from ._backend.autocast import cache_casts
 from ._backend.ddp import names_in_the_reducer as names_in_the_reducer
-from ._backend.meeting import is_about_sizes as is_about_sizes
 from ._backend.owners import usable_device as usable_device
 from ._faults import Fault as Fault
 from ._faults import Listener, listen

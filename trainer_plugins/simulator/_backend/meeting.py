@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
+from trainer_plugins._core.findings.finding import RANK_GONE, Kind
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import frames
 from trainer_plugins._core.ranks import has_lost_a_peer, plays_all_ranks
@@ -30,7 +30,8 @@ _SAME_MODULES = (
     "for one that a rank skips, such as the vision layers for a batch with no picture, and run it "
     "on a dummy input there"
 )
-_ONE_SIZE = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
+
+
 _SAME_SIZES = "make each receiver's tensor as large as what is sent: exchange the sizes first"
 
 
@@ -85,18 +86,13 @@ def meet(gloo: Any, method: str, args: list[Any], tensor: torch.Tensor | None = 
     return not all(call.is_large for call in calls)
 
 
-def is_about_sizes(finding: Finding) -> bool:
-    """Whether the ranks have made the same call, and only their tensors differ."""
-    return finding.fix in (_ONE_SIZE, _SAME_SIZES)
-
-
 def _disagreement(name: str, calls: list[_Call]) -> Exception:
     where = ", ".join(f"rank {c.rank} is in {c.name}({c.sizes}) at {c.line}" for c in calls)
     fix = SAME_COLLECTIVES
     if any(frame.f_globals.get("__name__", "").startswith(_FSDP) for frame in frames()):
         fix = _SAME_MODULES
     elif len({(call.name, call.line) for call in calls}) == 1:
-        fix = _ONE_SIZE
+        fix = "give it one size and dtype on all ranks, as with accelerator.pad_across_processes()"
     text = f"the ranks disagree, so NCCL would hang: {where}"
     return refusal(text, name, kind=Kind.HANG, fix=fix)
 

@@ -113,7 +113,7 @@ class Check:
     def _look_for_faults(
         self, root: Path, settings: Settings, output: Output, known: Iterable[Finding] = ()
     ) -> Verdict:
-        """A job that fails in a narrow model may count on the real width, and gets that next."""
+        """Runs the job, and again if its ranks lose step or it may count on the real width."""
         keys = {finding._key for finding in known}
         verdict = self._run_deep_enough(root, settings, output, keys, math.inf)
         doubt, seconds = verdict.doubt, settings.settle_seconds
@@ -125,6 +125,11 @@ class Check:
                 verdict = verdict.with_notes(f"at the real width, {wide.failure.message}")
             else:
                 verdict, settings = joined(wide, verdict).with_notes(_KEPT_THE_WIDTH), with_width
+        # Ranks that each begin a new epoch by themselves are in different ones, and cannot jump.
+        if verdict.coverage.is_uneven and verdict.coverage.stopped and not verdict.failure:
+            self.screen.announce("running again, with the ranks' loaders equally long")
+            settings = replace(settings, evens_loaders=True)
+            verdict = joined(self._run_deep_enough(root, settings, output, keys, math.inf), verdict)
         return self._settle(verdict, root, settings, output)
 
     def _run_deep_enough(

@@ -117,7 +117,7 @@ def save(verdict: Verdict, path: Path) -> None:
         "withheld": [withheld.what for withheld in verdict.effects.withheld],
         "summary": coverage(verdict),
     }
-    del covered["trained"], covered["rows_being_read"], covered["is_shallow"]
+    del covered["trained"], covered["rows_being_read"], covered["is_shallow"], covered["is_uneven"]
     verdict.report._save(
         path,
         status=verdict.status.name.lower(),

@@ -19,7 +19,7 @@ from trainer_plugins._core.patching import is_a_wrappers_error
 from ...cut import trackers
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
-from ..messages import CUTS, Departure, Error, Place
+from ..messages import CUTS, Departed, Departure, Error, Place
 from . import crashes
 from .coverage import has_capped
 from .fault_log import FaultLog
@@ -65,19 +65,22 @@ class Endings:
         message = rename_devices(failure.message, AS_CUDA)
         failure = dataclasses.replace(failure, message=message, details=details)
         if fatal := self._log.explain_fatal(error):
-            suspects = self._blame_a_row(fatal, stack)
+            suspects, is_consequence = self._blame_a_row(fatal, stack), fatal.operation == RANK_GONE
             is_likely = suspects is not None or is_in_a_model(frame for frame, _ in stack)
             is_likely &= not any(loop.holds(stack) for loop in self._steering.shortened.values())
             if suspects is None:
                 suspects = _suspects_at(stack).intersection(CUTS)
-            if is_uneven := simulator.is_about_sizes(fatal):  # Each rank has run its own picks.
-                suspects, is_likely = suspects & {Departure.EVALUATION}, True
-            if departures.made & suspects and (is_uneven or _may_lack_results(fatal)):
+            made = departures.made
+            if is_a_hang := fatal.kind == Kind.HANG:  # Any rank's cut may have upset the counts.
+                made = {departed.kind for departed in self._folder.read(Departed)}
+                suspects, is_likely = frozenset({Departure.EVALUATION}), True
+            if made & suspects and (is_a_hang or _may_lack_results(fatal)):
                 self._log.withdraw(fatal)
+                failure = dataclasses.replace(failure, is_consequence=is_consequence)
                 return self._post(failure, fatal, stack, suspects, is_likely=is_likely)
             self._log.store(fatal)
             message = "the run stopped at one that cannot be repaired, so there may be more"
-            return Failure(Cause.FAULT, message, is_consequence=fatal.operation == RANK_GONE)
+            return Failure(Cause.FAULT, message, is_consequence=is_consequence)
         if limit := simulator.as_simulator_error(error):
             return Failure(Cause.SIMULATOR, str(limit))
         if simulator.is_a_gap(error) or is_a_wrappers_error(error) or _is_an_observers_error(stack):

@@ -67,8 +67,10 @@ class FaultLog:
 
     @contextlib.contextmanager
     def waiting(self, operation: str) -> Iterator[None]:
-        """Let the command see where this rank waits."""
+        """Lets the command and the other ranks see where this rank waits."""
         import torch.distributed as dist
+
+        from trainer_plugins._core import peers
 
         fix = "make the ranks send, receive and use their groups in one order"
         words = Explanation("", [], fix)
@@ -76,7 +78,8 @@ class FaultLog:
         finding.ranks, key = [dist.get_rank()], (os.getpid(), threading.get_ident())
         self._folder.post(Waiting(time.time(), dist.get_world_size(), finding), key)
         try:
-            yield
+            with peers.in_a_collective():
+                yield
         finally:
             self._folder.withdraw(Waiting, key)
 

@@ -236,6 +236,7 @@ class Loops:
         is_endless = self._has_spent(_TO_BE_STOPPED, _MAX_STEPS_ON_RANKS, since)
         # With fewer steps than this, a single iteration of the user's loop is simply slow.
         is_endless &= steps > self._iteration_at[1] + 2
+        is_endless |= self._steering.has_lost_the_ranks
         if is_endless and self._departures.may_leave_loops and not lightning.running_trainer():
             self._stop()
 

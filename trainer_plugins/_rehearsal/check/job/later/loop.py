@@ -47,13 +47,13 @@ class Loop:
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
     prefetched = 0  # items that its reader may have taken from a loader before it began
-    collectives = 0  # that the job had made when it began to train
     has_stepped = has_repeated = is_exhausted = False
     end = math.inf
 
     def __init__(self, steering: "Steering", site: LoopSite, frame: FrameType | None) -> None:
         self._steering, self.site, self.frame = steering, site, frame
         self._code = frame and frame.f_code
+        self.collectives = steering.count_collectives()  # that the job had made when it began
 
     def __enter__(self) -> "Loop":
         self._steering.thread.loops.append(self)
@@ -147,19 +147,25 @@ class Loop:
         return item + round(pace * self.ahead) if is_an_index else item
 
     def _repeats(self, item: object) -> Iterator[Any]:
-        """Runs the later iterations of a cut pass on its latest batch, before its final one."""
+        """Runs the later iterations of a cut pass on its latest batch, before its final one.
+
+        A rank with more batches than another runs them before the other's final one. A test that
+        ends its loop there then sees the true count.
+        """
         feed = self.feed
         if not (feed and self.is_fed and self.pace and feed.tail and item is not _END):
             return
-        if self.iteration != feed.head + len(feed.tail) - 1 or feed.lengths:
+        if self.iteration != feed.last_common:
             return
-        self.end = self.likely_end()
+        self.end = min(self.likely_end(), feed.agreed.shortest)
         steering = self._steering
         while steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1:
             self.ahead += 1
             yield self._shifted(_copied(item))
             self.iteration += 1
         self.has_repeated = True
+        if feed.agreed.lengths:  # No jump may skip the batches that this rank alone has.
+            self.target = self.iteration + len(feed.tail)
 
 
 def _index_in(item: Any) -> int | None:

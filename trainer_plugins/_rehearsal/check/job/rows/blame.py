@@ -57,8 +57,9 @@ def picking_pass(rows: Rows, stack: Stack) -> Pass | None:
 
 def blame(rows: Rows, finding: Finding, current: Pass, number: int) -> bool:
     """Adds the row to a fatal finding, if one stands out. Returns whether its batch was picked."""
-    if finding.kind == Kind.HANG and len(current.lengths) > 1 and not current.has_more:
-        counts = " and ".join(f"{length:,}" for length in sorted(current.lengths))
+    is_past_the_shortest = number > current.last_common or current.has_ended
+    if finding.kind == Kind.HANG and current.agreed.lengths and is_past_the_shortest:
+        counts = " and ".join(f"{length:,}" for length in sorted(current.agreed.lengths))
         finding.problem += f". The ranks' loaders end after different counts of batches: {counts}"
         finding.fix = "give each rank the same number of batches, or loop under DDP's join()"
         return True

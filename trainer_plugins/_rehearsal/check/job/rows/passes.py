@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainer_plugins._core import peers
 
+from .lockstep import Agreement, Share, agree_on
 from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
 from .survey import MAX_PICKS, Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
@@ -40,6 +41,7 @@ class PassPlan:
         ends: The pass may end after its tail. If not, ordinary batches follow without end.
         ends_steps: Each picked batch is the last of its step, so it runs beside the gradients.
         is_in_lockstep: The ranks meet in collectives, so all must run the same positions.
+        may_read_on: A rank in lockstep gets batches after another rank's loader has ended.
         is_dealt_out: This rank reads for all, as with accelerate's `dispatch_batches`.
         is_own: A loop of the user's reads the pass, and no trainer does.
         follows_a_cut: An earlier pass was cut, and this one may look its rows up in what that made.
@@ -55,6 +57,7 @@ class PassPlan:
     ends: bool = True
     ends_steps: bool = False
     is_in_lockstep: bool = False
+    may_read_on: bool = True
     is_dealt_out: bool = False
     is_own: bool = False
     follows_a_cut: bool = False
@@ -84,7 +87,8 @@ class Pass:
         tail: The positions that follow the cut. None in it stands for an ordinary batch.
         survey: What stands out in the epoch, once we have looked.
         beside: The passes that the job reads in step with this one, as in a `zip()`.
-        lengths: The lengths of the ranks' loaders, if they differ.
+        agreed: How the ranks that read this pass in lockstep end it.
+        last_common: The number of the last batch that all of those ranks get.
         running: Tells from a traceback in which batch an error arose. A reader may be ahead.
     """
 
@@ -96,7 +100,7 @@ class Pass:
         self.tail: list[int | None] | None = None
         self.survey: Survey | None = None
         self.beside: list[Pass] = []
-        self.lengths: set[int] = set()
+        self.agreed, self.last_common = Agreement(), math.inf
         self.running: Callable[[Stack], int | None] = lambda stack: None
         self._picks: dict[int, Traits] = {}
         self._live: Callable[[], object] = tuple  # reads the next batch of the job's own iterator
@@ -235,7 +239,27 @@ class Pass:
     def pick(self, budget: Budget, measures: Collection[Measure]) -> set[int]:
         """The positions of the batches that should run."""
         self._picks = self.look(budget, self.traits_before(self.count)).picks(measures)
-        return self._agree(wants_the_last=Measure.FEWEST_ROWS in measures)
+        source, size = self.source, self.plan.real_size
+        # With a capped batch size or `dispatch_batches`, a stream's last batch is not the real one.
+        is_end_true = isinstance(source, Indexed) or not (
+            self.plan.is_dealt_out or (size and source.rows_seen % size != 1)
+        )
+        last = source.last_position() if Measure.FEWEST_ROWS in measures else None
+        wants_the_last = last is not None and bool(size or last >= self.count)
+        return self._agree(source.length, is_end_true, wants_the_last)
+
+    def pick_nothing(self) -> set[int]:
+        """For rows that were surveyed before. The other ranks may have picks, or fewer batches."""
+        is_indexed = isinstance(self.source, Indexed) and not self.plan.real_size
+        return self._agree(length_of(self.loader) if is_indexed else None, True, False)
+
+    def _agree(self, length: int | None, is_end_true: bool, wants_the_last: bool) -> set[int]:
+        plan = self.plan
+        reads = min(length or self.source.seen, plan.reach)
+        own = Share(list(self._picks), length, reads, is_end_true, wants_the_last)
+        shares = peers.share(self.key, own) if plan.is_in_lockstep else [own]
+        self.agreed, positions = agree_on(shares, own, plan.step_size, may_read_on=plan.may_read_on)
+        return positions
 
     def pick_a_short_end(self) -> set[int]:
         """The last batch of a later epoch, if it is short. Code that starts late has not met it."""
@@ -255,9 +279,13 @@ class Pass:
         if isinstance(self.source, Indexed):
             self.source.walk_to({*range(self.count, start), *picks})
         room = (length_of(self.loader) or math.inf) - self.count
-        positions = self._levelled(picks, room - (start - self.count))
+        common_room = min(room, self.agreed.shortest - self.count)
+        common = [position for position in picks if position < self.agreed.shortest]
+        positions = self._levelled(common, room - (start - self.count))
         tail = self._in_steps(start, positions, self.plan.has_a_last_step)
-        self.tail = tail if len(tail) <= room else self._in_steps(start, positions, False)
+        tail = tail if len(tail) <= common_room else self._in_steps(start, positions, False)
+        self.last_common = self.count + len(tail) - 1
+        self.tail = tail + self._in_steps(self.count, [*picks[len(common) :]], False)
         if len(self.tail) > room and self.plan.real_size:  # so few that all may as well run
             self.tail = list(range(int(room)))
             return
@@ -278,32 +306,6 @@ class Pass:
         most = (MAX_PICKS + 1) * (1 + len(self.beside)) + uneven_share(self.length)
         return [*[None] * int(min(most, room) - len(picks)), *picks]
 
-    def _agree(self, wants_the_last: bool) -> set[int]:
-        """Returns the positions that any rank has picked, and the last batch if it should run.
-
-        If the ranks' loaders differ in length, the longer ones get a step past the shortest one's
-        end. They then wait for that rank, as they would in the real run.
-        """
-        plan, source, last = self.plan, self.source, self.source.last_position()
-        # With a capped batch size or `dispatch_batches`, a stream's last batch is not the real one.
-        is_end_true = isinstance(source, Indexed) or not (
-            plan.is_dealt_out or (plan.real_size and source.rows_seen % plan.real_size != 1)
-        )
-        own = list(self._picks), source.length, source.length or source.seen
-        shared = peers.share(self.key, own) if plan.is_in_lockstep else [own]
-        positions = {position for theirs, _, _ in shared for position in theirs}
-        lengths = {length for _, length, _ in shared}
-        shortest = min(filter(None, lengths), default=math.inf)
-        if shortest <= plan.reach and any(count > shortest for _, _, count in shared):
-            extra = range(int(shortest), min(own[2], int(shortest) + plan.step_size))
-            positions = {p for p in positions if p < shortest} | {*extra}  # for which others wait
-            self.lengths = {count for _, _, count in shared}
-        elif not is_end_true or None in lengths:
-            positions -= {shortest - 1}
-        elif last is not None and last < plan.reach and wants_the_last:
-            positions |= {last} if plan.real_size or last >= self.count else set()
-        return positions
-
     def _in_steps(
         self, start: int, positions: list[int | None], has_a_last_step: bool
     ) -> list[int | None]:
@@ -314,7 +316,8 @@ class Pass:
                 tail += [None] * (-plan.copies % plan.step_size)
             tail += [position] * plan.copies
         if has_a_last_step:  # The epoch's own last batch must stay the last.
-            at = len(tail) - 1 if tail[-1:] == [self.length - 1] else len(tail)
+            last = min(self.length, self.agreed.shortest) - 1
+            at = len(tail) - 1 if tail[-1:] == [last] else len(tail)
             tail[at:at] = [None] * (-(self.count + at) % plan.step_size + plan.step_size)
         return tail
 
