@@ -62,6 +62,23 @@ SOUND = {
             for batch in (loader := loader_of(200, 205)): step(*batch)
             for _ in range(205 - len(loader)): step(*batch)
     """,
+    "many empty steps": """
+        for batch in (loader := loader_of(100, 130)): step(*batch)
+        for _ in range(130 - len(loader)): step(*batch)
+    """,
+    "a generator that one rank feeds": """
+        def dealt_out():
+            for batch in range(100) if rank else loader_of(100):
+                dist.broadcast_object_list(box := [batch])
+                yield [part[rank::2] for part in box[0]]
+        for number, batch in enumerate(dealt_out()): step(*batch)
+    """,
+    "stages that send to each other": """
+        for batch in range(40) if rank else loader_of(40):
+            x = torch.randn(2, 2).cuda()
+            (dist.recv if rank else dist.send)(x, 1 - rank)
+            model.module(x).sum().backward(), optimizer.step(), optimizer.zero_grad()
+    """,
     "an evaluation that only one rank cuts": """
         for batch in loader_of(5, 5): step(*batch)
         with torch.no_grad():
@@ -151,3 +168,28 @@ def test_ranks_that_begin_their_epochs_apart_come_to_a_late_step(run):
     done, findings = run(body)
     assert [finding["source"] for finding in findings] == ["model.module.bias.detach().numpy()"]
     assert "with the ranks' loaders equally long" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_stream_that_accelerate_deals_out_comes_to_a_late_step(check):
+    job = """
+        import accelerate, torch
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.randn(4000, 2))
+
+        accelerator, model = accelerate.Accelerator(), torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = torch.utils.data.DataLoader(Stream(), 2)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for number, x in enumerate(loader):
+            accelerator.backward(loss := model(x).square().mean())
+            optimizer.step(), optimizer.zero_grad()
+            if number == 900:
+                loss.detach().numpy()
+            if number == 1100:  # The two ranks have 1,000 steps each.
+                x.numpy()
+    """
+    done, findings = check(job, "--ranks", "2")
+    assert [finding["source"] for finding in findings] == ["loss.detach().numpy()"], done.stderr

@@ -30,6 +30,12 @@ def enter(key: str) -> None:
     _publish(f"{key}/entered", True)
 
 
+def have_all_entered(key: str) -> bool:
+    with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
+        return not has_peers() or all(_has(f"{key}/entered", r) for r in range(world_size()))
+    return False
+
+
 @contextlib.contextmanager
 def in_a_collective() -> Iterator[None]:
     """Tells `share` on the other ranks that this one cannot come before the collective ends."""

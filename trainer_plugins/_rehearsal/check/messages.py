@@ -109,6 +109,7 @@ class Coverage:
     stopped: bool = False  # an endless loop was ended, and the script with it
     is_shallow: bool = False  # a model has lost layers
     is_uneven: bool = False  # a rank has read on after another's loader had ended
+    is_apart: bool = False  # ranks that meet in a loop have skipped different parts of it
     later_steps: int = 0  # on unusual batches, or to reach later code
     rows: int = 0  # that were gone through
     total_rows: int = 0  # that the real run reads, or 0 if that is not known

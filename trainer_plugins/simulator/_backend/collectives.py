@@ -84,6 +84,7 @@ class _Group(_ProcessGroup):
                 owners.require_own(method, tensor)
                 ends = (self.rank(), peer) if method == "send" else (peer, self.rank())
                 self._messages.match(method, (*ends, tag), tensor)
+            machine.collectives += 1
             return getattr(self._gloo, method)(lowered, peer, tag)
 
     def _run(self, method: str, *args: object) -> object:

@@ -7,12 +7,23 @@ from trainer_plugins._core.findings.finding import Finding
 from trainer_plugins._core.findings.site import is_ignored
 from trainer_plugins._core.notes import Note
 
-from ...failures import Failure
+from ...failures import Cause, Failure
 from ...folder import RunFolder
 from ...launch.member import notes_in
 from ...sandbox.effects import Effects
 from ..measurement import Measurement
-from ..messages import Branches, Coverage, Departed, Departure, Error, Found, Passed, Waiting
+from ..messages import (
+    CUTS,
+    Branches,
+    Coverage,
+    Departed,
+    Departure,
+    Error,
+    Found,
+    Passed,
+    Place,
+    Waiting,
+)
 
 _WAIT_SECONDS = 8  # for ranks that all wait
 
@@ -38,10 +49,14 @@ class Reported:
 
 def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) -> Reported:
     memory = Measurement.of_all(folder.read(Measurement))
+    coverage = Coverage.of_all(folder.read(Coverage))
+    error = next((e for e in folder.read(Error) if failure and e.time == failure.time), None)
+    if deadlock and coverage.is_apart:  # With no place, only a run that ends well clears it.
+        failure = Failure(Cause.ERROR, deadlock[0].problem)
+        error, deadlock = Error(failure.time, deadlock[0], Place(), frozenset(CUTS), True), []
     findings = [*findings_in(folder), *deadlock]
     if memory and memory.finding:
         findings.append(memory.finding)
-    error = next((e for e in folder.read(Error) if failure and e.time == failure.time), None)
     notes = notes_in(folder)
     skipped = [
         Departed(n.time, 0, Departure.SKIPPED_LINE, n.departure) for n in notes if n.departure
@@ -52,7 +67,7 @@ def gather(folder: RunFolder, failure: Failure | None, deadlock: list[Finding]) 
         failure,
         tuple(finding for finding in findings if not is_ignored(finding)),
         tuple(filter(is_ignored, findings)),
-        Coverage.of_all(folder.read(Coverage)),
+        coverage,
         tuple(notes),
         Effects.of(folder),
         memory,

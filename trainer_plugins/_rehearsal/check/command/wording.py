@@ -117,7 +117,8 @@ def save(verdict: Verdict, path: Path) -> None:
         "withheld": [withheld.what for withheld in verdict.effects.withheld],
         "summary": coverage(verdict),
     }
-    del covered["trained"], covered["rows_being_read"], covered["is_shallow"], covered["is_uneven"]
+    for private in ("trained", "rows_being_read", "is_shallow", "is_uneven", "is_apart"):
+        del covered[private]
     verdict.report._save(
         path,
         status=verdict.status.name.lower(),

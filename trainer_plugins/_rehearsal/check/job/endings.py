@@ -19,7 +19,7 @@ from trainer_plugins._core.patching import is_a_wrappers_error
 from ...cut import trackers
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
-from ..messages import CUTS, Departed, Departure, Error, Place
+from ..messages import CUTS, Coverage, Departed, Departure, Error, Place
 from . import crashes
 from .coverage import has_capped
 from .fault_log import FaultLog
@@ -73,7 +73,8 @@ class Endings:
             made = departures.made
             if is_a_hang := fatal.kind == Kind.HANG:  # Any rank's cut may have upset the counts.
                 made = {departed.kind for departed in self._folder.read(Departed)}
-                suspects, is_likely = frozenset({Departure.EVALUATION}), True
+                is_likely = not Coverage.of_all(self._folder.read(Coverage)).is_apart
+                suspects = frozenset([Departure.EVALUATION] if is_likely else CUTS)
             if made & suspects and (is_a_hang or _may_lack_results(fatal)):
                 self._log.withdraw(fatal)
                 failure = dataclasses.replace(failure, is_consequence=is_consequence)

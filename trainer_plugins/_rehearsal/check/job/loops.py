@@ -319,6 +319,13 @@ class Loops:
             reach = (loop.iteration + left) * per_iteration
         return reach
 
+    def _loop_that_reads_for_others(self, current: Pass, start: _Start) -> Loop | None:
+        """Ranks that get their batches from this one have no pass, so steering must end it."""
+        if not (current.plan.is_in_lockstep and self._departures.may_leave_loops):
+            return None
+        fed = next((x for x in start.loops or () if x.feed is current and x.pace), None)
+        return None if peers.have_all_entered(current.key) else fed
+
     def _cut(self, current: Pass, start: _Start, ends: bool, kind: Departure) -> None:
         trainer = lightning.running_trainer()
         current.replan(
@@ -329,11 +336,14 @@ class Loops:
         )
         if current.plan.reach <= current.count:
             return
-        current.replan(has_a_last_step=current.plan.is_training)
+        fed = self._loop_that_reads_for_others(current, start)
+        current.replan(has_a_last_step=current.plan.is_training, ends=ends and not fed)
         others = [p for p in current.beside if current in p.beside and p in self._starts]
         for other in others:
             other.replan(**vars(current.plan) | {"ends": other.plan.ends})
         self._rows.cut(current, *others)
+        if fed:
+            fed.detach(read_at_first=(start.ahead or 0) + 1)
         if trainer and trainer.training:
             self._fits.shorten_if_not_steered(trainer, current.count + len(current.tail or ()))
         if start.growth:

@@ -125,6 +125,18 @@ class Loop:
             if not is_cut or iterations == self.end:
                 self.pace.true_length = iterations
 
+    def detach(self, read_at_first: int) -> None:
+        """Goes on as a loop with no loader, of which it keeps only the length.
+
+        An iteration may take several batches. The first has taken `read_at_first`, being ahead.
+        """
+        assert self.feed is not None
+        assert self.pace is not None
+        if self.iteration > 1 and self.feed.length < math.inf:
+            per_iteration = (self.feed.count - read_at_first) // (self.iteration - 1)
+            self.pace.true_length = self.feed.length // max(per_iteration, 1)
+        self.feed = None
+
     def likely_end(self) -> float:
         """A stream or a generator is taken to be as long as in the loop's last run."""
         fed = self.feed.length if self.is_fed and self.feed else math.inf

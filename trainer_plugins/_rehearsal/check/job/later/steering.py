@@ -236,6 +236,8 @@ class Steering:
             loop.end = loop.end if must_steer else loop.likely_end()
             if not (goes_on := self.advance(loop)) and not must_steer:
                 self._depart(loop, "ended {} early")
+            if loop.length == math.inf and not (must_steer or loop.feed):
+                loop.length = loop.end  # Another rank may know it, and will end there.
         self.comparisons.begin_iteration()
         self.latest = [(each, each.iteration) for each in self.thread.nest]
         return goes_on

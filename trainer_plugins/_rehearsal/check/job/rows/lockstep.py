@@ -24,11 +24,13 @@ class Share(NamedTuple):
 class Agreement(NamedTuple):
     """Where the ranks' loaders differ in length: the shortest that the real run reads to its end.
 
-    `lengths` has those of all ranks, if another rank reads on from there.
+    `lengths` has those of all ranks, if another rank reads on from there. `is_abridged` says that
+    this rank skips some of those batches.
     """
 
     shortest: float = math.inf
     lengths: frozenset[int] = frozenset()
+    is_abridged: bool = False
 
 
 def agree_on(
@@ -50,4 +52,5 @@ def agree_on(
         return agreement, {position for position in positions if position < shortest}
     positions.update(range(shortest, shortest + (step_size if surplus > _MAX_SURPLUS else surplus)))
     end = max(own.reads, shortest)
-    return Agreement(shortest, lengths), {position for position in positions if position < end}
+    agreement = Agreement(shortest, lengths, surplus > _MAX_SURPLUS and end > shortest)
+    return agreement, {position for position in positions if position < end}

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainer_plugins._core import peers
+from trainer_plugins._core.groups import world_size
 
 from .lockstep import Agreement, Share, agree_on
 from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
@@ -88,6 +89,7 @@ class Pass:
         survey: What stands out in the epoch, once we have looked.
         beside: The passes that the job reads in step with this one, as in a `zip()`.
         agreed: How the ranks that read this pass in lockstep end it.
+        is_cut_alone: A rank that it meets in collectives knows nothing of the cut.
         last_common: The number of the last batch that all of those ranks get.
         running: Tells from a traceback in which batch an error arose. A reader may be ahead.
     """
@@ -100,7 +102,7 @@ class Pass:
         self.tail: list[int | None] | None = None
         self.survey: Survey | None = None
         self.beside: list[Pass] = []
-        self.agreed, self.last_common = Agreement(), math.inf
+        self.agreed, self.last_common, self.is_cut_alone = Agreement(), math.inf, False
         self.running: Callable[[Stack], int | None] = lambda stack: None
         self._picks: dict[int, Traits] = {}
         self._live: Callable[[], object] = tuple  # reads the next batch of the job's own iterator
@@ -258,6 +260,7 @@ class Pass:
         reads = min(length or self.source.seen, plan.reach)
         own = Share(list(self._picks), length, reads, is_end_true, wants_the_last)
         shares = peers.share(self.key, own) if plan.is_in_lockstep else [own]
+        self.is_cut_alone = plan.is_in_lockstep and peers.has_peers() and len(shares) < world_size()
         self.agreed, positions = agree_on(shares, own, plan.step_size, may_read_on=plan.may_read_on)
         return positions
 

@@ -116,7 +116,6 @@ class Rows:
         for earlier in self.recent:
             if earlier.has_ended or earlier.tail is not None:
                 earlier.release_the_sampler()
-        peers.enter(current.key)
         for driver in self.drivers:
             driver.begin(current)
         return current
@@ -132,6 +131,8 @@ class Rows:
         reference = weakref.ref(iterator)  # so that its workers end when the job lets go of it
         current.connect(lambda: original(reference()), self._read_beside(current))
         self._begun.clear()
+        if not current.count:  # Under `dispatch_batches`, other ranks begin a pass and read none.
+            peers.enter(current.key)
         if not self.recent or self.recent[-1] is not current:
             if current in self.recent:
                 self.recent.remove(current)
@@ -143,6 +144,10 @@ class Rows:
         finally:
             if current.count > 1 or current.has_ended:  # until then, its role is not known
                 self._count(current)
+            # Only a pass's end can surprise another rank, which may count the batches by itself.
+            is_apart = current.is_cut_alone or current.agreed.is_abridged
+            if is_apart and current.has_ended and current.plan.is_own:
+                self._coverage.update(is_apart=True)
         for change in self.on_batch:
             change(current, batch)
         return batch
