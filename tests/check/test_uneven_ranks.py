@@ -103,6 +103,10 @@ FAULTY = {
         for lengths in (100, 100), (100, 102):
             for batch in loader_of(*lengths): step(*batch)
     """,
+    "many epochs with nothing between them": """
+        for _ in range(4000):
+            for batch in loader_of(100, 101): step(*batch)
+    """,
     "an evaluation": """
         for batch in loader_of(5, 5): step(*batch)
         for x, _ in loader_of(65, 64): dist.all_reduce(x.cuda())

@@ -18,7 +18,7 @@ from .torch_compat import default_store
 
 Shared = TypeVar("Shared")
 _HELD_SECONDS = 2  # A rank that stays so long in a collective is waiting there for this one.
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.002
 
 
 def has_peers() -> bool:
@@ -97,17 +97,27 @@ def post(key: str, own: Shared) -> list[Shared] | None:
 
 
 def agree(
-    key: str, own: Shared, combine: Callable[[list[Shared]], Shared], seconds: float
+    key: str,
+    own: Shared,
+    combine: Callable[[list[Shared]], Shared],
+    seconds: float,
+    *,
+    polls: bool = False,
 ) -> Shared | None:
     """Every rank gets the same answer: all parts combined, or None if one came too late.
 
     The last rank to come combines the parts, so the traffic is linear in the number of ranks.
+    Where timeouts are usual, a rank `polls`: the store's own timeout is slow, and prints warnings.
     """
     if not has_peers():
         return combine([own])
     store, place, answer = default_store(), f"trainer-plugins/{key}/answer", None
     if (parts := post(key, own)) is not None:
         answer = combine(parts)
+    elif polls:
+        deadline = time.time() + seconds
+        while not store.check([place]) and time.time() < deadline:
+            time.sleep(_POLL_SECONDS)
     else:
         with contextlib.suppress(RuntimeError):  # At a timeout, this rank proposes None below.
             store.wait([place], datetime.timedelta(seconds=seconds))

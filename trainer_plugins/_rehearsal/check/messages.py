@@ -81,7 +81,7 @@ class Settings:
     takes_cheap_steps: bool = True  # past `steps`, in a user's loop
     is_shallow: bool = False  # shrunk models have a few layers
     shrinks_own_configs: bool = True  # and not only what `from_pretrained` loads
-    evens_loaders: bool = False  # Each rank's loader ends with the shortest one.
+    evens_loaders: bool = False  # Before the last epoch, all ranks stop with the shortest.
     keeps_numbers: bool = False
     drafts: Mapping[Path, Path] = dataclasses.field(default_factory=dict)  # of edited sources
     traces_nans: bool = False  # in a loop that is no trainer's, which is slow
@@ -108,7 +108,7 @@ class Coverage:
     cut: bool = False  # a loop ended early, and the script went on
     stopped: bool = False  # an endless loop was ended, and the script with it
     is_shallow: bool = False  # a model has lost layers
-    is_uneven: bool = False  # a rank has read on after another's loader had ended
+    is_uneven: bool = False  # the ranks' loaders differ in length, and a run may even them out
     is_apart: bool = False  # ranks that meet in a loop have skipped different parts of it
     later_steps: int = 0  # on unusual batches, or to reach later code
     rows: int = 0  # that were gone through

@@ -236,7 +236,6 @@ class Loops:
         is_endless = self._has_spent(_TO_BE_STOPPED, _MAX_STEPS_ON_RANKS, since)
         # With fewer steps than this, a single iteration of the user's loop is simply slow.
         is_endless &= steps > self._iteration_at[1] + 2
-        is_endless |= self._steering.has_lost_the_ranks
         if is_endless and self._departures.may_leave_loops and not lightning.running_trainer():
             self._stop()
 
@@ -326,6 +325,31 @@ class Loops:
         fed = next((x for x in start.loops or () if x.feed is current and x.pace), None)
         return None if peers.have_all_entered(current.key) else fed
 
+    def _loop_over_epochs(self, current: Pass) -> Loop | None:
+        """The loop around a training pass, if it has a last epoch or a count of steps ends it."""
+        if len(nest := self._steering.thread.nest) < 2 or not current.plan.is_training:
+            return None
+        *_, epochs, batches = nest
+        has_an_end = min(epochs.length, self._steering.iterations_until_exit(batches)) < math.inf
+        return epochs if has_an_end else None
+
+    def _cut_on_all_ranks(self, current: Pass, others: list[Pass]) -> None:
+        """Ranks whose loaders differ may begin their epochs apart, and can then make no jump.
+
+        The job is stopped there. In the command's next run, only the last epoch is uneven.
+        """
+        epochs, evens = self._loop_over_epochs(current), self._settings.evens_loaders
+        if epochs and evens:
+            epochs.needs_its_last = True
+            current.replan(may_read_on=epochs.iteration == epochs.length - 1)
+        for other in others:
+            other.replan(**vars(current.plan) | {"ends": other.plan.ends})
+        self._rows.cut(current, *others)
+        if epochs and not evens and current.agreed.lengths:
+            self._coverage.update(is_uneven=True)
+        if epochs and current.is_cut_alone and self._coverage.now.is_uneven:
+            self._stop()
+
     def _cut(self, current: Pass, start: _Start, ends: bool, kind: Departure) -> None:
         trainer = lightning.running_trainer()
         current.replan(
@@ -339,9 +363,7 @@ class Loops:
         fed = self._loop_that_reads_for_others(current, start)
         current.replan(has_a_last_step=current.plan.is_training, ends=ends and not fed)
         others = [p for p in current.beside if current in p.beside and p in self._starts]
-        for other in others:
-            other.replan(**vars(current.plan) | {"ends": other.plan.ends})
-        self._rows.cut(current, *others)
+        self._cut_on_all_ranks(current, others)
         if fed:
             fed.detach(read_at_first=(start.ahead or 0) + 1)
         if trainer and trainer.training:

@@ -144,7 +144,7 @@ class CheckedProcess:
         from .trainers import TrainerRehearsal
 
         settings = self._settings
-        self._endings.rows = rows = Rows(settings, self._coverage)
+        self._endings.rows = rows = Rows(settings.rows, self._coverage)
         self._at_the_end.append(rows.finish)
         sizing, watch_growth = self._sizing(patches, rows)
         parts = settings, rows, self._coverage, self._steering, watch_growth

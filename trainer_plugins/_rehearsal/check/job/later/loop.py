@@ -47,6 +47,7 @@ class Loop:
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
     prefetched = 0  # items that its reader may have taken from a loader before it began
+    needs_its_last = False  # It jumps to its last iteration, even if the job counts none.
     has_stepped = has_repeated = is_exhausted = False
     end = math.inf
 
@@ -167,7 +168,7 @@ class Loop:
         feed = self.feed
         if not (feed and self.is_fed and self.pace and feed.tail and item is not _END):
             return
-        if self.iteration != feed.last_common:
+        if self.iteration != feed.last_common or feed.is_cut_alone:
             return
         self.end = min(self.likely_end(), feed.agreed.shortest)
         steering = self._steering

@@ -40,7 +40,6 @@ _MAX_HISTORIES = 200  # in one table. One with more is by row, and would slow ea
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
 _WAIT_SECONDS = 5.0  # for the other ranks. Without their answer, a loop takes its next iteration.
 _LEAST_WAIT_SECONDS = 0.02
-_MAX_MISSES = 64
 
 
 class _Thread(threading.local):
@@ -74,7 +73,7 @@ class Steering:
         self.comparisons = Comparisons()
         self._tries = collections.Counter[tuple[Comparison, Loop]]()
         self._nests = self._jumps = self._visits = 0
-        self._misses = 0  # of an agreement among the ranks, in a row
+        self._wait = _WAIT_SECONDS
 
     # Hooks
 
@@ -291,7 +290,7 @@ class Steering:
         if not (self.departures.allows(Departure.JUMP) or loop.is_fed):
             return math.inf
         iterations, visits = self._turns(loop)
-        is_counted = loop.pace.index.at or any(loop.pace.rises.values())
+        is_counted = loop.pace.index.at or any(loop.pace.rises.values()) or loop.needs_its_last
         last = loop.end - 1 if is_counted and loop.iteration < loop.end else math.inf
         first = min(iterations.values(), default=last)
         if (move := self.comparisons.move_before(first, self._position())) is not None:
@@ -348,19 +347,13 @@ class Steering:
         if self.count_collectives() == loop.collectives:
             return target, end
         key = f"{loop.site[:3]} {self._nests} {[*self._position().values()]}"
-        # Once a rank has skipped a batch, the ranks are in different iterations for good.
-        wait = max(_WAIT_SECONDS * 0.5**self._misses, _LEAST_WAIT_SECONDS)
         try:
-            least = peers.agree(key, (target, end), _least_of_each, wait)
+            least = peers.agree(key, (target, end), _least_of_each, self._wait, polls=True)
         except DistNetworkError:  # Rank 0 has ended, which the job's next collective will show.
             least = None
-        self._misses = 0 if least else self._misses + 1
-        return least or (loop.iteration, math.inf)
-
-    @property
-    def has_lost_the_ranks(self) -> bool:
-        """Whether the ranks stay in different iterations, so that no loop can jump or end."""
-        return self._misses > _MAX_MISSES
+        # Once a rank has skipped a batch, the ranks are in different iterations for good.
+        self._wait = _WAIT_SECONDS if least else max(self._wait / 2, _LEAST_WAIT_SECONDS)
+        return least or (loop.iteration, max(end, loop.iteration + 1))
 
     def iterations_until_exit(self, loop: Loop) -> float:
         """Returns how many more iterations run before a test on a counter ends the loop."""

@@ -18,7 +18,6 @@ from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import install, stand_ins_for
 
-from ...messages import Settings
 from ..coverage import CoverageLog
 from .passes import Pass, PassPlan, length_of
 from .sources import Budget, OwnLoader, Stream
@@ -53,13 +52,12 @@ class Rows:
     """Stands between the job and each DataLoader's iterator, and makes a `Pass` for each.
 
     The `drivers` decide when a pass is cut. This class shares the time for surveys among the
-    passes, and counts the rows for the coverage line. Each function in `on_batch` may change a
-    batch on its way to the job.
+    passes, and counts the rows for the coverage line. `limit` is the value of --rows. Each function
+    in `on_batch` may change a batch on its way to the job.
     """
 
-    def __init__(self, settings: Settings, coverage: CoverageLog) -> None:
-        self._limit, self._coverage, self._seconds = settings.rows, coverage, float(SECONDS)
-        self._evens_loaders = settings.evens_loaders
+    def __init__(self, limit: float | None, coverage: CoverageLog) -> None:
+        self._limit, self._coverage, self._seconds = limit, coverage, float(SECONDS)
         self.drivers: list[Driver] = []
         self.on_batch: list[Callable[[Pass, Any], object]] = []
         self.measures: Collection[Measure] = set(Measure)
@@ -163,7 +161,6 @@ class Rows:
         """Cuts passes that are read together. All get the same positions, as rows may be paired."""
         positions, start = set[int](), max(each.count for each in passes)
         for each in passes:
-            each.replan(follows_a_cut=self._has_cut, may_read_on=not self._evens_loaders)
             if self._is_new(each):
                 began = time.monotonic()
                 positions |= each.pick(self.budget(each), self.measures)
@@ -173,10 +170,9 @@ class Rows:
             else:
                 positions |= each.pick_nothing()
         for each in passes:
+            each.replan(follows_a_cut=self._has_cut)
             each.cut(sorted(positions), start)
             self._count(each)
-            if each.agreed.lengths:
-                self._coverage.update(is_uneven=True)
         self._has_cut = True
         self._publish()
 
