@@ -71,6 +71,18 @@ def test_a_count_of_steps_is_followed_if_an_epoch_ends_within_an_accumulation(ru
     assert job.log == [233]
 
 
+def test_a_count_that_adds_a_boolean_is_followed(run):
+    body = """
+        for n in range(9000):
+            if is_due := n % 3 == 2:
+                step()
+            count += is_due
+            if is_due and count == 700:
+                note(n)
+    """
+    assert run(textwrap.dedent(body)).log == [2099]
+
+
 @pytest.mark.parametrize(
     "loop",
     [

@@ -51,7 +51,7 @@ class Counter:
         rise, self.value = value - self.value, value
         self.is_even = math.isclose(rise, self.rise, rel_tol=_EVEN)
         is_irregular = type(value) is float and self.rise != 0 and not self.is_even
-        if is_reset := rise * self.rise < 0 or not rise or is_irregular:
+        if is_reset := rise * self.rise < 0 or is_irregular:
             self.owed = 0
         else:
             self.rise = rise

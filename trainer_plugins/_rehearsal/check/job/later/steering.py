@@ -108,6 +108,8 @@ class Steering:
     def is_behind(self, key: object, value: object, name: str = "") -> bool:
         if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
+        if key in self._counters and self._counters[key].value == number:
+            return False  # Adding 0, as `steps += is_due` does, is like not coming to that line.
         is_reset = key in self._counters and self._counters[key].count(number)
         counter = self._counters.setdefault(key, Counter(number))
         for loop in self.thread.nest if is_reset else ():
@@ -158,8 +160,7 @@ class Steering:
     def raise_attribute(self, owner: object, name: str) -> None:
         """Makes up for skipped iterations in a library's count, which not every call raises."""
         key, value = (id(owner), name), vars(owner).get(name)
-        has_waited = key in self._counters and self._counters[key].value == value
-        if not has_waited and self.is_behind(key, value):
+        if self.is_behind(key, value):
             setattr(owner, name, value + self.catch_up(key))
 
     def on_move(self, *, to_the_host: bool) -> None:
