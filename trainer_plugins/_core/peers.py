@@ -74,24 +74,28 @@ def _may_come(rank: int, since: float) -> bool:
 def _publish(key: str, own: object) -> None:
     if has_peers():
         with contextlib.suppress(dist.DistNetworkError):  # Rank 0 has ended, and the store with it.
-            default_store().set(f"trainer-plugins/{key}/{dist.get_rank()}", pickle.dumps(own))
+            default_store().set(_place(key, dist.get_rank()), pickle.dumps(own))
+
+
+def _place(key: str, rank: int) -> str:
+    return f"trainer-plugins/{key}/{rank}"
 
 
 def _has(key: str, rank: int) -> bool:
-    return default_store().check([f"trainer-plugins/{key}/{rank}"])
+    return default_store().check([_place(key, rank)])
 
 
 def _read(key: str, rank: int) -> Any:
-    return pickle.loads(default_store().get(f"trainer-plugins/{key}/{rank}"))
+    return pickle.loads(default_store().get(_place(key, rank)))
 
 
 def post(key: str, own: Shared) -> list[Shared] | None:
     """Shares `own` without waiting. The last rank to call gets all parts, and the others None."""
     if not has_peers():
         return [own]
-    store, prefix = default_store(), f"trainer-plugins/{key}"
-    store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(own))
-    if store.add(f"{prefix}/count", 1) != world_size():
+    store = default_store()
+    store.set(_place(key, dist.get_rank()), pickle.dumps(own))
+    if store.add(f"trainer-plugins/{key}/count", 1) != world_size():
         return None
     return [_read(key, rank) for rank in range(world_size())]
 

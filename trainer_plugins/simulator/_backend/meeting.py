@@ -30,8 +30,6 @@ _SAME_MODULES = (
     "for one that a rank skips, such as the vision layers for a batch with no picture, and run it "
     "on a dummy input there"
 )
-
-
 _SAME_SIZES = "make each receiver's tensor as large as what is sent: exchange the sizes first"
 
 

@@ -162,8 +162,8 @@ class Loop:
     def _repeats(self, item: object) -> Iterator[Any]:
         """Runs the later iterations of a cut pass on its latest batch, before its final one.
 
-        A rank with more batches than another runs them before the other's final one. A test that
-        ends its loop there then sees the true count.
+        If the ranks' loaders differ in length, the final batch is the shortest loader's. A test
+        that ends a longer loop there then sees the true count.
         """
         feed = self.feed
         if not (feed and self.is_fed and self.pace and feed.tail and item is not _END):
