@@ -553,13 +553,19 @@ def test_a_rewritten_script_looks_as_it_does_to_python(check, tmp_path):
         print("seen", __name__, __file__, __spec__, __package__, sys.argv, sys.path[0], dir())
         print("seen", inspect.getsource(helper.double).split())
         print("seen", datasets.fingerprint.Hasher.hash(helper.double))
+        def clean(text):
+            return text if len(text) > 1 else None
+        def make(inner):
+            return lambda row: [inner(clean(word)) for word in row if word]
+        for function in (lambda row: clean(row)), make(clean):
+            print("seen", datasets.fingerprint.Hasher.hash(function))
         torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu").sum()
         """
     checked, _ = check(source, "--allow-writes")
     assert not (tmp_path / "__pycache__").exists()
     outputs = (done.stdout for done in (checked, kit.python(tmp_path / "train.py", cwd=tmp_path)))
     ours, pythons = ([line for line in out.splitlines() if "seen" in line] for out in outputs)
-    assert (ours, len(ours)) == (pythons, 3)
+    assert (ours, len(ours)) == (pythons, 5)
 
 
 @slow

@@ -14,7 +14,7 @@ import tokenize
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from trainer_plugins._core import stand_ins
@@ -24,7 +24,7 @@ from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.rewritten import original_of, remember_original
 from trainer_plugins._core.stand_ins import StandIn
-from trainer_plugins._core.upstream import FINGERPRINT_PICKLER, NUMBAS_CODE
+from trainer_plugins._core.upstream import DILLS_GLOBAL_NAMES, FINGERPRINT_PICKLER, NUMBAS_CODE
 
 Drafts = Mapping[Path, Path]  # for a resolved source, the edited file that takes its place
 Rewrite = Callable[[ast.Module, str], ast.Module]  # gets a syntax tree and its file's name
@@ -55,6 +55,7 @@ def install(patches: Patches, rewrite: Rewrite, drafts: Drafts) -> None:
     readers = [
         StandIn(NUMBAS_CODE, lambda get_code, function: original_of(get_code(function)), True),
         StandIn(FINGERPRINT_PICKLER, _pickle_as_written, True),
+        StandIn(DILLS_GLOBAL_NAMES, _read_as_written, True),
     ]
     stand_ins.install(patches, readers)
 
@@ -107,10 +108,12 @@ def _pickle_as_written(
     save: Function, pickler: object, value: object, *args: Any, **kw: Any
 ) -> None:
     """`datasets` finds a cached `map()` by a hash of its function's code."""
-    with Patches() as patches:
-        if isinstance(value, FunctionType):
-            patches.set(value, "__code__", original_of(value.__code__))
-        save(pickler, value, *args, **kw)
+    _read_as_written(functools.partial(save, pickler), value, *args, **kw)
+
+
+def _read_as_written(read: Function, value: object, /, *args: Any, **kwargs: Any) -> object:
+    """dill pickles each global that the code names, and rewritten code names our own state."""
+    return read(original_of(value) if isinstance(value, CodeType) else value, *args, **kwargs)
 
 
 class _MainFinder:
