@@ -1,22 +1,18 @@
 """Implements the operators that CUDA has and the CPU lacks, or that torch routes by device."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer_plugins._core.foreign import Method
 
 from .. import _private as private
-from .. import _rules, _settings
 from .._private import aten
-from .._state import SimulatorError, machine
-from . import fourier, sync_batch_norm
+from .._state import machine
+from . import attention, fourier, sync_batch_norm
 from .kept_results import kept
 from .kernels import register_kernels, run_on_host
-from .memory import on_host
 
 Tensor = torch.Tensor
 # Before 2.15, CUDA lets `x[i] = number` overflow, and here that fills a tensor with no dimensions.
@@ -74,48 +70,6 @@ def _gru_cell(
     return (hidden - new) * (input_update + hidden_update).sigmoid() + new, new
 
 
-def _with_math_attention() -> AbstractContextManager[object]:
-    """A script may allow only kernels that CUDA has for its inputs, and the CPU has not."""
-    if torch.backends.cuda.math_sdp_enabled():
-        return nullcontext()
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    **options: object,
-) -> Tensor:
-    """Take the CPU's fused kernel where the CPU would, for its speed and its rounding."""
-    _settings.require_an_attention_kernel(query, mask)
-    if is_causal and hasattr(query, "device_mesh"):
-        raise SimulatorError(
-            "Causal attention on a DTensor cannot be simulated. Check the script without context "
-            "parallelism."
-        )
-    with private.without_modes(), _with_math_attention():
-        tensors = [query, key, value, *([] if mask is None else [mask])]
-        _rules.common_device("attention", [("input", t) for t in tensors], frozenset())
-        if fused := machine.fused_kernels.get("attention"):
-            return fused(query, key, value, mask, dropout, is_causal, **options)
-        real = [t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and not t.is_cpu]
-        hosts = [on_host(t).requires_grad_(t.requires_grad) for t in real]
-        options_in_full = {"dropout_p": dropout, "is_causal": is_causal, **options}
-        is_plain = len(hosts) == len(tensors) and query.dim() == 4
-        if not (is_plain and private.picks_flash_attention(*hosts, **options_in_full)):
-            stock = aten.scaled_dot_product_attention.default.decompose
-            return stock(query, key, value, mask, dropout, is_causal, **options)
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
-        return aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, dropout, is_causal, attn_mask=mask, scale=options.get("scale")
-        )[0]
-
-
 def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
     """The CPU's formula, so that a seeded run keeps the CPU's bits."""
     if not train or not 0 < probability < 1 or values.is_nested:
@@ -157,7 +111,7 @@ def register_all() -> None:
     composites: dict[str, Method] = {
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_gru_cell": _gru_cell,
-        "scaled_dot_product_attention": _attention,
+        "scaled_dot_product_attention": attention.attend,
         "dropout": _dropout,
         "rms_norm": _rms_norm,
         "where.ScalarSelf": functools.partial(_where, aten.where.ScalarSelf),
@@ -178,6 +132,7 @@ def register_all() -> None:
         # Forward-mode differentiation asks for zeros with no memory, which we cannot point at.
         "_efficientzerotensor": functools.partial(run_on_host, aten.zeros.default),
     }
-    register_kernels(others | composites | products | fourier.KERNELS | sync_batch_norm.KERNELS)
+    others |= attention.KERNELS | fourier.KERNELS | sync_batch_norm.KERNELS
+    register_kernels(others | composites | products)
     for name, kernel in composites.items():  # autograd then follows the operations inside
         private.register(name, kernel, "AutogradPrivateUse1")

@@ -13,18 +13,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # of queries that share a key
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    **options: object,
-) -> Tensor:
-    if not _has_a_fused_kernel(query, key, value, mask):
-        stock = aten.scaled_dot_product_attention.default.decompose
-        return stock(query, key, value, mask, dropout, is_causal, **options)
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     if mask is not None:
         torch.broadcast_shapes(mask.shape, (*query.shape[:-1], key.shape[-2]))
         if mask.dtype == torch.bool:
@@ -32,14 +21,16 @@ def attention(
     return _Attention.apply(query, key, value, mask)
 
 
-def _has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def has_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether CUDA would take a fused kernel for these inputs, among those that the job allows."""
     is_modern, widths = machine.card.is_ampere_or_later, {query.shape[-1], value.shape[-1]}
     if {(tensor.dim(), tensor.dtype) for tensor in (query, key, value)} != {(4, query.dtype)}:
         return False
     if query.shape[-1] != key.shape[-1] or len(query) != len(key):
         return False
     is_flash = is_modern and query.dtype in _HALVES and mask is None and len(widths) == 1
-    if is_flash and max(widths) <= 256 and torch.backends.cuda.flash_sdp_enabled():
+    is_allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+    if is_flash and max(widths) <= 256 and is_allowed:
         return True
     if key.shape[1] != query.shape[1] and not _EFFICIENT_TAKES_GROUPS:
         return False
