@@ -305,3 +305,46 @@ def test_a_loader_that_keeps_one_iterator_for_all_epochs_does_not_run_out(check)
         "--steps=3",
     )
     assert (done.returncode, findings, "running again" in done.stderr) == (0, [], False)
+
+
+def test_a_stream_that_reads_loaders_keeps_its_length(check):
+    done, findings = check(
+        """
+        import torch
+        from torch.utils.data import DataLoader, IterableDataset
+        class Tasks(IterableDataset):
+            def __iter__(self):
+                for pair in zip(*(DataLoader(torch.randn(1000, 2), 2) for _ in "ab")):
+                    yield from pair
+        model = torch.nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for number, x in enumerate(DataLoader(Tasks(), None)):
+            (loss := model(x.cuda()).square().mean()).backward()
+            optimizer.step(), optimizer.zero_grad()
+            if number == 900:
+                loss.detach().numpy()
+        """,
+        "--steps",
+        "3",
+    )
+    assert [finding["source"] for finding in findings] == ["loss.detach().numpy()"], done.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_refusal_that_a_framework_rewords_is_no_second_error(check):
+    done, findings = check("""
+        import torch
+        model = torch.nn.Embedding(4, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        try:
+            for step in range(10**6):
+                model(torch.tensor([1]).cuda()).sum().backward()
+                optimizer.step(), optimizer.zero_grad()
+                if step == 500_000:
+                    torch.linalg.qr(model.weight.bfloat16())
+        except RuntimeError as error:
+            error.args = ("It looks as if something is wrong.",)
+            raise
+        """)
+    assert [finding["kind"] for finding in findings] == ["dtype"], done.stderr
+    assert "unconfirmed" not in done.stdout + done.stderr

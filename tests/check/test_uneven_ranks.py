@@ -107,6 +107,14 @@ FAULTY = {
         for _ in range(4000):
             for batch in loader_of(100, 101): step(*batch)
     """,
+    "many epochs of a stream": """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(loader_of(100, 90))  # This inner loader must not be cut.
+        loader = DataLoader(Stream(), None)
+        for _ in range(10):
+            for batch in loader: step(*batch)
+    """,
     "an evaluation": """
         for batch in loader_of(5, 5): step(*batch)
         for x, _ in loader_of(65, 64): dist.all_reduce(x.cuda())

@@ -101,7 +101,9 @@ class FaultLog:
         """The finding behind the error that ends the script. It may quote another thread's."""
         text = _text(error)
         quoted = (f for words, f in reversed(self._by_text.items()) if words and words in text)
-        known = next(quoted, None)
+        # Lightning 2 rewords DDP's error on its way, so the same error may have another text.
+        same = (f for f in self._by_text.values() if error in self._errors[id(f)])
+        known = next(itertools.chain(same, quoted), None)
         if known is not None and "Traceback of TorchScript" in text:
             self.withdraw(known)  # the simulator saw only the Python line that called it
             words = Explanation(known.problem, known.operands, known.fix)

@@ -342,6 +342,8 @@ class Loops:
         if epochs and evens:
             epochs.needs_its_last = True
             current.replan(may_read_on=epochs.iteration == epochs.length - 1)
+            if current.plan.may_read_on:  # Only a survey tells how long each rank's stream is.
+                self._rows.forget_the_surveys()
         for other in others:
             other.replan(**vars(current.plan) | {"ends": other.plan.ends})
         self._rows.cut(current, *others)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from trainer_plugins._core import peers, upstream
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.foreign import Method
+from trainer_plugins._core.frames import frames
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import install, stand_ins_for
 
@@ -126,6 +127,9 @@ class Rows:
     def _next_batch(self, original: Callable[[object], object], iterator: Iterator[Any]) -> object:
         if (current := vars(iterator).get(_PASS)) is None:
             return original(iterator)
+        if not current.count and _is_read_by_a_data_set():  # A cut would shorten the outer stream.
+            del vars(iterator)[_PASS]
+            return original(iterator)
         reference = weakref.ref(iterator)  # so that its workers end when the job lets go of it
         current.connect(lambda: original(reference()), self._read_beside(current))
         self._begun.clear()
@@ -193,6 +197,9 @@ class Rows:
             known.append((identity, reach))
         return is_new
 
+    def forget_the_surveys(self) -> None:
+        self._surveyed.clear()
+
     def forget(self, is_over: Callable[[Pass], bool]) -> None:
         for current in list(filter(is_over, self.recent)):
             self.recent.remove(current)
@@ -242,6 +249,11 @@ class Rows:
         )
 
     finish = _publish
+
+
+def _is_read_by_a_data_set() -> bool:
+    """Whether a loader is asked for a batch while another loader makes one."""
+    return sum(frame.f_code is Rows._next_batch.__code__ for frame in frames()) > 1
 
 
 def _name_of(current: Pass, *, trains: bool = False) -> object:
