@@ -130,9 +130,9 @@ class Fits:
         with contextlib.closing(loop.items(iter(functools.partial(fetch, fetcher), None))) as items:
             for item in items:
                 index = first + loop.iteration
-                if (feed := loop.feed) and feed.tail is not None:
+                if loop.feed and (source := loop.feed.source).tail is not None:
                     taken = loop.iteration + 1 - loop.ahead
-                    fetcher.done = taken >= feed.head + len(feed.tail)
+                    fetcher.done = taken >= source.head + len(source.tail)
                     if fetcher.done and loop.length < math.inf:  # It validates at the last index.
                         index = first + int(loop.length) - 1
                 if fetcher.done:  # Lightning asks for no further item.

@@ -28,6 +28,7 @@ from . import lightning
 from .coverage import CoverageLog
 from .evaluations import Evaluations
 from .hand_updates import HandUpdates
+from .later.feed import Feed
 from .later.loop import Loop
 from .later.reading import is_in_a_trainer, is_ready_for_the_end
 from .later.steering import Steering
@@ -48,6 +49,8 @@ _COUNTING = {
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
+_MOST_PREFETCHED = 2  # batches that a prefetcher reads before its loop begins
+_MAX_PASSES = 3  # that a loop follows one after another, once it has done enough steps
 _MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS, _ON_HOST = 1000, 10, 10
 
 
@@ -65,6 +68,7 @@ class _Start:
     begun_in: list[Loop]  # the user's loops that were running
     ahead: int | None = None  # batches that its reader holds beyond the one that runs
     loops: list[Loop] | None = None  # the user's that read it, innermost first
+    feeds: dict[Loop, Feed] = dataclasses.field(default_factory=dict)  # of each that may read it
 
 
 class Loops:
@@ -193,7 +197,7 @@ class Loops:
         nest = [x for x in self._steering.thread.nest if not x.site.head.startswith(("[", "("))]
         if not (nest and (inner := nest[-1]).pace):
             return 0
-        iterations = min(inner.length, inner.feed.length if inner.feed else math.inf)
+        iterations = min(inner.length, inner.feed.end if inner.feed else math.inf)
         exit = inner.iteration + self._steering.iterations_until_exit(inner)
         for outer in nest[-2:-1]:
             if outer.length < math.inf and (exit < math.inf or not outer.site.has_exit):
@@ -259,13 +263,13 @@ class Loops:
         return current.count - 1 - (0 if current.has_ended else start.ahead or 0)
 
     def before_a_batch(self, current: Pass) -> None:
-        if (start := self._starts.get(current)) is None or current.tail is not None:
+        if (start := self._starts.get(current)) is None:
+            return
+        self._note_a_read(current, start)
+        if current.tail is not None:
             return
         if start.loops is None:
             start.loops = self._running_loops()
-        for frame in frames() if current.count <= 1 else ():
-            if frame.f_code is Loop.items.__code__ and (loop := owner_of(frame)).iteration == 0:
-                loop.feed = loop.feed or (current if current.count <= loop.prefetched else None)
         if start.growth:
             start.growth.tick()
         if current.beside:  # another may cut it, and cannot see how it is read
@@ -278,8 +282,9 @@ class Loops:
         per_step = max(round((current.count - (start.ahead or 0)) / max(steps, 1)), 1)
         current.replan(is_training=passes > 0 or not current.count, per_step=per_step)
         spared = 0.0
-        if steps:  # a later pass, as in a second epoch, takes one step
+        if steps:  # A later pass, as in a second epoch, runs until it shows which loop reads it.
             is_done = self._steps >= self._settings.steps and not self._are_steps_cheap(start)
+            is_done &= steps > 1 or any(feed.has_iterated for feed in start.feeds.values())
         elif passes:
             is_done = current.count >= _LONGEST_ACCUMULATION
         else:  # an evaluation, unless it never uses the device
@@ -298,6 +303,38 @@ class Loops:
             self._cut(current, start, ends, kind)
             if spared and current.tail is not None:
                 self._departures.spare(spared)
+
+    def _note_a_read(self, current: Pass, start: _Start) -> None:
+        """A `for` is tied at once to the pass from which it takes its first item."""
+        for loop in self._running_loops() if current.count <= _MOST_PREFETCHED else ():
+            start.feeds.setdefault(loop, Feed(loop, current))
+        for feed in start.feeds.values():
+            feed.note_a_read()
+        stack = frames() if current.count <= 1 else ()
+        for loop in (owner_of(frame) for frame in stack if frame.f_code is Loop.items.__code__):
+            is_first = loop.iteration == 0 and current.count <= loop.prefetched
+            if is_first and not loop.feed and loop in start.feeds:
+                loop.tie_to(start.feeds[loop])
+
+    def _feed_for(self, current: Pass) -> Feed | None:
+        """Finds the training loop that reads a pass, and ties the two unless it has another."""
+        for loop in self._steering.thread.nest[::-1]:
+            if (feed := self._starts[current].feeds.get(loop)) and feed.has_iterated:
+                if loop.feed and loop.feed.keeps_step_with(feed):
+                    return loop.feed
+                if current.plan.ends and self._may_tie(loop):
+                    loop.tie_to(feed)
+                    return feed
+        return None
+
+    def _may_tie(self, loop: Loop) -> bool:
+        """A loop with an end of its own, or one that cycles for ever, does better to jump alone."""
+        if loop.length < math.inf or (loop.feed and not loop.feed.source.has_ended):
+            return False
+        if not (loop.feed and self._is_due()):
+            return True
+        has_an_exit = self._steering.iterations_until_exit(loop) < math.inf
+        return loop.passes < _MAX_PASSES and not has_an_exit
 
     def _are_steps_cheap(self, start: _Start) -> bool:
         is_first = start.steps < self._settings.steps
@@ -322,7 +359,7 @@ class Loops:
         """Ranks that get their batches from this one have no pass, so steering must end it."""
         if not (current.plan.is_in_lockstep and self._departures.may_leave_loops):
             return None
-        fed = next((x for x in start.loops or () if x.feed is current and x.pace), None)
+        fed = next((x for x in start.loops or () if x.pace and x.reads(current)), None)
         return None if peers.have_all_entered(current.key) else fed
 
     def _loop_over_epochs(self, current: Pass) -> Loop | None:
@@ -367,7 +404,10 @@ class Loops:
         others = [p for p in current.beside if current in p.beside and p in self._starts]
         self._cut_on_all_ranks(current, others)
         if fed:
-            fed.detach(read_at_first=(start.ahead or 0) + 1)
+            fed.detach()
+        elif not current.is_cut_alone and (feed := self._feed_for(current)):
+            for each in (current, *others):
+                each.holds_back = feed.holds_back
         if trainer and trainer.training:
             self._fits.shorten_if_not_steered(trainer, current.count + len(current.tail or ()))
         if start.growth:

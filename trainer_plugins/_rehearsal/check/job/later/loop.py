@@ -1,16 +1,16 @@
 """Drives one run of a loop in the user's code, so that it can skip iterations or end early."""
 
-import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer_plugins._core.frames import locals_of
 
 from .counters import Counts, Pace
+from .feed import Feed
 from .reading import is_in_a_trainer, length_in
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class LoopSite(NamedTuple):
     name: str = ""
     bound: tuple[str, ...] = ()  # all names that it sets
     has_exit: bool = False
+    awaits: bool = False
 
 
 class Loop:
@@ -37,18 +38,19 @@ class Loop:
 
     Until an optimizer steps inside it, it only counts. From then on it asks the steering before
     each iteration whether to run it, skip ahead or end. `iteration` counts as the real run would,
-    and `feed` is the pass over a loader that a `for` reads.
+    and `feed` ties it to the pass over a loader that it reads.
     """
 
     pace: Pace | None = None  # set once it is known to train
-    feed: "Pass | None" = None
+    feed: Feed | None = None
+    passes = 0  # to which it has been tied
     skip: "Callable[[Loop], int] | None" = None  # tells how many items an evaluation leaves out
     counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
     ahead = 0  # iterations for which it has taken no item
     prefetched = 0  # items that its reader may have taken from a loader before it began
     needs_its_last = False  # It jumps to its last iteration, even if the job counts none.
-    has_stepped = has_repeated = is_exhausted = False
+    has_stepped = is_exhausted = False
     end = math.inf
 
     def __init__(self, steering: "Steering", site: LoopSite, frame: FrameType | None) -> None:
@@ -57,7 +59,9 @@ class Loop:
         self.collectives = steering.count_collectives()  # that the job had made when it began
 
     def __enter__(self) -> "Loop":
-        self._steering.thread.loops.append(self)
+        # Among other tasks, a loop cannot tell whose step it sees, or who waits for its items.
+        if not self.site.awaits or _is_the_only_task():
+            self._steering.thread.loops.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -73,8 +77,8 @@ class Loop:
 
     @property
     def is_fed(self) -> bool:
-        """Whether it ends when we end its pass."""
-        return self.feed is not None and not (self.feed.has_ended or self.has_repeated)
+        """Whether its pass decides how far it goes."""
+        return self.feed is not None and self.feed.is_running
 
     def holds(self, stack: "Stack") -> bool:
         """Whether an error with that traceback arose inside it."""
@@ -86,19 +90,14 @@ class Loop:
 
     def items(self, iterable: Iterable[Any]) -> Generator[Any, None, None]:
         with self:
-            iterator, spare = iter(iterable), _END
+            iterator = iter(iterable)
             while True:
                 self.iteration += 1
                 if self.skip and (skipped := self.skip(self)):
                     self.iteration += sum(1 for _ in itertools.islice(iterator, skipped))
-                # The cut of a pass shows before this fetch if its reader is ahead, and else after.
-                yield from self._repeats(spare) if self.feed else ()
                 if (item := next(iterator, _END)) is _END:
                     self.note_the_end(self.iteration)
                     return
-                if self.feed:
-                    yield from self._repeats(spare)
-                    spare = _copied(item) if self.is_fed else _END
                 if self.pace is not None:
                     self._note_the_index(self.pace, _index_in(self._shifted(item)))
                     if not self._steering.begin_iteration(self):
@@ -110,6 +109,8 @@ class Loop:
     def take_a_stride(self) -> bool:
         """Returns whether the iteration that has just run ended a step, or a round of steps."""
         has_stepped, self.has_stepped = self.has_stepped, False
+        if has_stepped and self.feed:
+            self.feed.note_a_step()
         if not (self.pace and self.pace.rounds.stepped):
             return has_stepped
         leader, ends_a_round = self.pace.rounds.leader, self.pace.rounds.end_step()
@@ -122,25 +123,28 @@ class Loop:
         self.is_exhausted = True
         if self.pace is not None:
             self.pace.length = iterations
-            is_cut = self.ahead or (self.feed and self.feed.tail is not None)
+            is_cut = self.ahead or (self.feed and self.feed.source.tail is not None)
             if not is_cut or iterations == self.end:
                 self.pace.true_length = iterations
 
-    def detach(self, read_at_first: int) -> None:
-        """Goes on as a loop with no loader, of which it keeps only the length.
+    def reads(self, source: "Pass") -> bool:
+        return self.feed is not None and self.feed.source is source
 
-        An iteration may take several batches. The first has taken `read_at_first`, being ahead.
-        """
+    def tie_to(self, feed: Feed) -> None:
+        self.feed, self.end = feed, math.inf
+        self.passes += 1
+
+    def detach(self) -> None:
+        """Goes on as a loop with no loader, of which it keeps only the length."""
         assert self.feed is not None
         assert self.pace is not None
-        if self.iteration > 1 and self.feed.length < math.inf:
-            per_iteration = (self.feed.count - read_at_first) // (self.iteration - 1)
-            self.pace.true_length = self.feed.length // max(per_iteration, 1)
+        if self.feed.is_measured and self.feed.end < math.inf:
+            self.pace.true_length = self.feed.end
         self.feed = None
 
     def likely_end(self) -> float:
         """A stream or a generator is taken to be as long as in the loop's last run."""
-        fed = self.feed.length if self.is_fed and self.feed else math.inf
+        fed = self.feed.end if self.is_fed and self.feed else math.inf
         is_unknown = min(self.length, fed) == math.inf
         if is_unknown and self.pace and self.iteration < self.pace.true_length:
             self.length = self.pace.true_length
@@ -159,36 +163,17 @@ class Loop:
         is_an_index = type(item) is int and not math.isnan(pace)
         return item + round(pace * self.ahead) if is_an_index else item
 
-    def _repeats(self, item: object) -> Iterator[Any]:
-        """Runs the later iterations of a cut pass on its latest batch, before its final one.
 
-        If the ranks' loaders differ in length, the final batch is the shortest loader's. A test
-        that ends a longer loop there then sees the true count.
-        """
-        feed = self.feed
-        if not (feed and self.is_fed and self.pace and feed.tail and item is not _END):
-            return
-        if self.iteration != feed.last_common or feed.is_cut_alone:
-            return
-        self.end = min(self.likely_end(), feed.agreed.shortest)
-        steering = self._steering
-        while steering.begin_iteration(self, must_steer=True) and self.iteration < self.end - 1:
-            self.ahead += 1
-            yield self._shifted(_copied(item))
-            self.iteration += 1
-        self.has_repeated = True
-        if feed.agreed.lengths:  # No jump may skip the batches that this rank alone has.
-            self.target = self.iteration + len(feed.tail)
+def _is_the_only_task() -> bool:
+    import asyncio
+
+    try:
+        return len(asyncio.all_tasks()) == 1
+    except RuntimeError:  # Another library, such as trio, runs the coroutine.
+        return False
 
 
 def _index_in(item: Any) -> int | None:
     if type(item) is tuple and item:
         return _index_in(item[0])
     return item if type(item) is int else None
-
-
-def _copied(item: Any) -> Any:
-    """Copies a batch's containers, since a loop may take the labels out of its batch."""
-    if type(item) in (tuple, list):
-        return type(item)(map(_copied, item))
-    return copy.copy(item) if hasattr(item, "pop") else item

@@ -17,6 +17,7 @@ HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds th
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
 _IF_BEHIND = "if {hooks}.is_behind({key}, {name}, {name!r}):"
 _PERIODIC = (ast.Mod, ast.FloorDiv)
+_READING_WHOLE = ("sum", "fsum", "mean", "fmean", "min", "max", "list", "tuple", "extend")
 _LONGEST_QUOTE = 80  # letters of a test
 
 
@@ -42,6 +43,7 @@ class _Rewriter(ast.NodeTransformer):
         self._exits: dict[ast.AST, bool] = {}  # the answer at which a test ends its loop
         self._tests: set[ast.AST] = set()  # the expressions of which only the truth is used
         self._compared: set[ast.AST] = set()  # the arithmetic that a comparison's formula holds
+        self._read_whole: set[ast.AST] = set()  # the arguments of calls such as `sum()`
 
     def visit(self, node: ast.AST) -> Any:
         if node in self._tests and isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
@@ -63,14 +65,15 @@ class _Rewriter(ast.NodeTransformer):
         """The fields of a `LoopSite`, or None for a loop that cannot train or is a generator's."""
         inside = list(ast.walk(loop))
         kinds = set(map(type, inside))
-        if ast.Call not in kinds or kinds & {ast.Yield, ast.YieldFrom, ast.Await}:
+        if ast.Call not in kinds or kinds & {ast.Yield, ast.YieldFrom}:
             return None
         while isinstance(target, ast.Tuple) and target.elts:
             target = target.elts[0]
         bound = {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
         sources = (ast.unparse(part) if part else "" for part in (head, target))
         lines = lines_of(loop)
-        return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), _has_exit(inside)
+        traits = _has_exit(inside), bool(kinds & {ast.Await, ast.AsyncFor, ast.AsyncWith})
+        return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), *traits
 
     def visit_For(self, node: ast.For) -> ast.AST:
         if not (site := self._loop_site(node, node.iter, node.target)):
@@ -81,14 +84,28 @@ class _Rewriter(ast.NodeTransformer):
         _take(node.body, name)
         return node
 
-    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+    def visit_AsyncFor(self, node: ast.AsyncFor) -> ast.AST:
+        """It is steered as a `while` is, for its items have no index to raise."""
+        site = self._loop_site(node, None, None)
+        self.generic_visit(node)
+        if not site:
+            return node
+        has_ended = ast.UnaryOp(ast.Not(), _hook("goes_on", node.iter, site))
+        node.body.insert(0, ast.copy_location(ast.If(has_ended, [ast.Break()], []), node.iter))
+        return _within(_hook("loop", node.iter, site), node)
+
+    def visit_ListComp(
+        self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    ) -> ast.AST:
         first = node.generators[0]
-        site = None if first.is_async else self._loop_site(node, first.iter, first.target)
+        is_lazy = isinstance(node, ast.GeneratorExp) and node not in self._read_whole
+        can_end = not (first.is_async or is_lazy)
+        site = self._loop_site(node, first.iter, first.target) if can_end else None
         self.generic_visit(node)
         first.iter = _hook("each", first.iter, site, first.iter) if site else first.iter
         return node
 
-    visit_SetComp = visit_DictComp = visit_ListComp
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
     def visit_While(self, node: ast.While) -> ast.AST:
         if not (site := self._loop_site(node, None, None)):
@@ -171,6 +188,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        self._read_whole.update(node.args[:1] if called(node) in _READING_WHOLE else ())
         is_unpacking = any(isinstance(argument, ast.Starred) for argument in node.args)
         match node:
             case ast.Call(ast.Name("divmod"), [left, right]) if not is_unpacking:

@@ -84,7 +84,8 @@ class Steering:
         return Loop(self, LoopSite(*site), sys._getframe(1)).items(iterable)
 
     def goes_on(self, site: tuple[Any, ...]) -> bool:
-        loop = next(loop for loop in reversed(self.thread.loops) if loop.site == site)
+        if not (loop := next((x for x in reversed(self.thread.loops) if x.site == site), None)):
+            return True
         loop.iteration += 1
         return loop.pace is None or self.begin_iteration(loop)
 
@@ -232,7 +233,12 @@ class Steering:
             loop.counts = loop.iteration, counts
         may_leave = not loop.is_fed and loop.length > _SHORT
         is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
-        if goes_on and is_due and is_known and loop.iteration > loop.target:
+        may_jump = goes_on and is_known and loop.iteration > loop.target
+        if may_jump and (feed := loop.feed) and feed.lingers:
+            if feed.is_measured and not feed.is_spent:
+                loop.end = min(loop.end, loop.likely_end())
+                feed.is_spent = not self.advance(loop)
+        elif may_jump and is_due:
             loop.end = loop.end if must_steer else loop.likely_end()
             if not (goes_on := self.advance(loop)) and not must_steer:
                 self._depart(loop, "ended {} early")
@@ -255,7 +261,10 @@ class Steering:
         loop.target, stride = int(target), loop.pace.stride
         # Two steps run up to the target. In the first, each counter catches up at whichever line
         # raises it, so that in the second all tests see true counts.
-        if (strides := (loop.target + 1 - loop.iteration) // stride - 2) > 0:
+        strides = (loop.target + 1 - loop.iteration) // stride - 2
+        if loop.feed and loop.feed.lingers:  # Its reader may hold batches that are still to run.
+            strides = int(min(strides * stride, loop.feed.longest_jump) // stride)
+        if strides > 0:
             recurring = {key: count for key, count, _ in self._awaited_counts()}
             for count in recurring.values():
                 count.skip(self._position(), self._lengths(loop, strides * stride, count.loops))

@@ -91,6 +91,7 @@ class Pass:
         agreed: How the ranks that read this pass in lockstep end it.
         is_cut_alone: A rank that it meets in collectives knows nothing of the cut.
         last_common: The number of the last batch that all of those ranks get.
+        holds_back: Asked with that number. While it says so, an ordinary batch comes first.
         running: Tells from a traceback in which batch an error arose. A reader may be ahead.
     """
 
@@ -104,6 +105,7 @@ class Pass:
         self.beside: list[Pass] = []
         self.agreed, self.last_common, self.is_cut_alone = Agreement(), math.inf, False
         self.running: Callable[[Stack], int | None] = lambda stack: None
+        self.holds_back: Callable[[int], bool] = lambda number: False
         self._picks: dict[int, Traits] = {}
         self._live: Callable[[], object] = tuple  # reads the next batch of the job's own iterator
         self._live_indices: Iterator[Any] = iter(())  # that iterator's sampler
@@ -193,7 +195,7 @@ class Pass:
             source.kept[self.count] = kept
             self._follow(Delivery(self.count, traits, source.rows_at(self.count)))
             source.kept.pop(self.count - MAX_KEPT, None)
-            self._ordinary = self._ordinary or [copy.copy(kept.batch)]
+            self._ordinary = self._ordinary or [_copied(kept.batch)]
             return _given(kept.batch)
         try:
             batch = self._live()
@@ -325,7 +327,11 @@ class Pass:
         return tail
 
     def _deliver(self, tail: list[int | None], room: float) -> Iterator[object]:
-        for position in tail:
+        for position in list(tail):
+            while self.count == self.last_common and self.holds_back(self.count):
+                tail.insert(self.count - int(self.head), None)
+                self.last_common += 1
+                yield self._fetch(None, {})
             yield self._fetch(position, {} if position is None else self._picks.get(position, {}))
         if not self.plan.ends:
             for count in itertools.count(len(tail)):
@@ -341,7 +347,7 @@ class Pass:
         try:
             if isinstance(source, Stream):
                 kept = None if position is None else source.at(position)
-                batch = _given(copy.copy(self._ordinary[0] if kept is None else kept.batch))
+                batch = _given(_copied(self._ordinary[0] if kept is None else kept.batch))
             else:
                 some = self._within_the_cap(position, wanted) if position is not None else None
                 batch = next(source.read([some or self._issued[0]]))
@@ -381,6 +387,11 @@ def _given(batch: object) -> object:
     if isinstance(batch, Exception):
         raise batch
     return batch
+
+
+def _copied(batch: Any) -> Any:
+    """Copies a batch's containers, since a loop may take the labels out of its batch."""
+    return type(batch)(map(_copied, batch)) if type(batch) in (tuple, list) else copy.copy(batch)
 
 
 def length_of(sized: Any) -> int | None:
