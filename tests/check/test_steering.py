@@ -103,6 +103,7 @@ def test_a_count_that_adds_a_boolean_is_followed(run):
         "while True:\n step()",
         "[step() for n in range(end)]",
         "{n: step() for n in bar}",
+        "sum(step() or 0 for n in bar)",
     ],
 )
 def test_a_loop_ends_and_its_first_line_runs_once(loop, run):

@@ -6,7 +6,6 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainer_plugins._core import peers
 from trainer_plugins._core.foreign import Function
-from trainer_plugins._core.frames import frames, locals_of, owner_of
+from trainer_plugins._core.frames import frames
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import install, stand_ins_for
@@ -28,8 +27,8 @@ from . import lightning
 from .coverage import CoverageLog
 from .evaluations import Evaluations
 from .hand_updates import HandUpdates
-from .later.feed import Feed
 from .later.loop import Loop
+from .later.readers import Readers
 from .later.reading import is_in_a_trainer, is_ready_for_the_end
 from .later.steering import Steering
 from .rows.passes import Pass, PassPlan, Stack, is_making_a_batch
@@ -46,11 +45,10 @@ _COUNTING = {
     "tqdm.std:tqdm.update": "n",
     "deepspeed:DeepSpeedEngine.step": "global_steps",
 }
+_START = "_start"  # on each pass that a loop of the user's reads
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
-_MOST_PREFETCHED = 2  # batches that a prefetcher reads before its loop begins
-_MAX_PASSES = 3  # that a loop follows one after another, once it has done enough steps
 _MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS, _ON_HOST = 1000, 10, 10
 
 
@@ -65,10 +63,7 @@ class _Start:
     collectives: int
     work: float
     growth: "Growth | None"
-    begun_in: list[Loop]  # the user's loops that were running
-    ahead: int | None = None  # batches that its reader holds beyond the one that runs
-    loops: list[Loop] | None = None  # the user's that read it, innermost first
-    feeds: dict[Loop, Feed] = dataclasses.field(default_factory=dict)  # of each that may read it
+    readers: Readers
 
 
 class Loops:
@@ -97,7 +92,6 @@ class Loops:
         self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
-        self._starts: weakref.WeakKeyDictionary[Pass, _Start] = weakref.WeakKeyDictionary()
         self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.restart()
 
@@ -152,12 +146,10 @@ class Loops:
 
     def _on_forward(self) -> None:
         for current in list(self._rows.recent)[-1:]:
-            start = self._starts.get(current)
+            start = _start_of(current)
             # A data set may call modules too, as torchvision's transforms are.
-            if start and start.ahead is None and not is_making_a_batch(frames()):
-                start.ahead = current.count - 1
-                # A loop that does not run the model is in a helper that only reads.
-                start.loops = [x for x in start.loops or () if x in self._steering.thread.loops]
+            if start and start.readers.ahead is None and not is_making_a_batch(frames()):
+                start.readers.note_the_first_forward()
 
     def _backward(self, original: Function, roots: Any, *args: object, **kwargs: object) -> object:
         self._departures.has_started = True
@@ -218,7 +210,7 @@ class Loops:
 
     def _has_more(self) -> bool:
         """Whether a survey's picks are still to run. Every epoch may have a short last batch."""
-        surveyed = (p for p in self._rows.recent if p in self._starts and p.survey)
+        surveyed = (p for p in self._rows.recent if _start_of(p) and p.survey)
         return any(p.has_more and not p.has_ended for p in surveyed)
 
     def _is_due(self) -> bool:
@@ -248,28 +240,23 @@ class Loops:
         if not self._is_taken(current):
             marks = counts.kernels, self._evaluations.forwards, collectives_so_far(), work_so_far()
             growth = self._watch_growth() if self._watch_growth else None
-            start = _Start(self._steps, self._backwards, *marks, growth, self._running_loops())
-            self._starts[current] = start
-            running = functools.partial(self._running, weakref.proxy(current), start)
+            readers = Readers(self._steering, current)
+            vars(current)[_START] = _Start(self._steps, self._backwards, *marks, growth, readers)
+            running = functools.partial(self._running, current, readers)
             current.follow(PassPlan(is_training=True, is_own=True), running)
 
-    def _running_loops(self) -> list[Loop]:
-        return self._steering.thread.loops[::-1]
-
-    def _running(self, current: Pass, start: _Start, stack: Stack) -> int | None:
-        is_inside = start.loops[0].holds(stack) if start.loops else not current.has_ended
+    def _running(self, current: Pass, readers: Readers, stack: Stack) -> int | None:
+        is_inside = readers.loops[0].holds(stack) if readers.loops else not current.has_ended
         if not is_inside or lightning.is_between_batches([frame for frame, _ in stack]):
             return None
-        return current.count - 1 - (0 if current.has_ended else start.ahead or 0)
+        return current.count - 1 - (0 if current.has_ended else readers.ahead or 0)
 
     def before_a_batch(self, current: Pass) -> None:
-        if (start := self._starts.get(current)) is None:
+        if (start := _start_of(current)) is None:
             return
-        self._note_a_read(current, start)
+        start.readers.note_a_read(steps=self._steps - start.steps)
         if current.tail is not None:
             return
-        if start.loops is None:
-            start.loops = self._running_loops()
         if start.growth:
             start.growth.tick()
         if current.beside:  # another may cut it, and cannot see how it is read
@@ -279,12 +266,12 @@ class Loops:
         if current.count == current.length or (is_apart and not self._queues.is_fed_from(current)):
             return
         steps, passes = self._steps - start.steps, self._backwards - start.backwards
-        per_step = max(round((current.count - (start.ahead or 0)) / max(steps, 1)), 1)
+        per_step = max(round((current.count - (start.readers.ahead or 0)) / max(steps, 1)), 1)
         current.replan(is_training=passes > 0 or not current.count, per_step=per_step)
         spared = 0.0
         if steps:  # A later pass, as in a second epoch, runs until it shows which loop reads it.
             is_done = self._steps >= self._settings.steps and not self._are_steps_cheap(start)
-            is_done &= steps > 1 or any(feed.has_iterated for feed in start.feeds.values())
+            is_done &= steps > 1 or start.readers.outermost is not None
         elif passes:
             is_done = current.count >= _LONGEST_ACCUMULATION
         else:  # an evaluation, unless it never uses the device
@@ -304,62 +291,17 @@ class Loops:
             if spared and current.tail is not None:
                 self._departures.spare(spared)
 
-    def _note_a_read(self, current: Pass, start: _Start) -> None:
-        """A `for` is tied at once to the pass from which it takes its first item."""
-        for loop in self._running_loops() if current.count <= _MOST_PREFETCHED else ():
-            start.feeds.setdefault(loop, Feed(loop, current))
-        for feed in start.feeds.values():
-            feed.note_a_read()
-        stack = frames() if current.count <= 1 else ()
-        for loop in (owner_of(frame) for frame in stack if frame.f_code is Loop.items.__code__):
-            is_first = loop.iteration == 0 and current.count <= loop.prefetched
-            if is_first and not loop.feed and loop in start.feeds:
-                loop.tie_to(start.feeds[loop])
-
-    def _feed_for(self, current: Pass) -> Feed | None:
-        """Finds the training loop that reads a pass, and ties the two unless it has another."""
-        for loop in self._steering.thread.nest[::-1]:
-            if (feed := self._starts[current].feeds.get(loop)) and feed.has_iterated:
-                if loop.feed and loop.feed.keeps_step_with(feed):
-                    return loop.feed
-                if current.plan.ends and self._may_tie(loop):
-                    loop.tie_to(feed)
-                    return feed
-        return None
-
-    def _may_tie(self, loop: Loop) -> bool:
-        """A loop with an end of its own, or one that cycles for ever, does better to jump alone."""
-        if loop.length < math.inf or (loop.feed and not loop.feed.source.has_ended):
-            return False
-        if not (loop.feed and self._is_due()):
-            return True
-        has_an_exit = self._steering.iterations_until_exit(loop) < math.inf
-        return loop.passes < _MAX_PASSES and not has_an_exit
-
     def _are_steps_cheap(self, start: _Start) -> bool:
         is_first = start.steps < self._settings.steps
         if not (self._settings.takes_cheap_steps and is_first) or self._steps >= _MAX_CHEAP_STEPS:
             return False
         return not self._has_spent(_CHEAP_STEPS, 0, self._done_at)
 
-    def _reach(self, current: Pass, start: _Start) -> float:
-        """Returns how many batches the user's loops would read from one pass in the real run."""
-        loops = [loop for loop in start.loops or () if loop.frame]
-        reach = 1.0 if loops else math.inf
-        for loop in loops:
-            is_older = loop not in start.begun_in or _reads_an_older_generator(loop)
-            if loop is not loops[0] and not is_older and current.count <= reach:
-                break  # each iteration of this loop may begin another pass
-            per_iteration = max(reach, (current.count - (start.ahead or 0)) // (loop.iteration + 1))
-            left = min(loop.length - loop.iteration, self._steering.iterations_until_exit(loop) + 1)
-            reach = (loop.iteration + left) * per_iteration
-        return reach
-
     def _loop_that_reads_for_others(self, current: Pass, start: _Start) -> Loop | None:
         """Ranks that get their batches from this one have no pass, so steering must end it."""
         if not (current.plan.is_in_lockstep and self._departures.may_leave_loops):
             return None
-        fed = next((x for x in start.loops or () if x.pace and x.reads(current)), None)
+        fed = next((x for x in start.readers.loops if x.pace and x.reads(current)), None)
         return None if peers.have_all_entered(current.key) else fed
 
     def _loop_over_epochs(self, current: Pass) -> Loop | None:
@@ -395,17 +337,17 @@ class Loops:
             ends=ends,
             step_size=int(current.plan.per_step),
             is_in_lockstep=collectives_so_far() > start.collectives,
-            reach=lightning.reach_of(trainer) if trainer else self._reach(current, start),
+            reach=lightning.reach_of(trainer) if trainer else start.readers.reach(),
         )
         if current.plan.reach <= current.count:
             return
         fed = self._loop_that_reads_for_others(current, start)
         current.replan(has_a_last_step=current.plan.is_training, ends=ends and not fed)
-        others = [p for p in current.beside if current in p.beside and p in self._starts]
+        others = [p for p in current.beside if current in p.beside and _start_of(p)]
         self._cut_on_all_ranks(current, others)
         if fed:
             fed.detach()
-        elif not current.is_cut_alone and (feed := self._feed_for(current)):
+        elif not current.is_cut_alone and (feed := start.readers.tie()):
             for each in (current, *others):
                 each.holds_back = feed.holds_back
         if trainer and trainer.training:
@@ -418,11 +360,8 @@ class Loops:
         self._coverage.update(cut=True)
 
 
-def _reads_an_older_generator(loop: Loop) -> bool:
-    """Whether a generator is running that was made before the loop's current iteration."""
-    names = loop.frame.f_globals | locals_of(loop.frame) if loop.frame else {}
-    running = (n for n, value in names.items() if type(value) is GeneratorType and value.gi_running)
-    return not set(running) <= set(loop.site.bound)
+def _start_of(current: Pass) -> _Start | None:
+    return vars(current).get(_START)
 
 
 def _count_on_the_host(module: nn.Module) -> int:

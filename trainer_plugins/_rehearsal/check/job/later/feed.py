@@ -27,6 +27,7 @@ class Feed:
 
     def __init__(self, loop: "Loop", source: "Pass") -> None:
         self.loop, self.source = loop, source
+        self.zipped: set[Pass] = set()  # other passes from which a `for` takes its items
         self.first, self._ahead = max(loop.iteration, 0), loop.ahead
         # The first iteration may read ahead, so these are of a second and of the latest that read.
         self._reads: list[tuple[int, int]] = []  # each iteration, and the count of batches before
@@ -68,9 +69,17 @@ class Feed:
         return (after - before) / (later - earlier)
 
     @property
+    def _batches(self) -> float:
+        """A `zip()` ends with its shortest loader. The loop's own length also knows of a cycle."""
+        passes = [self.source, *(each for each in self.zipped if not each.has_ended)]
+        is_uneven = any(each.agreed.lengths for each in passes)
+        choose = min if self.loop.length == math.inf or is_uneven else max
+        return choose(each.likely_length for each in passes)
+
+    @property
     def end(self) -> float:
-        """The iteration after its last. Of ranks' loaders that differ, the shortest counts."""
-        iterations = min(self.source.length, self.source.agreed.shortest) / self._per_iteration
+        """The iteration after its last."""
+        iterations = self._batches / self._per_iteration
         return self.first + math.ceil(round(iterations, 6)) if iterations < math.inf else math.inf
 
     @property
@@ -85,8 +94,7 @@ class Feed:
     def _batches_left(self, count: int) -> float:
         """The batches of the real run that are neither given nor skipped, but for the final one."""
         iterations = min(self.loop.end, self.loop.likely_end()) - self.first
-        batches = min(self.source.length, self.source.agreed.shortest)
-        batches = min(batches, iterations * self._per_iteration)
+        batches = min(self._batches, iterations * self._per_iteration)
         given = max(count, self.source.last_common) + self._skipped * self._per_iteration
         return round(batches - given - 1, 6)
 

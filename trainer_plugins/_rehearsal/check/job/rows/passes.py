@@ -19,7 +19,7 @@ from trainer_plugins._core import peers
 from trainer_plugins._core.groups import world_size
 
 from .lockstep import Agreement, Share, agree_on
-from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, Stream, as_rows
+from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, OwnLoader, Stream, as_rows
 from .survey import MAX_PICKS, Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
 
@@ -84,6 +84,7 @@ class Pass:
     Attributes:
         count: The job has read this many batches.
         delivered: The first batches that it has read, and all of the tail.
+        earlier_length: That of a stream, when its loader was last read to the end.
         head: The count at which the pass was cut, and infinite until then.
         tail: The positions that follow the cut. None in it stands for an ordinary batch.
         survey: What stands out in the epoch, once we have looked.
@@ -99,6 +100,7 @@ class Pass:
         self.loader, self.key, self._measure = loader, key, measure
         self.plan = PassPlan(is_training=True)
         self.count, self.head, self.has_ended = 0, math.inf, False
+        self.earlier_length = math.inf
         self.delivered: list[Delivery] = []
         self.tail: list[int | None] | None = None
         self.survey: Survey | None = None
@@ -143,6 +145,12 @@ class Pass:
         return length_of(self.loader) or self.source.length or math.inf
 
     @property
+    def likely_length(self) -> float:
+        """Of ranks' loaders that differ in length, the shortest counts."""
+        own = self.length if self.length < math.inf else self.earlier_length
+        return min(own, self.agreed.shortest)
+
+    @property
     def place(self) -> str:
         return self.key.rpartition("#")[0]
 
@@ -155,6 +163,13 @@ class Pass:
         self._live_indices = iter(())
         if isinstance(self.source, Indexed):
             self.source.release_the_sampler()
+
+    def release_the_data(self) -> None:
+        """Keeps only the counts, since a job may load a new data set for each epoch."""
+        length = length_of(self.loader) or self.source.length
+        self.loader, self._live_indices, self._batches = OwnLoader(()), iter(()), iter(())  # type: ignore[arg-type]
+        self.source = self._indexed(IndexLists(), iter(()), length)
+        self._ordinary = []
 
     def remeasure(self, batch: object) -> None:
         """Measures the newest batch again, after we have changed it."""

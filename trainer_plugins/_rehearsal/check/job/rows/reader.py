@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer_plugins._core import peers, upstream
 from trainer_plugins._core.findings.site import Site
@@ -67,9 +69,11 @@ class Rows:
         self._placeholders: set[int] = set()
         self._visits = collections.Counter[str]()
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
-        self._surveyed: dict[object, list[tuple[object, float]]] = {}  # each set, and how far
+        self._surveyed: dict[object, list[tuple[weakref.ref[Any], float]]] = {}  # and how far
         self._counts: dict[object, _Count] = {}  # by the data set's name
         self._known_to_train_at: dict[object, int] = {}  # the batch, by the data set's name
+        self._stream_lengths = WeakIdKeyDictionary()  # by loader
+        self._iterators: dict[str, weakref.WeakKeyDictionary[Pass, weakref.ref[Any]]] = {}
         self._shown = 0.0
 
     def install(self, patches: Patches) -> None:
@@ -112,12 +116,23 @@ class Rows:
         self._visits[place] += 1
         measure = functools.partial(traits_of, placeholders=self._placeholders)
         vars(iterator)[_PASS] = current = Pass(loader, f"{place}/{self._visits[place]}", measure)
+        current.earlier_length = self._stream_lengths.get(loader, math.inf)
+        self._release_the_passes_before(current, iterator)
         for earlier in self.recent:
             if earlier.has_ended or earlier.tail is not None:
                 earlier.release_the_sampler()
         for driver in self.drivers:
             driver.begin(current)
         return current
+
+    def _release_the_passes_before(self, current: Pass, iterator: object) -> None:
+        """Those of its call site are over once the job has let go of their iterators."""
+        iterators = self._iterators.setdefault(current.place, weakref.WeakKeyDictionary())
+        for earlier in [each for each, reference in iterators.items() if reference() is None]:
+            del iterators[earlier]
+            self.forget(functools.partial(operator.is_, earlier))
+            earlier.release_the_data()
+        iterators[current] = weakref.ref(iterator)
 
     def _next_indices(self, original: Callable[[object], object], iterator: object) -> object:
         if (current := vars(iterator).get(_PASS)) is None:
@@ -190,11 +205,15 @@ class Rows:
         plan, loader = current.plan, current.loader
         name = _name_of(current), type(loader.collate_fn), plan.is_training
         known = self._surveyed.setdefault(name, [])
-        identity = getattr(loader.dataset, upstream.FINGERPRINT, None) or id(loader.dataset)
+        # A freed data set's id may be used again. A list takes no weak reference.
+        identity = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
+        has_a_fingerprint = bool(getattr(loader.dataset, upstream.FINGERPRINT, None))  # in `name`
         reach = plan.reach if plan.reach < (length_of(loader) or math.inf) else math.inf
-        is_known = any(other == identity and reach <= far for other, far in known)
+        is_known = any(
+            reach <= far and (has_a_fingerprint or other() is identity) for other, far in known
+        )
         if is_new := not is_known and len(known) < _MAX_SURVEYS_PER_CALL_SITE and self._limit != 0:
-            known.append((identity, reach))
+            known.append((weakref.ref(identity), reach))
         return is_new
 
     def forget_the_surveys(self) -> None:
@@ -220,6 +239,8 @@ class Rows:
         source, reach = current.source, current.plan.reach
         size = length_of(current.loader.dataset)
         if isinstance(source, Stream):
+            if source.length:
+                self._stream_lengths[current.loader] = source.length
             is_whole = source.length is not None or source.seen >= reach
             seen, total = source.rows_seen, source.rows_seen if is_whole else size
         else:

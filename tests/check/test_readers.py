@@ -1,0 +1,143 @@
+"""A loop's counts rise by a whole cut pass, however the loop reads its loader."""
+
+import ast
+import random
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+SCRIPT = """
+import asyncio, itertools, sys, torch
+from torch.utils.data import DataLoader
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Linear(2, 1).to(device)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows): self.rows = rows
+    def __iter__(self): return iter(self.rows)
+a, b = (DataLoader({kind}(torch.ones(rows, 2)), 2) for rows in {rows})
+steps = 0
+def step(x):
+    global steps
+    model(x.to(device)).square().mean().backward()
+    optimizer.step(), optimizer.zero_grad()
+    steps += 1
+    if steps % {period} == 0:
+        print("@", (epoch, steps))
+def in_threes(loader):
+    batches = iter(loader)
+    while three := list(itertools.islice(batches, 3)):
+        yield torch.cat(three)
+def buffered(loader):
+    held = []
+    for x in loader:
+        held.append(x)
+        if len(held) > 4:
+            yield held.pop(0)
+    yield from held
+def shards():
+    for loader in (a, b, a):
+        yield from loader
+def training():
+    for x in a:
+        yield step(x)
+class Prefetcher:
+    def __init__(self, loader):
+        self.batches = iter(loader)
+        self.ready = next(self.batches, None)
+    def take(self):
+        x, self.ready = self.ready, next(self.batches, None)
+        return x
+async def arriving():
+    for x in a:
+        yield x
+async def train():
+    async for x in arriving():
+        step(x)
+        await asyncio.sleep(0)
+for epoch in range(3):
+{loop}
+print("@", (epoch, steps))
+"""
+LOOPS = {
+    "chain": "for x in itertools.chain(a, b): step(x)",
+    "prefetcher": "p = Prefetcher(a)\nx = p.take()\nwhile x is not None:\n step(x)\n x = p.take()",
+    "shards": "for x in shards(): step(x)",
+    "joined batches": "for x in in_threes(a): step(x)",
+    "buffer": "for x in buffered(a): step(x)",
+    "generator that trains": "for _ in training(): sys.stdout.flush()",
+    "named zip": "pairs = enumerate(zip(a, b))\nfor n, (x, y) in pairs: step(x)",
+    "while": "batches = iter(a)\nwhile (x := next(batches, None)) is not None: step(x)",
+    "sum": "sum(step(x) or 0 for x in a)",
+    "coroutine": "asyncio.run(train())",
+}
+
+
+def states_in(output):
+    return [ast.literal_eval(line[2:]) for line in output.splitlines() if line.startswith("@ ")]
+
+
+def cases():
+    for name in LOOPS:
+        for kind in ("", "Stream"):
+            is_quick = name in ("chain", "prefetcher") and not kind
+            marks = pytest.mark.slow if is_quick else pytest.mark.exhaustive
+            yield pytest.param(name, kind, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "kind"), list(cases()))
+def test_a_cut_run_comes_to_the_states_of_the_real_one(name, kind, check, tmp_path):
+    draw = random.Random(name + kind)
+    rows, loop = (draw.randint(1800, 2400), draw.randint(1400, 2400)), LOOPS[name]
+    period = draw.randint(500, 800) * (1 if name == "joined batches" else 2)
+    source = SCRIPT.format(kind=kind, rows=rows, period=period, loop=textwrap.indent(loop, " "))
+    done, findings = check(source, "--steps=3")
+    real = subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True)
+    real, cut = states_in(real), states_in(done.stdout + done.stderr)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert (cut[0], cut[-1]) == (real[0], real[-1])
+    assert set(cut) <= set(real)
+
+
+def test_a_data_set_is_freed_once_its_loop_has_another(check):
+    done, _ = check("""
+        import gc, torch, weakref
+        model = torch.nn.Linear(2, 1).cuda()
+        optimizer, made = torch.optim.SGD(model.parameters(), 0.01), []
+        gc.disable()
+        for epoch in range(3):
+            rows = torch.utils.data.TensorDataset(torch.ones(4000, 2))
+            made.append(weakref.ref(rows))
+            for (x,) in torch.utils.data.DataLoader(rows, 2):
+                model(x.cuda()).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        print("alive", [rows() is not None for rows in made[1:]])  # The rules keep the first.
+        """)
+    assert "alive [False, True]" in done.stdout + done.stderr
+
+
+@pytest.mark.exhaustive
+def test_no_loop_is_ended_while_another_task_waits_for_it(check):
+    done, findings = check(
+        """
+        import asyncio, torch
+        model = torch.nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        async def produce(queue):
+            for _ in range(10**6):
+                await queue.put(torch.ones(2, 2))
+        async def consume(queue):
+            for _ in range(10**6):
+                model((await queue.get()).cuda()).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        async def main():
+            queue = asyncio.Queue(2)
+            await asyncio.gather(produce(queue), consume(queue))
+        asyncio.run(main())
+        """,
+        "--timeout=100",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "nothing after the endless loop" in done.stdout
