@@ -141,3 +141,29 @@ def test_no_loop_is_ended_while_another_task_waits_for_it(check):
     )
     assert (done.returncode, findings) == (0, []), done.stderr
     assert "nothing after the endless loop" in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_later_steps_start_no_worker_and_get_an_unchanged_batch(check):
+    done, findings = check(
+        """
+        import torch
+        model = torch.nn.Embedding(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        def collate(rows):
+            return torch.tensor(rows), torch.eye(2).to_sparse_csr()
+        def announce(worker):
+            print("a worker starts", flush=True)
+        options = dict(collate_fn=collate, num_workers=1, worker_init_fn=announce, pin_memory=True)
+        for step, (ids, _) in enumerate(torch.utils.data.DataLoader([1, 2] * 900, 2, **options)):
+            ids -= 1
+            model(ids.cuda()).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step in (300, 600):
+                print("at step", step)
+        """,
+        "--steps=3",
+    )
+    output = done.stdout + done.stderr
+    assert (done.returncode, findings, "at step 300" in output) == (0, [], True), output
+    assert output.count("a worker starts") == 3  # the job's, the survey's and the last batch's

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import itertools
 import math
+import pickle
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -114,6 +115,7 @@ class Pass:
         self._issued = IndexLists()  # what the sampler has given so far
         self._batches: Iterator[object] | None = None  # those of the tail
         self._ordinary: list[object] = []  # a stream's first batch
+        self._from_a_worker = b""  # the first batch, pickled, as a new worker is slow to start
         self.source: Stream | Indexed = self._indexed(self._issued, iter(()), None)
         if isinstance(loader.dataset, IterableDataset):
             self.source = Stream(loader, measure, lambda: self._live())
@@ -169,7 +171,7 @@ class Pass:
         length = length_of(self.loader) or self.source.length
         self.loader, self._live_indices, self._batches = OwnLoader(()), iter(()), iter(())  # type: ignore[arg-type]
         self.source = self._indexed(IndexLists(), iter(()), length)
-        self._ordinary = []
+        self._ordinary, self._from_a_worker = [], b""
 
     def remeasure(self, batch: object) -> None:
         """Measures the newest batch again, after we have changed it."""
@@ -219,6 +221,8 @@ class Pass:
         except Exception:
             self._follow(Delivery(self.count, {ERROR: 1}, self._issued_rows()))
             raise
+        if self.loader.num_workers and not self.count:
+            self._from_a_worker = pickle.dumps(batch)
         if len(self.delivered) < _MAX_FOLLOWED:
             rows = self._issued_rows()
             traits = self._measure(batch) | {FEWEST_ROWS: -len(rows)}
@@ -363,6 +367,8 @@ class Pass:
             if isinstance(source, Stream):
                 kept = None if position is None else source.at(position)
                 batch = _given(_copied(self._ordinary[0] if kept is None else kept.batch))
+            elif position is None and self._from_a_worker:
+                batch = pickle.loads(self._from_a_worker)
             else:
                 some = self._within_the_cap(position, wanted) if position is not None else None
                 batch = next(source.read([some or self._issued[0]]))
