@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 SCRIPT = """
-import asyncio, itertools, sys, torch
+import asyncio, itertools, queue, sys, threading, torch
 from torch.utils.data import DataLoader
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torch.nn.Linear(2, 1).to(device)
@@ -50,6 +50,11 @@ class Prefetcher:
     def take(self):
         x, self.ready = self.ready, next(self.batches, None)
         return x
+def from_a_thread():
+    ready = queue.Queue(3)
+    threading.Thread(target=lambda: [*map(ready.put, a), ready.put(None)], daemon=True).start()
+    while (x := ready.get()) is not None:
+        yield x
 async def arriving():
     for x in a:
         yield x
@@ -70,6 +75,8 @@ LOOPS = {
     "generator that trains": "for _ in training(): sys.stdout.flush()",
     "named zip": "pairs = enumerate(zip(a, b))\nfor n, (x, y) in pairs: step(x)",
     "while": "batches = iter(a)\nwhile (x := next(batches, None)) is not None: step(x)",
+    "thread": "for x in from_a_thread(): step(x)",
+    "thread, while": "it = from_a_thread()\nwhile (x := next(it, None)) is not None: step(x)",
     "sum": "sum(step(x) or 0 for x in a)",
     "coroutine": "asyncio.run(train())",
 }

@@ -88,7 +88,8 @@ class Loops:
     ) -> None:
         self._watch_growth, self._is_taken, self._stop = watch_growth, is_taken, stop
         self._settings, self._rows, self._coverage = settings, rows, coverage
-        self._steering, self._departures, self._queues = steering, steering.departures, Queues()
+        self._steering, self._departures = steering, steering.departures
+        self._queues = Queues(steering)
         self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
@@ -254,7 +255,7 @@ class Loops:
     def before_a_batch(self, current: Pass) -> None:
         if (start := _start_of(current)) is None:
             return
-        start.readers.note_a_read(steps=self._steps - start.steps)
+        start.readers.note_a_read(is_early=self._steps <= start.steps + 1)
         if current.tail is not None:
             return
         if start.growth:

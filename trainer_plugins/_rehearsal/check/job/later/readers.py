@@ -34,12 +34,12 @@ class Readers:
     def _running(self) -> list[Loop]:
         return self._steering.thread.loops[::-1]
 
-    def note_a_read(self, *, steps: int) -> None:
-        """The job asks for a batch, after so many steps in this pass."""
+    def note_a_read(self, *, is_early: bool) -> None:
+        """The job asks for a batch. While it `is_early`, the loop that reads it may yet begin."""
         source = self._source
         if not source.count:
             self.loops = self._running()
-        if steps <= 1:  # A prefetcher reads first outside its loop.
+        if is_early:  # A prefetcher reads first outside its loop.
             self._feeds = {x: self._feeds.get(x) or Feed(x, source) for x in self._running()}
         for feed in self._feeds.values():
             feed.note_a_read()

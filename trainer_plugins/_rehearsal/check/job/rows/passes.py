@@ -10,10 +10,12 @@ import dataclasses
 import itertools
 import math
 import pickle
+from collections import UserDict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainer_plugins._core import peers
@@ -212,7 +214,7 @@ class Pass:
             source.kept[self.count] = kept
             self._follow(Delivery(self.count, traits, source.rows_at(self.count)))
             source.kept.pop(self.count - MAX_KEPT, None)
-            self._ordinary = self._ordinary or [_copied(kept.batch)]
+            self._ordinary = self._ordinary or [copied(kept.batch)]
             return _given(kept.batch)
         try:
             batch = self._live()
@@ -366,7 +368,7 @@ class Pass:
         try:
             if isinstance(source, Stream):
                 kept = None if position is None else source.at(position)
-                batch = _given(_copied(self._ordinary[0] if kept is None else kept.batch))
+                batch = _given(copied(self._ordinary[0] if kept is None else kept.batch))
             elif position is None and self._from_a_worker:
                 batch = pickle.loads(self._from_a_worker)
             else:
@@ -410,9 +412,17 @@ def _given(batch: object) -> object:
     return batch
 
 
-def _copied(batch: Any) -> Any:
-    """Copies a batch's containers, since a loop may take the labels out of its batch."""
-    return type(batch)(map(_copied, batch)) if type(batch) in (tuple, list) else copy.copy(batch)
+def copied(batch: Any) -> Any:
+    """Copies a batch that is to run again, since a loop may change it or take its labels out."""
+    if isinstance(batch, Tensor):
+        return batch.clone()
+    if type(batch) in (tuple, list):
+        return type(batch)(map(copied, batch))
+    batch = copy.copy(batch) if hasattr(batch, "pop") or dataclasses.is_dataclass(batch) else batch
+    if isinstance(batch, dict | UserDict):
+        for key in list(batch):  # transformers' outputs are dicts that refuse `update`.
+            batch[key] = copied(batch[key])
+    return batch
 
 
 def length_of(sized: Any) -> int | None:

@@ -12,7 +12,9 @@ from typing import Any
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
 
+from ..later.steering import Steering
 from .passes import Pass
+from .relay import Relay
 
 _WAIT_SECONDS = 1  # for a feeder to mark the end, which its reader may be waiting for
 
@@ -23,8 +25,11 @@ class Queues:
     A reader that counts its batches would wait for ever. It gets the last batch again instead.
     """
 
-    def __init__(self) -> None:
-        self._feeder = threading.local()
+    def __init__(self, steering: Steering) -> None:
+        self._steering, self._feeder = steering, threading.local()
+        # The pass of each item that is in a queue, by its id. One object may be there twice.
+        self._origins = collections.defaultdict[int, list[Pass]](list)
+        self._relays = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[Pass, Relay]]()
         self._passes = weakref.WeakKeyDictionary[queue.Queue[Any], list[Pass]]()
         self._last = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[object, float]]()
         self._given = collections.Counter[Pass]()
@@ -42,6 +47,8 @@ class Queues:
         if (current := getattr(self._feeder, "current", None)) and not current.has_ended:
             self._passes[target] = [*dict.fromkeys([*self._passes.get(target, ()), current])]
             self._last[target] = item, time.monotonic()
+            if type(target.queue) is collections.deque:  # Its items keep their order.
+                self._origins[id(item)].append(current)
             if current.tail is not None:  # A reader whose loop we end must not block its feeder.
                 target.maxsize = 0
         put(target, item, *a, **kw)
@@ -65,4 +72,19 @@ class Queues:
                 self._given[cut[0]] += 1
                 return copy.copy(item)
             time.sleep(0.001)
-        return get(source, block, timeout)
+        return self._hand_on(source, get(source, block, timeout))
+
+    def _hand_on(self, source: queue.Queue[Any], item: object) -> object:
+        if source not in self._passes or not (origins := self._origins.get(id(item))):
+            return item
+        current = origins.pop(0)
+        if source not in self._relays or self._relays[source][0] is not current:
+            self._relays[source] = current, Relay(self._steering, current)
+
+        def put_back(item: object) -> None:
+            with source.mutex:
+                self._origins[id(item)].insert(0, current)
+                source.queue.appendleft(item)
+                source.unfinished_tasks += 1
+
+        return self._relays[source][1].hand_on(item, put_back)
