@@ -108,6 +108,14 @@ def test_a_cut_run_comes_to_the_states_of_the_real_one(name, kind, check, tmp_pa
     assert set(cut) <= set(real)
 
 
+@pytest.mark.exhaustive
+def test_a_loop_goes_on_with_its_long_loader_once_a_cycled_one_has_ended(check):
+    loop = " for x, y in zip(itertools.cycle(a), b): step(x)"
+    done, _ = check(SCRIPT.format(kind="", rows=(20, 10_000), period=4321, loop=loop))
+    cut = states_in(done.stdout + done.stderr)
+    assert (cut[0], cut[-1]) == ((0, 4321), (2, 15_000))
+
+
 def test_a_data_set_is_freed_once_its_loop_has_another(check):
     done, _ = check("""
         import gc, torch, weakref

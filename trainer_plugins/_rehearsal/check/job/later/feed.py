@@ -59,7 +59,8 @@ class Feed:
 
     def keeps_step_with(self, other: "Feed") -> bool:
         """Whether the loop reads the two passes side by side, as in a `zip()`."""
-        return self.first == other.first and abs(self.source.count - other.source.count) <= _APART
+        is_near = abs(self.source.count - other.source.count) <= _APART
+        return self.first == other.first and is_near and not self.source.has_ended
 
     @property
     def _per_iteration(self) -> float:

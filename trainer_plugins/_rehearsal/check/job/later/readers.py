@@ -91,7 +91,11 @@ class Readers:
 
     def _may_tie(self, loop: Loop) -> bool:
         """A loop with an end of its own, or one that cycles for ever, does better to jump alone."""
-        if loop.length < math.inf or (loop.feed and not loop.feed.source.has_ended):
+        if loop.feed and not loop.feed.source.has_ended:
+            return False
+        if loop.feed and self._source in loop.feed.zipped:  # The loader beside it was cycled.
+            return True
+        if loop.length < math.inf:
             return False
         if not (loop.feed and self._steering.is_due()):
             return True
