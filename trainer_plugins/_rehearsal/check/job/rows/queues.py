@@ -47,7 +47,7 @@ class Queues:
         if (current := getattr(self._feeder, "current", None)) and not current.has_ended:
             self._passes[target] = [*dict.fromkeys([*self._passes.get(target, ()), current])]
             self._last[target] = item, time.monotonic()
-            if type(target.queue) is collections.deque:  # Its items keep their order.
+            if type(vars(target).get("queue")) is collections.deque:  # Its items keep their order.
                 self._origins[id(item)].append(current)
             if current.tail is not None:  # A reader whose loop we end must not block its feeder.
                 target.maxsize = 0
