@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import subprocess
+import time
 import zipfile
 from types import SimpleNamespace
 
@@ -12,6 +13,8 @@ import pytest
 
 import kit
 from launch_kit import MACHINES, ON_THE_DEVICE, VIEWS, check_on, server, tree
+from trainer_plugins._rehearsal.folder import RunFolder
+from trainer_plugins._rehearsal.sandbox.effects import Effects
 from trainer_plugins._rehearsal.sandbox.kernel import view
 
 slow = pytest.mark.slow
@@ -227,6 +230,20 @@ def test_a_folder_with_a_mount_below_it_is_covered_too(project):
     done = check_beside_a_mount(project, "my data", source)
     assert (done.stdout[:10], done.stdout.endswith("b\n")) == ("preciousa\n", False), done.stderr
     assert "writes to c, my data, train.log\n" in done.stderr
+
+
+def test_a_file_that_another_program_changes_is_not_called_the_jobs_write(tmp_path):
+    (tmp_path / "run").mkdir()
+    folder = RunFolder.create(tmp_path / "run")
+    theirs, jobs = tmp_path / "theirs.log", tmp_path / "jobs.log"
+    copies = folder.files / tmp_path.relative_to("/")
+    copies.mkdir(parents=True)
+    for path in (theirs, jobs):
+        path.write_text("a")
+        shutil.copy2(path, copies)
+    time.sleep(0.05)  # File times are coarse.
+    theirs.write_text("b"), (copies / jobs.name).write_text("b")
+    assert Effects.of(folder).discarded == (str(jobs),)
 
 
 def test_a_folder_that_is_mounted_on_demand_rules_the_view_out(monkeypatch):

@@ -116,9 +116,16 @@ def _written(folder: RunFolder) -> Iterator[str]:
     for parent, _, names in os.walk(folder.files):
         for copy in (os.path.join(parent, name) for name in names):
             path, ours = copy.removeprefix(str(folder.files)), os.lstat(copy)
-            is_unchanged = os.path.lexists(path) and os.lstat(path).st_mtime_ns == ours.st_mtime_ns
-            if not (is_unchanged or stat.S_ISSOCK(ours.st_mode)):
+            if not (stat.S_ISSOCK(ours.st_mode) or _is_a_mere_copy(ours, path)):
                 yield path
+
+
+def _is_a_mere_copy(ours: os.stat_result, path: str) -> bool:
+    """Another program may have changed the real file since we copied it, as with a log."""
+    if not os.path.lexists(path):
+        return False
+    real = os.lstat(path)
+    return real.st_mtime_ns == ours.st_mtime_ns or real.st_ctime_ns > ours.st_ctime_ns
 
 
 def _short(path: str) -> str:
