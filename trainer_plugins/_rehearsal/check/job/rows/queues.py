@@ -29,7 +29,7 @@ class Queues:
         self._steering, self._feeder = steering, threading.local()
         # The pass of each item that is in a queue, by its id. One object may be there twice.
         self._origins = collections.defaultdict[int, list[Pass]](list)
-        self._relays = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[Pass, Relay]]()
+        self._relays = weakref.WeakKeyDictionary[queue.Queue[Any], Relay]()
         self._passes = weakref.WeakKeyDictionary[queue.Queue[Any], list[Pass]]()
         self._last = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[object, float]]()
         self._given = collections.Counter[Pass]()
@@ -78,8 +78,9 @@ class Queues:
         if source not in self._passes or not (origins := self._origins.get(id(item))):
             return item
         current = origins.pop(0)
-        if source not in self._relays or self._relays[source][0] is not current:
-            self._relays[source] = current, Relay(self._steering, current)
+        relay = self._relays.get(source)
+        if relay is None or relay.origin is not current:
+            relay = self._relays[source] = Relay(self._steering, current)
 
         def put_back(item: object) -> None:
             with source.mutex:
@@ -87,4 +88,4 @@ class Queues:
                 source.queue.appendleft(item)
                 source.unfinished_tasks += 1
 
-        return self._relays[source][1].hand_on(item, put_back)
+        return relay.hand_on(item, put_back)

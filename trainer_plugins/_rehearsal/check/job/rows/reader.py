@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import math
-import operator
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -128,9 +127,10 @@ class Rows:
     def _release_the_passes_before(self, current: Pass, iterator: object) -> None:
         """Those of its call site are over once the job has let go of their iterators."""
         iterators = self._iterators.setdefault(current.place, weakref.WeakKeyDictionary())
-        for earlier in [each for each, reference in iterators.items() if reference() is None]:
+        over = [each for each, reference in iterators.items() if reference() is None]
+        self.forget(lambda each: each in over)
+        for earlier in over:
             del iterators[earlier]
-            self.forget(functools.partial(operator.is_, earlier))
             earlier.release_the_data()
         iterators[current] = weakref.ref(iterator)
 

@@ -19,27 +19,27 @@ class Relay:
     """
 
     def __init__(self, steering: Steering, source: Pass) -> None:
-        self._source, self.count, self._repeats = source, 0, 0
+        self.origin, self.count, self._repeats = source, 0, 0
         self._readers = Readers(steering, cast(Pass, self))
         self._feed: Feed | None = None
         self._spare: object = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
+        return getattr(self.origin, name)
 
     @property
     def head(self) -> float:
-        return self._source.head + self._repeats
+        return self.origin.head + self._repeats
 
     @property
     def last_common(self) -> float:
-        return self._source.last_common + self._repeats
+        return self.origin.last_common + self._repeats
 
     @property
     def has_ended(self) -> bool:
         """A loop must not wait for a cut that the feeder has run past."""
-        is_read = self.tail is None or self.count >= self._source.count + self._repeats
-        return self._source.has_ended and is_read
+        is_read = self.tail is None or self.count >= self.origin.count + self._repeats
+        return self.origin.has_ended and is_read
 
     def hand_on(self, item: object, put_back: Callable[[object], None]) -> object:
         self._readers.note_a_read(is_early=self.count < _EARLY)
