@@ -33,10 +33,11 @@ result = train()
 class Run:
     """Runs `body` as a function, in which `step()` is an optimizer's step."""
 
-    def __init__(self, body, folder, *, is_steered=True, due_after=3, most=200):
+    def __init__(self, body, folder, *, is_steered=True, due_after=3, most=200, affords=0):
         folder = RunFolder.create(folder)
         self.steering = Steering(Departures(folder, Settings(), CoverageLog(folder)))
         self.steering.is_due = lambda: self.steps >= due_after
+        self.steering.series.is_affordable = lambda: self.steps < affords
         self.steps, self.log, self._is_steered, self._most = 0, [], is_steered, most
         tree = ast.parse(SCRIPT.format(textwrap.indent(body, "    ")))
         names = {HOOKS: self.steering, "step": self._step, "log": self.log, "note": self.log.append}

@@ -343,6 +343,32 @@ def test_lightning_comes_to_a_branch_and_ends_at_the_real_step(test, data, optio
 
 @slow
 @pytest.mark.exhaustive
+def test_an_error_in_the_last_steps_own_branch_is_not_the_last_batchs(check):
+    done, findings = check(f"""{LOOP}
+        loader, seen = DataLoader(TensorDataset(x[:9_999], y[:9_999]), 8), set()
+        for number, (a, b) in enumerate(loader):
+            step(a, b), seen.add(number)
+            if number == len(loader) - 1:
+                assert len(seen) == len(loader)
+        """)
+    assert (done.returncode, findings) == (0, []), done.stdout
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_short_batch_is_named_though_the_loop_knows_it_for_the_last(check):
+    _, (finding,) = check(f"""{LOOP}
+        loader = DataLoader(TensorDataset(x[:9_999], y[:9_999]), 8)
+        for number, (a, b) in enumerate(loader):
+            if number == len(loader) - 1:
+                print("the last")
+            step(a.view(8), b)
+        """)
+    assert finding["subject"] == "the last batch"
+
+
+@slow
+@pytest.mark.exhaustive
 def test_a_second_data_set_of_the_same_size_is_surveyed_too(check):
     done, (finding,) = check(f"""{LOOP}
         wrong = y.clone().index_fill(0, torch.tensor(30_001), 3)

@@ -26,11 +26,11 @@ def node_running_in(frame: FrameType) -> ast.AST | None:
     return executing.Source.executing(frame_as_written(frame)).node
 
 
-def nodes_around(frame: FrameType) -> list[Any]:
-    """Returns every node that spans the frame's current line."""
+def nodes_around(frame: FrameType, line: int | None = None) -> list[Any]:
+    """Returns every node that spans that line of the frame's file, or else its current one."""
     tree = tree_of(frame.f_code.co_filename)
     placed: Any = (node for node in ast.walk(tree) if hasattr(node, "lineno")) if tree else ()
-    return [node for node in placed if frame.f_lineno in lines_of(node)]
+    return [node for node in placed if (line or frame.f_lineno) in lines_of(node)]
 
 
 def lines_of(node: Any) -> range:

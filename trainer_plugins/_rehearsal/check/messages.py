@@ -156,6 +156,9 @@ class Part(NamedTuple):
     value: Any
 
 
+SOME_ITEMS = "some items of "  # opens the name of a branch that stands for a series' skipped items
+
+
 class Branches(NamedTuple):
     """The branches whose tests the job has come to while it trained, and all that it has taken."""
 
@@ -165,6 +168,10 @@ class Branches(NamedTuple):
     @property
     def not_taken(self) -> set[str]:
         return self.reached.keys() - self.taken
+
+    @staticmethod
+    def place_of(name: str) -> str:
+        return name.rpartition("` at ")[2]
 
     @classmethod
     def of_all(cls, parts: list["Branches"]) -> "Branches":

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer_plugins._core.findings.finding import Kind, counted, listed
 from trainer_plugins._core.notes import Note
 
-from ..messages import Coverage
+from ..messages import SOME_ITEMS, Branches, Coverage
 from .verdict import Status, Verdict
 
 _MAX_BRANCHES = 12  # in the note. The stored report has them all.
@@ -58,9 +58,12 @@ def coverage(verdict: Verdict) -> str:
         "evaluated" if ran.evaluated else "not evaluated",
         "resumed" if ran.resumed else "not resumed",
     )
-    places = dict.fromkeys(name.rpartition("` at ")[2] for name in _branches_not_run(verdict))
+    names = _branches_not_run(verdict)
+    loops = [Branches.place_of(name) for name in names if name.startswith(SOME_ITEMS)]
+    places = dict.fromkeys(Branches.place_of(n) for n in names if not n.startswith(SOME_ITEMS))
     parts = (
         _joined(", ", facts),
+        bool(loops) and f"some items never ran in the loop at {listed(loops)}",
         bool(places) and f"a branch never ran at {listed(places)}",
         ran.stopped and "nothing after the endless loop",
         "memory at full size" if verdict.memory else "memory not checked",
@@ -83,7 +86,7 @@ def _branches_not_run(verdict: Verdict) -> list[str]:
     """Those of the loop itself come first. A model's are deeper, and mostly wait for a setting."""
 
     def place(name: str) -> tuple[int, str, int, str]:
-        file, _, line = name.rpartition("` at ")[2].rpartition(":")
+        file, _, line = Branches.place_of(name).rpartition(":")
         return verdict.branches.reached[name], file, int(line), name
 
     return sorted(verdict.branches.not_taken, key=place)

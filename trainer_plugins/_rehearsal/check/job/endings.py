@@ -10,16 +10,17 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind
+from trainer_plugins._core.findings.finding import RANK_GONE, Finding, Kind, short_path
 from trainer_plugins._core.findings.ledger import AS_CUDA, rename_devices
 from trainer_plugins._core.frames import locals_of, package_of
 from trainer_plugins._core.notes import detail, note
 from trainer_plugins._core.patching import is_a_wrappers_error
+from trainer_plugins._core.syntax import nodes_around
 
 from ...cut import trackers
 from ...failures import Cause, Failure, failure_of
 from ...folder import RunFolder
-from ..messages import CUTS, Coverage, Departed, Departure, Error, Place
+from ..messages import CUTS, Branches, Coverage, Departed, Departure, Error, Place
 from . import crashes
 from .coverage import has_capped
 from .fault_log import FaultLog
@@ -132,10 +133,11 @@ class Endings:
         """If a picked batch is the cause, returns the departures that could still excuse it."""
         from .rows.blame import blame, failing_batch
 
-        # No ordinary batch has passed a line that the loop's count has just led to.
-        if self.rows is None or self._steering.comparisons.has_turned or finding.subject:
+        if self.rows is None or finding.subject:
             return None
         if (batch := failing_batch(self.rows, stack)) is None:
+            return None
+        if batch[0].plan.is_training and self._has_a_count_led_to(stack):
             return None
         try:
             if not blame(self.rows, finding, *batch):
@@ -148,6 +150,19 @@ class Endings:
         # An evaluation may store each batch at an offset, which a cut makes wrong for a short one.
         is_short = plan.is_own and finding.subject == "the last batch"
         return frozenset({Departure.EVALUATION} if is_short else ())
+
+    def _has_a_count_led_to(self, stack: "Stack") -> bool:
+        """Whether an error lies in a branch that a count has just opened, so no batch passed it."""
+        if (before := self._steering.taken_at_the_turn) is None:
+            return False
+        opened = set(map(Branches.place_of, self._steering.branches.taken - before))
+        places = (
+            f"{short_path(frame.f_code.co_filename)}:{getattr(node, 'test', node).lineno}"
+            for frame, line in stack
+            if package_of(frame.f_code.co_filename) is None
+            for node in nodes_around(frame, line)
+        )
+        return is_in_a_trainer(stack) or not opened.isdisjoint(places)
 
     def _post(
         self,

@@ -49,6 +49,7 @@ _START = "_start"  # on each pass that a loop of the user's reads
 _LONGEST_ACCUMULATION = 256  # backward passes, after which we take it that no optimizer will step
 # Work past --steps, in about the seconds that a laptop takes for it.
 _CHEAP_STEPS, _TO_END_BY_ITSELF, _TO_BE_STOPPED = 1.5, 4, 10
+_SERIES_WORK, _SERIES_STEPS = 10, 40  # for a series' later items, for each of --steps
 _MAX_CHEAP_STEPS, _MAX_STEPS_ON_RANKS, _ON_HOST = 1000, 10, 10
 
 
@@ -93,6 +94,8 @@ class Loops:
         self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
+        steering.series.is_affordable = self._is_a_series_affordable
+        self._series_at = weakref.WeakKeyDictionary[Loop, tuple[float, int]]()  # by outermost loop
         self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.restart()
 
@@ -169,7 +172,7 @@ class Loops:
     def _after_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if is_in_a_trainer():
             return
-        self._steering.on_step(optimizer)
+        self._steering.on_step(optimizer, is_its_first=optimizer not in self._by_optimizer)
         self._hand_updates = HandUpdates()  # This update is accounted for.
         self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
         # Of two optimizers that take turns, as in a GAN, one counts.
@@ -222,6 +225,11 @@ class Loops:
         return (
             is_long_on_the_host or self._has_spent(work, 2, self._done_at)
         ) and not self._has_more()
+
+    def _is_a_series_affordable(self) -> bool:
+        since = self._series_at.setdefault(self._steering.thread.nest[0], self._progress())
+        share = self._settings.steps
+        return not self._has_spent(_SERIES_WORK * share, _SERIES_STEPS * share, since)
 
     def _stop_if_endless(self) -> None:
         """Called at each step from the last of --steps on."""

@@ -35,7 +35,6 @@ class Comparisons:
 
     def begin_iteration(self) -> None:
         self._asked, self._answers = collections.Counter[Site](), dict[Comparison, bool]()
-        self.has_turned = False  # whether the loops' counts have changed an answer just now
 
     def forget_false_exits(self) -> None:
         """The training loop goes on, so a test that has just ended something did not end that."""
@@ -59,13 +58,16 @@ class Comparisons:
         indices: Mapping[str, Trend],
         *,
         may_refute: bool,
-    ) -> None:
-        """`indices` has the trend of each running loop's own variable, by its name."""
+    ) -> bool:
+        """Returns whether the loops' counts have just changed the answer for the first time.
+
+        `indices` has the trend of each running loop's own variable, by its name.
+        """
         *_, formula, names, exit = site
         self._asked[site] += 1
         lists = sum(type(value) is list for value in values)
         if None in values or lists != (1 if formula.startswith("isin") else 0):
-            return
+            return False
         if (key := (tuple(at), site, self._asked[site])) not in self._comparisons:
             known = (
                 indices.get(name) or self._trend_like(name, values[number], is_first=number == 0)
@@ -81,7 +83,7 @@ class Comparisons:
             self._trends[name] = trend
         self._answers[comparison] = answer = comparison.ask(self._answers)
         is_new = comparison.answers[answer] == 1 and comparison.answers[not answer] > 0
-        self.has_turned |= is_new and any(map(comparison.moves_with, at))
+        return is_new and any(map(comparison.moves_with, at))
 
     def _trend_like(self, name: str, value: object, *, is_first: bool) -> Trend | None:
         """A comparison that is seldom reached learns its variable's pace from another's.

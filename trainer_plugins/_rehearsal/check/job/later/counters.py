@@ -79,6 +79,8 @@ class Pace:
     length: float = 1  # in iterations
     true_length: float = math.inf  # of the latest run whose real end we know
     is_fed: bool = False  # by a loader
+    holds_a_loop: bool = False  # that trains
+    renews: bool = False  # An iteration after its first has brought a new optimizer.
     stride: int = 0  # the iterations of one optimizer step or round, once that is known
     rounds: Rounds = dataclasses.field(default_factory=Rounds)
     index: Trend = dataclasses.field(default_factory=lambda: Trend({}))  # what a `for` sets

@@ -50,6 +50,7 @@ class Loop:
     ahead = 0  # iterations for which it has taken no item
     prefetched = 0  # items that its reader may have taken from a loader before it began
     needs_its_last = False  # It jumps to its last iteration, even if the job counts none.
+    has_own_items = False  # They come from a list, or are more than an index.
     has_stepped = is_exhausted = False
     end = math.inf
 
@@ -99,6 +100,7 @@ class Loop:
                     self.note_the_end(self.iteration)
                     return
                 if self.pace is not None:
+                    self.has_own_items = type(item) is not int or type(iterable) in (list, tuple)
                     self._note_the_index(self.pace, _index_in(self._shifted(item)))
                     if not self._steering.begin_iteration(self):
                         return

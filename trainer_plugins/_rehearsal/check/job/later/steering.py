@@ -25,6 +25,7 @@ from .counters import Counter, Counts, Pace, count_in, number_in
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
 from .recurring import RecurringCount
+from .series import Series
 
 if TYPE_CHECKING:
     from ..rows.passes import Stack
@@ -66,6 +67,8 @@ class Steering:
         self.count_collectives: Callable[[], int] = int
         self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
+        self.series = Series(self.branches)
+        self.taken_at_the_turn: set[str] | None = None  # if a count has just changed an answer
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
         self._paces: dict[LoopSite, Pace] = {}
@@ -185,6 +188,7 @@ class Steering:
         if loop in self.thread.loops:
             self.thread.loops.remove(loop)
         if loop.pace is not None and loop in self.thread.nest:
+            self.series.on_leave(loop)
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
             self.comparisons.begin_iteration()
@@ -194,18 +198,23 @@ class Steering:
             self._nests, self._jumps, self._visits = self._nests + 1, 0, 0
             self.comparisons, self._counters, self._paces = Comparisons(), {}, {}
             self._tries.clear()
+            self.taken_at_the_turn = None
         loop.pace = self._paces.setdefault(loop.site, Pace())
         self.thread.listens = True
         self.thread.nest.append(loop)
         self.latest = [(each, each.iteration) for each in self.thread.nest]
 
-    def on_step(self, optimizer: object = None) -> None:
+    def on_step(self, optimizer: object = None, *, is_its_first: bool = False) -> None:
         """An optimizer has stepped, so each running loop is a training loop."""
         self.thread.listens = True
         for loop in self.thread.loops:
             loop.has_stepped = True
             if loop.pace is None:
                 self.train(loop)
+        for loop in self.thread.nest[:-1]:
+            assert loop.pace is not None
+            loop.pace.holds_a_loop = True
+            loop.pace.renews |= is_its_first and loop.iteration > 0
         if self.thread.loops and (pace := self.thread.loops[-1].pace):
             pace.rounds.stepped.add(id(optimizer))
 
@@ -215,7 +224,9 @@ class Steering:
     def ask(self, site: Site, values: list[object]) -> None:
         indices = {loop.site.name: loop.pace.index for loop in self.thread.nest if loop.pace}
         may_refute = Departure.JUMP not in self.departures.made
-        self.comparisons.ask(site, values, self._position(), indices, may_refute=may_refute)
+        turns = self.comparisons.ask(site, values, self._position(), indices, may_refute=may_refute)
+        if turns and self.taken_at_the_turn is None:
+            self.taken_at_the_turn = set(self.branches.taken)
 
     def begin_iteration(self, loop: Loop, *, must_steer: bool = False) -> bool:
         """Returns whether the iteration is to run. It may have become a later one."""
@@ -245,6 +256,7 @@ class Steering:
             if loop.length == math.inf and not (must_steer or loop.feed):
                 loop.length = loop.end  # Another rank may know it, and will end there.
         self.comparisons.begin_iteration()
+        self.taken_at_the_turn = None
         self.latest = [(each, each.iteration) for each in self.thread.nest]
         return goes_on
 
@@ -287,6 +299,7 @@ class Steering:
         return {loop.site: iterations} | {site: self._paces[site].length for site in inside}
 
     def _depart(self, loop: Loop, words: str) -> None:
+        self.series.on_cut(loop)
         file, line, *_ = loop.site
         place = f"the loop at {short_path(file)}:{line}" if line else file
         self.departures.record(Departure.JUMP, words.format(place))
@@ -295,6 +308,8 @@ class Steering:
     def _next_target(self, loop: Loop) -> float:
         """The first iteration in which a comparison turns, or the last if the job counts them."""
         assert loop.pace is not None
+        if self.series.goes_on(loop):
+            return loop.iteration
         # A pass that we have cut must raise its counters in any run, or a low count could pass
         # where the real one fails.
         if not (self.departures.allows(Departure.JUMP) or loop.is_fed):

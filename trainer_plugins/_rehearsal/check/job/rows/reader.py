@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 from torch.utils.data import DataLoader
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from trainer_plugins._core import peers, upstream
 from trainer_plugins._core.findings.site import Site
@@ -28,7 +28,7 @@ from .traits import Measure, traits_of
 SECONDS = 20  # for all surveys of a process, unless --rows says how much to read
 _FOR_TRAINING = 0.75  # of the time that is left, so that evaluation gets some
 _PASS = "_trainer_plugins_pass"  # on a loader's iterator
-_MAX_SURVEYS_PER_CALL_SITE = 3  # surveys of one size at one line, where a data set may be made anew
+_SURE_SURVEYS = 3  # of training sets of one size at one line, which may be one set made anew
 _MEDIA = ("image", "video", "audio")
 
 
@@ -64,7 +64,7 @@ class Rows:
         self.on_batch: list[Callable[[Pass, Any], object]] = []
         self.measures: Collection[Measure] = set(Measure)
         self.recent: collections.deque[Pass] = collections.deque(maxlen=8)  # the newest last
-        self._has_cut = False
+        self._has_cut = self._has_passed_a_set_over = False
         self._placeholders: set[int] = set()
         self._visits = collections.Counter[str]()
         self._begun = collections.Counter[str]()  # at each place, since any batch was read
@@ -205,16 +205,26 @@ class Rows:
         plan, loader = current.plan, current.loader
         name = _name_of(current), type(loader.collate_fn), plan.is_training
         known = self._surveyed.setdefault(name, [])
-        # A freed data set's id may be used again. A list takes no weak reference.
-        identity = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
+        identity = loader.dataset if _takes_a_weak_reference(loader.dataset) else loader
         has_a_fingerprint = bool(getattr(loader.dataset, upstream.FINGERPRINT, None))  # in `name`
         reach = plan.reach if plan.reach < (length_of(loader) or math.inf) else math.inf
         is_known = any(
             reach <= far and (has_a_fingerprint or other() is identity) for other, far in known
         )
-        if is_new := not is_known and len(known) < _MAX_SURVEYS_PER_CALL_SITE and self._limit != 0:
-            known.append((weakref.ref(identity), reach))
-        return is_new
+        if is_known or self._limit == 0:
+            return False
+        if plan.is_training and len(known) >= _SURE_SURVEYS and not self._has_time_to_spare(plan):
+            self._has_passed_a_set_over = True
+            return False
+        known.append((weakref.ref(identity), reach))
+        return True
+
+    def _has_time_to_spare(self, plan: PassPlan) -> bool:
+        """Ranks that do not meet in a pass must all survey it or none, so the clock has no say."""
+        if self._limit is not None:
+            return True
+        may_differ = plan.is_in_lockstep or not peers.has_peers()
+        return may_differ and self._seconds > SECONDS * (1 - _FOR_TRAINING)
 
     def forget_the_surveys(self) -> None:
         self._surveyed.clear()
@@ -263,11 +273,9 @@ class Rows:
 
     def _publish(self) -> None:
         totals = [count.total for count in self._counts.values()]
-        self._coverage.update(
-            rows=sum(count.seen for count in self._counts.values()),
-            total_rows=0 if None in totals else sum(filter(None, totals)),
-            rows_being_read=0,
-        )
+        seen, total = sum(count.seen for count in self._counts.values()), sum(filter(None, totals))
+        is_unknown = None in totals or (self._has_passed_a_set_over and seen == total)
+        self._coverage.update(rows=seen, total_rows=0 if is_unknown else total, rows_being_read=0)
 
     finish = _publish
 
@@ -277,9 +285,18 @@ def _is_read_by_a_data_set() -> bool:
     return sum(frame.f_code is Rows._next_batch.__code__ for frame in frames()) > 1
 
 
+def _takes_a_weak_reference(dataset: object) -> bool:
+    """A list takes none."""
+    return bool(type(dataset).__weakrefoffset__)
+
+
 def _name_of(current: Pass, *, trains: bool = False) -> object:
     """One data set may be a new object in each evaluation of a trainer, or in each epoch."""
     dataset, place = current.loader.dataset, current.key.rpartition("/")[0]
     is_own_training = (trains or current.plan.is_training) and current.plan.is_own
-    identity = (place, type(dataset)) if is_own_training else id(dataset)
+    identity: object = id(dataset)
+    if is_own_training:
+        identity = place, type(dataset)
+    elif _takes_a_weak_reference(dataset):  # The id of a freed data set may be used again.
+        identity = type(dataset), WeakIdRef(dataset)
     return getattr(dataset, upstream.FINGERPRINT, None) or (identity, length_of(dataset))
