@@ -90,10 +90,11 @@ def cases():
     for name in LOOPS:
         for kind in ("", "Stream"):
             is_quick = name in ("chain", "prefetcher") and not kind
-            marks = pytest.mark.slow if is_quick else pytest.mark.exhaustive
+            marks = [] if is_quick else [pytest.mark.exhaustive]
             yield pytest.param(name, kind, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), list(cases()))
 def test_a_cut_run_comes_to_the_states_of_the_real_one(name, kind, check, tmp_path):
     draw = random.Random(name + kind)
@@ -108,6 +109,7 @@ def test_a_cut_run_comes_to_the_states_of_the_real_one(name, kind, check, tmp_pa
     assert set(cut) <= set(real)
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_loop_goes_on_with_its_long_loader_once_a_cycled_one_has_ended(check):
     loop = " for x, y in zip(itertools.cycle(a), b): step(x)"
@@ -133,6 +135,7 @@ def test_a_data_set_is_freed_once_its_loop_has_another(check):
     assert "alive [False, True]" in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_no_loop_is_ended_while_another_task_waits_for_it(check):
     done, findings = check(
@@ -158,6 +161,7 @@ def test_no_loop_is_ended_while_another_task_waits_for_it(check):
     assert "nothing after the endless loop" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_later_steps_start_no_worker_and_get_an_unchanged_batch(check):
     done, findings = check(
