@@ -123,6 +123,7 @@ def test_ddp_behaves_as_ddp(check):
             ("dist.all_reduce(x[: rank + 1])", "float32[2]"),
             ("rank or dist.barrier()", "has finished"),
             ("dist.recv(x, 1 - rank)", "rank 1 is in recv() at train.py:4"),
+            ("dist.irecv(x, 1 - rank).wait()", "rank 1 is in wait() at train.py:4"),
         ],
     ),
 )

@@ -186,3 +186,26 @@ def test_later_steps_start_no_worker_and_get_an_unchanged_batch(check):
     output = done.stdout + done.stderr
     assert (done.returncode, findings, "at step 300" in output) == (0, [], True), output
     assert output.count("a worker starts") == 3  # the job's, the survey's and the last batch's
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_an_evaluation_in_data_parallels_threads_leaves_later_epochs_short(check):
+    done, findings = check(
+        """
+        import torch
+        model = torch.nn.DataParallel(torch.nn.Linear(2, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loader = torch.utils.data.DataLoader(torch.ones(20_000, 2), 4)
+        for epoch in range(2):
+            for x in loader:
+                model.train()(x.cuda()).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+                with torch.no_grad():
+                    model.eval()(x.cuda())
+        """,
+        "--steps=3",
+        "--timeout=40",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "NCCL" not in done.stdout + done.stderr

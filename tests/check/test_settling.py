@@ -493,7 +493,8 @@ def test_a_thread_that_fills_a_queue_leaves_nobody_waiting(check):
         feeder.join()
         batches = queue.Queue(2)
         threading.Thread(target=fill, args=[[]]).start()
-        print(sum(len(model(batches.get().cuda())) for _ in range(len(loader))), "rows")
+        taken = ((batches.get(), batches.task_done())[0] for _ in range(len(loader)))
+        print(sum(len(model(batch.cuda())) for batch in taken), "rows")
         """,
         "--timeout=100",
     )

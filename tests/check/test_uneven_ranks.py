@@ -205,3 +205,33 @@ def test_a_stream_that_accelerate_deals_out_comes_to_a_late_step(check):
     """
     done, findings = check(job, "--ranks", "2")
     assert [finding["source"] for finding in findings] == ["loss.detach().numpy()"], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_pipelines_last_stage_reads_the_rows_of_its_first(run):
+    body = """
+        rows = [(number, torch.ones(1 + (number == 500 + rank))) for number in range(900)]
+        batches = iter(loader := DataLoader(rows))
+        optimizer = torch.optim.SGD((stage := torch.nn.Linear(2, 1).cuda()).parameters(), 0.1)
+        def read():
+            try:
+                return next(batches)[0].cuda()
+            except StopIteration:
+                return None
+        for _ in range(len(loader) // 2):
+            losses = []
+            for _ in range(2):
+                if rank:
+                    dist.irecv(sent := torch.zeros(1, dtype=torch.long).cuda(), 0).wait()
+                    assert sent.item() == (-1 if (number := read()) is None else number.item())
+                else:
+                    dist.isend(torch.tensor([-1]).cuda() if (x := read()) is None else x, 1).wait()
+                losses.append(stage(torch.randn(2, 2).cuda()).square().mean())
+            sum(losses).backward(), optimizer.step(), optimizer.zero_grad()
+            dist.barrier()
+    """
+    done, findings = run(body)
+    assert (done.returncode, findings) == (0, []), done.stderr
+    assert "not evaluated" in done.stdout
+    assert "running again" not in done.stdout + done.stderr

@@ -1,6 +1,7 @@
 """Tells listeners what the simulator refuses, at the moment and in the thread where it happens."""
 
 import contextlib
+import contextvars
 import dataclasses
 import sys
 from collections.abc import Iterable, Iterator
@@ -42,6 +43,7 @@ class Listener(Protocol):
 
 
 _listeners: list[Listener] = []  # a forked worker inherits them
+_is_waiting = contextvars.ContextVar("is_waiting", default=False)
 
 
 def listen(patches: Patches, listener: Listener) -> None:
@@ -82,7 +84,9 @@ def noticing(function: Function, /, *args: object, **kwargs: object) -> Any:
 
 @contextlib.contextmanager
 def waiting(operation: str) -> Iterator[None]:
+    """Of waits inside one another, the listeners hear of the outermost."""
     with contextlib.ExitStack() as stack:
-        for listener in _listeners:
+        for listener in () if _is_waiting.get() else _listeners:
             stack.enter_context(listener.waiting(operation))
+        stack.callback(_is_waiting.reset, _is_waiting.set(True))
         yield

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.cuda import nccl
 
 from trainer_plugins._core.findings.finding import Kind
 from trainer_plugins._core.foreign import Function
@@ -271,6 +273,8 @@ def register_backends() -> None:
 
 
 def stand_in_for_nccl(patches: Patches) -> None:
+    # DataParallel then sums without NCCL, and does not warn that this build of torch lacks it.
+    patches.set(nccl, "is_available", lambda tensors: False)
     patches.wrap(dist, "init_process_group", _with_our_backend)
     patches.wrap(dist, "new_group", _with_our_backend)
     patches.set(dist, "is_nccl_available", lambda: True)
@@ -283,7 +287,11 @@ def stand_in_for_nccl(patches: Patches) -> None:
 
 def _wait(original: Function, work: dist.Work, *args: object, **kwargs: object) -> object:
     """Our work is done at once, and torch 2.13 takes no timeout for work of that class."""
-    return original(work) if work.is_completed() else original(work, *args, **kwargs)
+    if work.is_completed():
+        return original(work)
+    if threading.current_thread() is not threading.main_thread():  # The rank may work meanwhile.
+        return original(work, *args, **kwargs)
+    return _blocking("wait", original, work, *args, **kwargs)
 
 
 def _blocking(name: str, original: Function, *args: object, **kwargs: object) -> object:

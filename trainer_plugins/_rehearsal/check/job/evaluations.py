@@ -46,7 +46,9 @@ class Evaluations:
         if module not in self._is_trained:
             self._is_trained[module] = not self._trained.isdisjoint(map(id, module.parameters()))
         if self._is_trained[module]:
-            self.forwards, self.thread = self.forwards + 1, threading.get_ident()
+            self.forwards += 1
+            if not vars(module).get("_is_replica"):  # DataParallel runs those in passing threads.
+                self.thread = threading.get_ident()
             if not module.training:
                 self._on_eval_mode()
                 if not torch.is_grad_enabled():

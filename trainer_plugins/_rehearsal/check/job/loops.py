@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainer_plugins._core import peers
@@ -284,7 +284,10 @@ class Loops:
         elif passes:
             is_done = current.count >= _LONGEST_ACCUMULATION
         else:  # an evaluation, unless it never uses the device
-            if self._evaluations.forwards > start.forwards:
+            # A pipeline runs several batches forward before its first backward pass.
+            is_near_the_end = current.count + 1 >= min(current.length, WHOLE_UP_TO)
+            is_sure = is_near_the_end or not is_grad_enabled()
+            if is_sure and self._evaluations.forwards > start.forwards:
                 self._on_evaluate()
             is_long = current.count >= max(WHOLE_UP_TO, self._settings.steps)
             left = min(current.length, WHOLE_UP_TO) - current.count

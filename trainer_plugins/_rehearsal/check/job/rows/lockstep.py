@@ -7,6 +7,9 @@ go on alone, as in the real run. Unless the job provides for that, it hangs ther
 import math
 from typing import NamedTuple
 
+from trainer_plugins._core import peers
+from trainer_plugins._core.notes import note
+
 # A job may even the ranks out by the difference of their lengths, so a small one is kept exactly.
 _MAX_SURPLUS = 16
 
@@ -31,6 +34,21 @@ class Agreement(NamedTuple):
     shortest: float = math.inf
     lengths: frozenset[int] = frozenset()
     is_abridged: bool = False
+
+
+def exchange(key: str, own: Share) -> tuple[list[Share], Share]:
+    """Returns the shares of the ranks that decide, and the one that this rank goes by.
+
+    A pipeline's first stage reads its batch while the next waits for it, and so decides alone. The
+    later stages follow it, since their labels must stay with its inputs.
+    """
+    shares = peers.share(key, own)
+    first = peers.first_answer(f"{key}/first", shares)
+    if len(first) >= len(shares) or any(share.length != own.length for share in shares):
+        return shares, own
+    if set(own.picks).difference(*(share.picks for share in first)):
+        note("one rank chose the unusual batches for all, so some of another rank's did not run")
+    return first, first[0]
 
 
 def agree_on(

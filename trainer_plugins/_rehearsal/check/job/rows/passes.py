@@ -21,7 +21,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from trainer_plugins._core import peers
 from trainer_plugins._core.groups import world_size
 
-from .lockstep import Agreement, Share, agree_on
+from .lockstep import Agreement, Share, agree_on, exchange
 from .sources import MAX_KEPT, Budget, Indexed, IndexLists, Measuring, OwnLoader, Stream, as_rows
 from .survey import MAX_PICKS, Survey
 from .traits import ERROR, FEWEST_ROWS, Measure, Traits, merge
@@ -282,7 +282,7 @@ class Pass:
         plan = self.plan
         reads = min(length or self.source.seen, plan.reach)
         own = Share(list(self._picks), length, reads, is_end_true, wants_the_last)
-        shares = peers.share(self.key, own) if plan.is_in_lockstep else [own]
+        shares, own = exchange(self.key, own) if plan.is_in_lockstep else ([own], own)
         self.is_cut_alone = plan.is_in_lockstep and peers.has_peers() and len(shares) < world_size()
         self.agreed, positions = agree_on(shares, own, plan.step_size, may_read_on=plan.may_read_on)
         return positions

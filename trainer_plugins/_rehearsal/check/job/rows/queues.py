@@ -70,6 +70,8 @@ class Queues:
                 break
             if passes[-1].has_ended and time.monotonic() > since + _WAIT_SECONDS:
                 self._given[cut[0]] += 1
+                with source.mutex:  # The reader may call `task_done()` for it.
+                    source.unfinished_tasks += 1
                 return copy.copy(item)
             time.sleep(0.001)
         return self._hand_on(source, get(source, block, timeout))
