@@ -271,3 +271,19 @@ def test_on_two_ranks_qlora_needs_no_device_map_and_activations_may_be_offloaded
         "--ranks=2",
     )
     assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_script_that_spawns_its_ranks_is_not_started_twice(check):
+    source = """
+        import os, torch
+        def main(rank):
+            os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")
+            torch.distributed.init_process_group("nccl", rank=rank, world_size=2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+        """
+    done, findings = check(source, "--ranks=2", "--timeout=60")
+    assert (done.returncode, findings) == (2, [])
+    assert "the script starts its own ranks" in done.stdout + done.stderr

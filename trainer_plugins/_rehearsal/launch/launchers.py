@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import sys
 import uuid
@@ -18,6 +19,9 @@ from trainer_plugins._core.ranks import (
     plays_all_ranks,
 )
 from trainer_plugins._core.stand_ins import StandIn, install
+
+from ..failures import Cause, Failure, JobError
+from .processes import OUR_ROLE
 
 MAX_RANKS = 4  # each takes about a gigabyte
 
@@ -39,6 +43,8 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
     for package in ("lightning.fabric", "lightning_fabric") if SLURM_SIZES in os.environ else ():
         target = f"{package}.plugins.environments.slurm:SLURMEnvironment.validate_settings"
         stand_ins.append(StandIn(target, _validate_as_written, is_optional=True))
+    if os.environ.get("ROLE_NAME") == OUR_ROLE:
+        stand_ins.append(StandIn("torch.distributed:init_process_group", _refuse_in_a_child))
     if is_torchrun():  # for --nproc-per-node gpu
         for module in ("torch:cuda", "torch:accelerator"):
             stand_ins.append(StandIn(f"{module}.is_available", lambda _: True))
@@ -46,6 +52,17 @@ def keep_launches_local(patches: Patches, ranks: int | None, devices: int, *, as
         stand_ins.append(StandIn("torch:accelerator.current_accelerator", _as_cuda))
         logging.disable()
     install(patches, stand_ins)
+
+
+def _refuse_in_a_child(form_a_group: Function, *args: object, **kwargs: object) -> object:
+    """Each copy of a script that spawns its ranks would wait for a store that nobody serves."""
+    if multiprocessing.parent_process() and os.environ.get("ROLE_NAME") == OUR_ROLE:
+        message = (
+            "the script starts its own ranks, so it cannot be started once for each. Run check "
+            "without --ranks; --devices N sets how many GPUs the script sees"
+        )
+        raise JobError(Failure(Cause.ENVIRONMENT, message))
+    return form_a_group(*args, **kwargs)
 
 
 def _validate_as_written(validate: Function, *args: object, **kwargs: object) -> None:

@@ -24,6 +24,8 @@ from ..sandbox.downloads import keep_awaited_downloads, keep_downloads
 from ..sandbox.permissions import Permissions
 from .allowance import MemoryWatch
 
+OUR_ROLE = "trainer-plugins"  # torchrun's ROLE_NAME, if we start a script several times
+
 
 class Output(enum.Enum):
     """Where a job's output goes."""
@@ -46,7 +48,7 @@ class Process(NamedTuple):
 
 def on_ranks(ranks: int, command: list[str]) -> list[str]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_flags(ranks)]
-    return [*torchrun, "--no-python", *command] if ranks > 1 else command
+    return [*torchrun, f"--role={OUR_ROLE}", "--no-python", *command] if ranks > 1 else command
 
 
 def launch(
