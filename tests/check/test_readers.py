@@ -209,3 +209,47 @@ def test_an_evaluation_in_data_parallels_threads_leaves_later_epochs_short(check
     )
     assert (done.returncode, findings) == (0, []), done.stderr
     assert "NCCL" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_daemon_that_feeds_for_ever_fills_no_memory_and_aborts_no_exit(check):
+    done, findings = check(
+        """
+        import queue, threading, torch
+        model, batches = torch.nn.Linear(2, 1).cuda(), queue.Queue(2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loader = torch.utils.data.DataLoader(torch.ones(2_000, 2), 4)
+        def feed():
+            while True:
+                for x in loader:
+                    batches.put((x, torch.ones(300, 300).cumsum(0).sum()))
+        threading.Thread(target=feed, daemon=True).start()
+        for _ in range(50_000):
+            model(batches.get()[0].cuda()).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            assert batches.qsize() <= 3
+        """,
+        "--steps=3",
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_worker_that_is_terminated_has_told_what_it_covered(check):
+    done, _ = check("""
+        import multiprocessing, os, signal, torch
+        def work():
+            model = torch.nn.Linear(2, 1).cuda()
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            for _ in range(10):
+                model(torch.ones(2).cuda()).backward(), optimizer.step(), optimizer.zero_grad()
+                if os.path.exists("stop"):
+                    break
+            os.kill(os.getpid(), signal.SIGTERM)  # A pool does this to a worker that is done.
+        if __name__ == "__main__":
+            (worker := multiprocessing.get_context("spawn").Process(target=work)).start()
+            worker.join()
+        """)
+    assert (done.returncode, "a branch never ran at train.py:7" in done.stdout) == (0, True)

@@ -19,6 +19,7 @@ def left_out(run):
         "[8, 16, 24, 32, 40, 48, 32, 16]",
         "(2**n for n in range(9))",
         "enumerate('abcdefgh')",
+        "range(len('abcdefgh'))",
         "itertools.product([0.1, 0.2, 0.3], [0, 1, 2])",
     ],
 )

@@ -90,7 +90,7 @@ class Loops:
         self._watch_growth, self._is_taken, self._stop = watch_growth, is_taken, stop
         self._settings, self._rows, self._coverage = settings, rows, coverage
         self._steering, self._departures = steering, steering.departures
-        self._queues = Queues(steering)
+        self.queues = Queues(steering)
         self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
@@ -109,7 +109,7 @@ class Loops:
         patches.enter(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(*RUN_BACKWARD, self._backward)
         patches.wrap(*CONVERT_TENSORS, self._move)
-        self._queues.install(patches)
+        self.queues.install(patches)
         install(patches, self._fits.stand_ins())
         ticks = {target: functools.partial(self._tick, name) for target, name in _COUNTING.items()}
         install(patches, stand_ins_for(ticks | {LOADER_NEXT: self._next_batch}))
@@ -272,7 +272,7 @@ class Loops:
             current.replan(ends=bool(is_ready_for_the_end()))
         # We can make up for a cut in another thread only where that fills a queue.
         is_apart = threading.get_ident() != self._evaluations.thread
-        if current.count == current.length or (is_apart and not self._queues.is_fed_from(current)):
+        if current.count == current.length or (is_apart and not self.queues.is_fed_from(current)):
             return
         steps, passes = self._steps - start.steps, self._backwards - start.backwards
         per_step = max(round((current.count - (start.readers.ahead or 0)) / max(steps, 1)), 1)
@@ -286,7 +286,7 @@ class Loops:
         else:  # an evaluation, unless it never uses the device
             # A pipeline runs several batches forward before its first backward pass.
             is_near_the_end = current.count + 1 >= min(current.length, WHOLE_UP_TO)
-            is_sure = is_near_the_end or not is_grad_enabled()
+            is_sure = (is_near_the_end or not is_grad_enabled()) and not is_apart
             if is_sure and self._evaluations.forwards > start.forwards:
                 self._on_evaluate()
             is_long = current.count >= max(WHOLE_UP_TO, self._settings.steps)

@@ -110,6 +110,7 @@ class CheckedProcess:
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
         self._departures = Departures(folder, settings, self._coverage)
         self._steering = Steering(self._departures)
+        self._steering.after_training = self._post_progress
         self._endings = Endings(folder, self.log, self._steering)
         self._learning: Learning | None = None  # these two need torch
         self.loops: Loops | None = None
@@ -124,6 +125,11 @@ class CheckedProcess:
 
     def _post_branches(self) -> None:
         self._folder.post(self._steering.branches, os.getpid())
+
+    def _post_progress(self) -> None:
+        """A pool ends its workers by a signal, so they never come to `finish`."""
+        self._post_branches()
+        self._coverage.finish()
 
     def start(self, patches: Patches) -> None:
         # It is never taken away, since rewritten code may outlive a notebook's check.
@@ -171,7 +177,7 @@ class CheckedProcess:
         resuming.install(patches)
         self.loops.install(patches)
         self._coverage.install(patches)
-        self._at_the_end.append(self._coverage.finish)
+        self._at_the_end += self._coverage.finish, loops.queues.end_the_feeders
         self._repair(patches)
         if self._learning is not None:
             self._learning.install(patches)

@@ -31,7 +31,8 @@ class Series:
             return False
         is_uneven = math.isnan(loop.pace.index.paces.get(loop.site, 1))
         renews = loop.pace.renews and loop.length <= _MAX_ITEMS
-        return loop.has_own_items or is_uneven or renews
+        is_by_position = "range(len(" in loop.site.head
+        return loop.has_own_items or is_by_position or is_uneven or renews
 
     def goes_on(self, loop: Loop) -> bool:
         return self.includes(loop) and loop.iteration < _MAX_ITEMS and self.is_affordable()

@@ -65,6 +65,7 @@ class Steering:
         self.departures, self.thread = departures, _Thread()
         self.is_due: Callable[[], bool] = bool
         self.count_collectives: Callable[[], int] = int
+        self.after_training: Callable[[], object] = bool  # when an outermost loop has ended
         self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
         self.series = Series(self.branches)
@@ -192,6 +193,8 @@ class Steering:
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
             self.comparisons.begin_iteration()
+            if not self.thread.nest:
+                self.after_training()
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:

@@ -12,6 +12,7 @@ from typing import Any
 from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.patching import Patches
 
+from ..later.loop import Loop
 from ..later.steering import Steering
 from .passes import Pass
 from .relay import Relay
@@ -33,6 +34,10 @@ class Queues:
         self._passes = weakref.WeakKeyDictionary[queue.Queue[Any], list[Pass]]()
         self._last = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[object, float]]()
         self._given = collections.Counter[Pass]()
+        self._unbound = weakref.WeakSet[threading.Thread]()  # feeders that no full queue stops
+        self._bounds = weakref.WeakKeyDictionary[queue.Queue[Any], int]()  # that we have lifted
+        self._readers = weakref.WeakKeyDictionary[queue.Queue[Any], list[Loop]]()  # the innermost
+        self._has_ended = False
 
     def install(self, patches: Patches) -> None:
         patches.wrap(queue.Queue, "put", self._put)
@@ -43,15 +48,34 @@ class Queues:
         self._feeder.current = current
         return any(current in passes for passes in list(self._passes.values()))
 
+    def end_the_feeders(self) -> None:
+        """Python aborts if a daemon is inside torch at its exit. The real one would be waiting."""
+        self._has_ended = True
+        for feeder in self._unbound - {threading.current_thread()}:
+            feeder.join(_WAIT_SECONDS)
+
     def _put(self, put: Method, target: queue.Queue[Any], item: object, *a: Any, **kw: Any) -> None:
+        if self._has_ended and threading.current_thread() in self._unbound:
+            raise SystemExit
         if (current := getattr(self._feeder, "current", None)) and not current.has_ended:
             self._passes[target] = [*dict.fromkeys([*self._passes.get(target, ()), current])]
             self._last[target] = item, time.monotonic()
             if type(vars(target).get("queue")) is collections.deque:  # Its items keep their order.
                 self._origins[id(item)].append(current)
-            if current.tail is not None:  # A reader whose loop we end must not block its feeder.
+            if current.tail is not None:
+                self._bounds.setdefault(target, target.maxsize)
                 target.maxsize = 0
+            self._wait_for_room(target)
         put(target, item, *a, **kw)
+
+    def _wait_for_room(self, target: queue.Queue[Any]) -> None:
+        """A queue's bound holds only while its reader's loop runs, since we may end that early."""
+        if (bound := self._bounds.get(target, 0)) and threading.current_thread().daemon:
+            self._unbound.add(threading.current_thread())
+        while 0 < bound <= target.qsize() and not self._has_ended:
+            if not any(loop.frame for loop in self._readers.get(target, ())):
+                return
+            time.sleep(0.001)
 
     def _get(
         self,
@@ -60,6 +84,8 @@ class Queues:
         block: bool = True,
         timeout: float | None = None,
     ) -> object:
+        if source in self._passes:
+            self._readers[source] = self._steering.thread.loops[-1:]
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while block and source.empty() and (passes := self._passes.get(source)):
             if time.monotonic() > deadline:
