@@ -6,7 +6,6 @@ import math
 import torch
 
 from trainer_plugins._core import peers
-from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.frames import frames
 from trainer_plugins._core.notes import note
 from trainer_plugins.simulator._interface import work_so_far
@@ -65,7 +64,7 @@ class SlowEvaluations:
             return 0
         if not WHOLE_UP_TO < loop.length < math.inf:
             return 0
-        place = f"{short_path(loop.site.file)}:{loop.site.first_line}"
+        place = loop.site.place
         left = int(loop.length) - loop.iteration - _LAST_ITERATIONS - uneven_share(loop.length)
         work = self.work_to_spare(place, since, loop.iteration - first, left)
         if not work or left <= 0:

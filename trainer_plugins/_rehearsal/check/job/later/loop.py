@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.frames import locals_of
 
 from .counters import Counts, Pace
@@ -31,6 +32,10 @@ class LoopSite(NamedTuple):
     bound: tuple[str, ...] = ()  # all names that it sets
     has_exit: bool = False
     awaits: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{short_path(self.file)}:{self.first_line}"
 
 
 class Loop:

@@ -7,8 +7,6 @@ those items, so the loop runs them all while they are affordable.
 import math
 from collections.abc import Callable
 
-from trainer_plugins._core.findings.finding import short_path
-
 from ...messages import SOME_ITEMS, Branches
 from .loop import Loop
 
@@ -47,4 +45,4 @@ class Series:
 
 
 def _name_of(loop: Loop) -> str:
-    return f"{SOME_ITEMS}`{loop.site.head}` at {short_path(loop.site.file)}:{loop.site.first_line}"
+    return f"{SOME_ITEMS}`{loop.site.head}` at {loop.site.place}"

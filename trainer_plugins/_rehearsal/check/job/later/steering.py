@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.frames import frames
 from trainer_plugins._core.notes import detail
 
@@ -303,8 +302,8 @@ class Steering:
 
     def _depart(self, loop: Loop, words: str) -> None:
         self.series.on_cut(loop)
-        file, line, *_ = loop.site
-        place = f"the loop at {short_path(file)}:{line}" if line else file
+        site = loop.site
+        place = f"the loop at {site.place}" if site.first_line else site.file
         self.departures.record(Departure.JUMP, words.format(place))
         detail(f"{place} runs only its first iterations and some later ones")
 
