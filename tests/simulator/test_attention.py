@@ -1,5 +1,7 @@
 """Attention behaves as the kernel that CUDA chooses. Hollow CUDA holds the simulator to these."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,11 +12,14 @@ from torch.nn.attention import sdpa_kernel
 import kit
 from trainer_plugins._core.cards import ANY_CARD
 from trainer_plugins.simulator._attention_choice import (
+    CUDNN,
     EFFICIENT,
     FLASH,
     FUSES_MORE,
     MATH,
     choose_kernel,
+    empty_output,
+    require_a_kernel,
 )
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore")]
@@ -47,6 +52,45 @@ def test_the_choice_is_cudas_own():
             else:
                 chosen = torch._fused_sdp_choice(**call._asdict())
                 assert chosen == kernel.value, seed
+
+
+@pytest.mark.gpu
+def test_each_call_ends_as_its_kernel_is_known_to():
+    """The simulator takes the error, the layout and the second derivative from these functions."""
+    card, seen = ANY_CARD._replace(capability=torch.cuda.get_device_capability()), set()
+
+    def order_of(output):
+        return sorted((dim for dim in range(4) if output.shape[dim] > 1), key=output.stride)
+
+    def expected(call):
+        kernel = require_a_kernel(call, card)
+        if kernel is MATH:
+            return order_of(empty_output(call, kernel).contiguous()), call.query.requires_grad
+        return order_of(empty_output(call, kernel)), False
+
+    def found(call):
+        output, has_a_second_derivative = F.scaled_dot_product_attention(**call._asdict()), False
+        with contextlib.suppress(RuntimeError):
+            (first,) = torch.autograd.grad(output.square().sum(), call.query, create_graph=True)
+            first.square().sum().backward()
+            has_a_second_derivative = True
+        return order_of(output), has_a_second_derivative
+
+    def outcome(function, call):
+        try:
+            return function(call)
+        except RuntimeError:
+            return None
+
+    for seed in SEEDS:
+        call, allowed = random_call(seed, "cuda")
+        allowed = [kernel for kernel in allowed if kernel is not CUDNN]
+        if call.query.dim() == 4:
+            with kit.with_cudas_host_code_alone(call.query.device), sdpa_kernel(allowed):
+                result = outcome(found, call)
+                assert result == outcome(expected, call), seed
+            seen.add(result and result[1])
+    assert seen == {None, False, True}
 
 
 def test_every_kernel_gives_the_formulas_values(simulated_device):

@@ -61,10 +61,10 @@ def choose_kernel(call: Attention, card: Card) -> SDPBackend | None:
         MATH: (allowed.math_sdp_enabled(), lambda *_: True),
         CUDNN: (allowed.cudnn_sdp_enabled(), _cudnn_takes),
     }
-    prefers_cudnn = card.capability[0] in (9, 10)
+    prefers_cudnn, can_be_fused = card.capability[0] in (9, 10), _can_be_fused(call)
     for kernel in [CUDNN, *kernels] if prefers_cudnn else kernels:
         is_allowed, takes = kernels[kernel]
-        if is_allowed and (kernel is MATH or _can_be_fused(call)) and takes(call, card):
+        if is_allowed and (kernel is MATH or can_be_fused) and takes(call, card):
             return kernel
     return None
 

@@ -10,7 +10,7 @@ from trainer_plugins._core.foreign import Method
 from trainer_plugins._core.torch_compat import map_tensors
 
 from .. import _private as private
-from .. import _rules, _settings
+from .. import _rules
 from .._faults import refusal
 from .._memory import shapes
 from .._memory.meter import Use
@@ -95,12 +95,8 @@ class _Kernel:
             device = call.device or device or call.operands[0][1].device
             if call.generator is not None:
                 require_device_generator(self.name, call.generator)
-            if torch.are_deterministic_algorithms_enabled() and device != HOST:
-                arguments = dict(zip(self.names, args, strict=False)) | kwargs
-                _settings.require_determinism(self.name, arguments)
             if self.name in PRECONDITIONS and device != HOST:
-                hosts_by_name = dict(zip(self.names, host_args, strict=False)) | host_kwargs
-                require_preconditions(self.name, hosts_by_name)
+                require_preconditions(self.name, self._by_name(host_args, host_kwargs))
             machine.elements += sum(tensor.numel() for _, tensor in call.operands)
             counts.syncs += _rules.syncs(self.name, call.operands, kwargs)
             if self.name in _rules.INDEXING:
@@ -152,8 +148,10 @@ class _Kernel:
                     raise SimulatorError(_DIVISION_BY_ZERO) from None
                 if not self._is_the_cpus_limit(str(error)):
                     raise
-        arguments = dict(zip(self.names, args, strict=False)) | kwargs
-        return run_widened(self.op, arguments, self.written, dtypes)
+        return run_widened(self.op, self._by_name(args, kwargs), self.written, dtypes)
+
+    def _by_name(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.names, args, strict=False)) | kwargs
 
     def _is_the_cpus_limit(self, message: str) -> bool:
         """Whether CUDA would have taken the call, which can then run in a wider dtype."""

@@ -11,7 +11,7 @@ from trainer_plugins._core.torch_compat import tensors_in
 
 from .._backend.kept_results import differentiable_once, kept
 from .._faults import refusal
-from .._settings import require_determinism
+from .._preconditions import require_preconditions
 from .._state import NAME
 
 _WITHOUT_CUDNN = "run it under torch.backends.cudnn.flags(enabled=False)"
@@ -64,7 +64,7 @@ def _ctc_loss(
     loss = compute(log_probs, targets, *args, **kwargs)
     fits_cudnn = torch.backends.cudnn.enabled and targets.dtype == torch.int32 and targets.ndim == 1
     if loss.requires_grad and not (loss.is_cpu or fits_cudnn):
-        loss.register_hook(lambda _: require_determinism("ctc_loss_backward", {}))
+        loss.register_hook(lambda _: require_preconditions("ctc_loss_backward", {}))
     return loss
 
 
