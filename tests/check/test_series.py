@@ -1,7 +1,7 @@
 """A loop over settings, folds or files runs each of its items, or the coverage names it."""
 
 import pytest
-from test_steering import Run
+from steering_kit import Run
 from test_whole_run import LOOP
 
 slow = pytest.mark.slow

@@ -471,6 +471,20 @@ def test_a_callback_that_counts_on_the_whole_run_at_its_end_is_not_blamed(check)
 
 
 @slow
+@pytest.mark.exhaustive
+def test_an_error_in_a_generator_that_we_read_ahead_is_not_cleared_by_its_earlier_items(check):
+    source = f"""{LOOP}
+        def rows():
+            for number in range(900):
+                yield [1 / (number - 600)]
+        for row in rows():
+            step()
+        """
+    done, findings = check(source, "--steps=3")
+    assert (done.returncode, [finding["kind"] for finding in findings]) == (1, ["crash"])
+
+
+@slow
 def test_an_endless_loop_that_never_uses_the_device_ends_too(check):
     source = f"{LOOP.replace('.cuda()', '')}\n        while True: step()"
     done, _ = check(source, "--timeout=60")

@@ -129,6 +129,7 @@ class Loops:
 
     def _next_batch(self, original: Function, iterator: object) -> object:
         """A data set's own counts and branches follow its rows, and not the loop's iterations."""
+        self._steering.thread.progress += 1
         with Patches() as patches:
             patches.set(self._steering.thread, "listens", False)
             return original(iterator)

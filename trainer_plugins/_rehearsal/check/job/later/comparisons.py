@@ -2,6 +2,7 @@
 
 import collections
 import math
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -78,9 +79,8 @@ class Comparisons:
                 formula, names, trends, exit, repeats=site[0] != TRAINER
             )
         comparison = self._comparisons[key]
-        for name, trend, value in zip(names, comparison.trends, values, strict=True):
-            trend.add(value, at, may_refute=may_refute)
-            self._trends[name] = trend
+        comparison.add(values, at, may_refute=may_refute)
+        self._trends.update(zip(names, comparison.trends, strict=True))
         self._answers[comparison] = answer = comparison.ask(self._answers)
         is_new = comparison.answers[answer] == 1 and comparison.answers[not answer] > 0
         return is_new and any(map(comparison.moves_with, at))
@@ -100,21 +100,38 @@ class Comparisons:
             if sites[: len(now)] == tuple(now):
                 yield comparison, sites[len(now) :]
 
-    def second_turn(
-        self, comparison: Comparison, now: Position, lengths: Mapping[Any, float]
+    def next_turn(
+        self, comparison: Comparison, now: Position, lengths: Mapping[Any, float], most: int
     ) -> int | None:
-        """When a branch that a jump has led to runs again, since a second `os.mkdir` may fail.
+        """When a branch that has run at `most` so often runs again.
 
-        A branch that may end the loop is left alone, for patience would hide all later steps.
+        One that a jump has led to runs twice, since a second `os.mkdir` may fail. A branch that may
+        end the loop is left alone, for patience would hide all later steps.
         """
         answer, times = comparison.answers.most_common()[-1]
         is_on_a_count = comparison.repeats and any(map(comparison.moves_with, lengths))
-        if not (is_on_a_count and comparison.was_aimed_at and times == 1):
+        is_wanted = comparison.was_aimed_at or most > 1
+        if not (is_on_a_count and is_wanted and times <= most):
             return None
         exits = (each for each in self._comparisons.values() if each.exit is not None)
         if any(comparison in each.deciding_guards for each in exits):
             return None
-        return comparison.first_iteration(answer, now, lengths)
+        turn = comparison.first_iteration(answer, now, lengths)
+        if turn is None and comparison.answer == answer and not comparison.is_rechecked:
+            comparison.is_rechecked = True
+            return [*now.values()][-1]
+        return turn
+
+    def first_turn_among(self, name: str, values: list[float]) -> int | None:
+        """The first of a variable's later values at which a test against fixed numbers turns."""
+        import numpy
+
+        turns = []
+        for comparison in self._comparisons.values():
+            if comparison.waits_for(name):
+                answers = comparison.computed_with(name, values)
+                turns += numpy.flatnonzero(answers != comparison.answer)[:1].tolist()
+        return min(turns, default=None)
 
     def note_a_count(
         self, key: object, name: str, counter: Counter, at: Position
@@ -166,5 +183,5 @@ def _as_a_number(value: Any) -> object:
     if (number := number_in(value)) is not None:
         return number
     if type(value) in _COLLECTIONS and len(value) <= _MAX_LISTED:
-        return list(value) if all(type(item) is int for item in value) else None
+        return list(value) if all(isinstance(item, numbers.Integral) for item in value) else None
     return math.nan if hasattr(type(value), "shape") else None

@@ -1,7 +1,6 @@
 """Drives one run of a loop in the user's code, so that it can skip iterations or end early."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Generator, Iterable
 from types import FrameType
@@ -12,13 +11,12 @@ from trainer_plugins._core.frames import locals_of
 
 from .counters import Counts, Pace
 from .feed import Feed
+from .items import Items
 from .reading import is_in_a_trainer, length_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
     from .steering import Steering
-
-_END = object()
 
 
 class LoopSite(NamedTuple):
@@ -52,7 +50,8 @@ class Loop:
     skip: "Callable[[Loop], int] | None" = None  # tells how many items an evaluation leaves out
     counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
     iteration = target = -1  # It runs on to the iteration `target` before it jumps again.
-    ahead = 0  # iterations for which it has taken no item
+    source: Items | None = None  # of a `for`
+    ahead = 0  # iterations that it has skipped
     prefetched = 0  # items that its reader may have taken from a loader before it began
     needs_its_last = False  # It jumps to its last iteration, even if the job counts none.
     has_own_items = False  # They come from a list, or are more than an index.
@@ -72,7 +71,7 @@ class Loop:
 
     def __exit__(self, *error: object) -> None:
         self._steering.leave(self)
-        self.frame = None
+        self.frame = self.source = None
 
     @functools.cached_property
     def length(self) -> float:
@@ -96,22 +95,34 @@ class Loop:
 
     def items(self, iterable: Iterable[Any]) -> Generator[Any, None, None]:
         with self:
-            iterator = iter(iterable)
+            self.source = source = Items(iterable, lambda: self._steering.thread.progress)
             while True:
                 self.iteration += 1
-                if self.skip and (skipped := self.skip(self)):
-                    self.iteration += sum(1 for _ in itertools.islice(iterator, skipped))
-                if (item := next(iterator, _END)) is _END:
+                for _ in range(self.skip(self) if self.skip else 0):
+                    self.iteration += source.take_the_next()
+                if not source.take_the_next():
                     self.note_the_end(self.iteration)
                     return
                 if self.pace is not None:
-                    self.has_own_items = type(item) is not int or type(iterable) in (list, tuple)
-                    self._note_the_index(self.pace, _index_in(self._shifted(item)))
+                    is_an_index = type(source.current) is int
+                    self.has_own_items = not is_an_index or type(iterable) in (list, tuple)
+                    self._note_the_index(self.pace, _index_in(self._shifted(source.current)))
                     if not self._steering.begin_iteration(self):
                         return
-                    item = self._shifted(item)
-                yield item
-                del item
+                yield self._shifted(source.current) if source.lag else source.current
+
+    def can_read_on(self) -> bool:
+        """Whether a jump is to read the items that it skips. A loader's pass skips its own."""
+        is_innermost = self.pace is not None and not self.pace.holds_a_loop
+        if not (self.source and self.has_own_items and is_innermost) or self.passes:
+            return False
+        return self.source.can_read_on()
+
+    def jump(self, iterations: int) -> None:
+        self.iteration += iterations
+        self.ahead += iterations
+        if self.source:
+            self.source.skip(iterations)
 
     def take_a_stride(self) -> bool:
         """Returns whether the iteration that has just run ended a step, or a round of steps."""
@@ -167,8 +178,9 @@ class Loop:
         if type(item) is tuple and item:
             return (self._shifted(item[0]), *item[1:])
         pace = self.pace.index.paces.get(self.site, 1) if self.pace else math.nan
-        is_an_index = type(item) is int and not math.isnan(pace)
-        return item + round(pace * self.ahead) if is_an_index else item
+        if type(item) is not int or math.isnan(pace) or not self.source:
+            return item
+        return item + round(pace * self.source.lag)
 
 
 def _is_the_only_task() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 Position = Mapping[Any, Any]  # the iteration of each training loop by its site, outermost first
 FARTHEST = 10**12  # iterations, for a loop with no known end
 NEAR = 2_000_000  # iterations that are tried one by one. Beyond them, only a threshold is found.
+_OF_A_THRESHOLD = ({(True, True), (False, False)}, {(True, False), (False, True)})
 
 
 class Trend:
@@ -79,6 +80,10 @@ class Trend:
             is_steady = abs(miss) < self._unit if self._has_waited else rise * pace > 0
             self.paces[site] += miss / self._measured[site] if is_steady else math.nan
 
+    def stand_still(self, at: Position) -> None:
+        self.paces.update(dict.fromkeys(at, 0))
+        self.is_rough = False
+
     def value_at(self, at: Position) -> Any:
         moved = (site for site in self.at if site in at and self.paces.get(site))
         rises = [self.paces[site] * (at[site] - self.at[site]) for site in moved]
@@ -131,8 +136,12 @@ class Guarded:
 class Comparison(Guarded):
     """One comparison of the user's, with the trend of each of its variables.
 
-    `exit` is the answer at which it ends its loop, if any does.
+    `exit` is the answer at which it ends its loop, if any does. It `has_a_schedule` if it looks a
+    count up in a list, or if its branch sets the next threshold, as in `due = step + 500`.
     """
+
+    answer: bool | None = None  # the latest
+    is_rechecked = False  # by the iteration after that answer, which may have moved a threshold
 
     def __init__(
         self,
@@ -144,7 +153,9 @@ class Comparison(Guarded):
         repeats: bool,
     ) -> None:
         self._formula, self.trends, self.exit = compile(formula, __file__, "eval"), trends, exit
-        self.names = names
+        self.names, self.has_a_schedule = names, formula.startswith("isin")
+        # For each variable: the answers after which it has changed, and has not.
+        self._reactions: list[set[tuple[bool, bool]]] = [set() for _ in names]
         self.answers = collections.Counter[bool]()
         self.was_aimed_at = False  # by a jump
         self.repeats = repeats  # whether its branch is to run a second time
@@ -165,10 +176,36 @@ class Comparison(Guarded):
             arrays = [numpy.asarray(value, float) for value in values]
             return eval(self._formula, {"v": arrays, "isin": numpy.isin})
 
+    def computed_with(self, name: str, values: Any) -> Any:
+        pairs = zip(self.names, self.trends, strict=True)
+        return self.computed(values if each == name else trend.value for each, trend in pairs)
+
+    def waits_for(self, name: str) -> bool:
+        """Whether it reads that variable, and no other one that moves."""
+        pairs = zip(self.names, self.trends, strict=True)
+        others = (trend for each, trend in pairs if each != name)
+        return name in self.names and not any(any(trend.paces.values()) for trend in others)
+
+    def add(self, values: Sequence[object], at: Position, *, may_refute: bool) -> None:
+        """A variable that changes after one answer, and never after the other, is a threshold.
+
+        That takes another variable which moves, or a count that rests could be taken for one.
+        """
+        for trend, reactions, value in zip(self.trends, self._reactions, values, strict=True):
+            if self.answer is not None:
+                reactions.add((self.answer, value != trend.value))
+            trend.add(value, at, may_refute=may_refute)
+        for name, trend, reactions in zip(self.names, self.trends, self._reactions, strict=True):
+            if reactions in _OF_A_THRESHOLD and not self.waits_for(name):
+                trend.stand_still(at)
+                self.has_a_schedule = True
+
     def ask(self, earlier: dict["Comparison", bool]) -> bool:
         """Computes the comparison on its variables' latest values, and counts the answer."""
         self.reach(earlier)
-        self.answers[answer := bool(self.answer_at({}).all())] += 1
+        self.answer = answer = bool(self.answer_at({}).all())
+        self.answers[answer] += 1
+        self.is_rechecked = len(self.names) == 1
         self._visits.append([trend.value for trend in self.trends])
         self._chances = self.chances_so_far()
         return answer

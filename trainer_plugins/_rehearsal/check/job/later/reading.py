@@ -28,6 +28,13 @@ def is_in_a_model(stack: Iterable[FrameType]) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("torch.nn.") for frame in stack)
 
 
+def has_exit(nodes: Iterable[ast.AST]) -> bool:
+    return any(
+        isinstance(node, ast.Break | ast.Return) or called(getattr(node, "value", node)) == "exit"
+        for node in nodes
+    )
+
+
 def length_in(source: str, names: dict[str, Any]) -> float:
     """Returns the length of what a `for` reads, or infinity if computing it may have an effect."""
     node = ast.parse(source := f"({source})", mode="eval").body

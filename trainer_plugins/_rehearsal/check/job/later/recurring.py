@@ -32,11 +32,8 @@ class RecurringCount(Guarded):
 
     def is_awaited_by(self, comparison: Comparison) -> bool:
         """Whether the test waits for this count alone, and would not end the loop."""
-        if self.name not in comparison.names or len(comparison.answers) > 1:
-            return False
-        pairs = zip(comparison.names, comparison.trends, strict=True)
-        do_others_move = any(any(x.paces.values()) for name, x in pairs if name != self.name)
-        return comparison.exit is None and not do_others_move
+        has_turned = len(comparison.answers) > 1
+        return comparison.waits_for(self.name) and comparison.exit is None and not has_turned
 
     def visits_until_a_turn(self, comparison: Comparison) -> int | None:
         """Only a second visit shows the count's rise."""
@@ -45,9 +42,7 @@ class RecurringCount(Guarded):
         if not (rise := self.counter.rise):
             return 1
         later = self.counter.value + self.counter.owed + rise * numpy.arange(_MAX_AHEAD)
-        pairs = zip(comparison.names, comparison.trends, strict=True)
-        answers = comparison.computed(later if n == self.name else x.value for n, x in pairs)
-        turns = numpy.flatnonzero(answers != (True in comparison.answers))
+        turns = numpy.flatnonzero(comparison.computed_with(self.name, later) != comparison.answer)
         return max(int(turns[0]), 1) if turns.size else None
 
     def iteration_of_visit(self, n: int, now: Position, lengths: Mapping[Any, float]) -> int | None:

@@ -5,17 +5,21 @@ position, so tracebacks and `inspect.getsource` show the code as it was written.
 """
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.syntax import called, lines_of
 
 from .comparisons import Site
+from .reading import has_exit
+from .recurrences import formula_of, root_of
 
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
 _IF_BEHIND = "if {hooks}.is_behind({key}, {name}, {name!r}):"
+_IF_A_NUMBER = "if {hooks}.is_a_number({name}):"
+_LOOKUPS = ("bisect", "bisect_left", "bisect_right", "searchsorted")
 _PERIODIC = (ast.Mod, ast.FloorDiv)
 _READING_WHOLE = ("sum", "fsum", "mean", "fmean", "min", "max", "list", "tuple", "extend")
 _LONGEST_QUOTE = 80  # letters of a test
@@ -72,7 +76,7 @@ class _Rewriter(ast.NodeTransformer):
         bound = {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
         sources = (ast.unparse(part) if part else "" for part in (head, target))
         lines = lines_of(loop)
-        traits = _has_exit(inside), bool(kinds & {ast.Await, ast.AsyncFor, ast.AsyncWith})
+        traits = has_exit(inside), bool(kinds & {ast.Await, ast.AsyncFor, ast.AsyncWith})
         return self._file, lines[0], lines[-1], *sources, tuple(sorted(bound)), *traits
 
     def visit_For(self, node: ast.For) -> ast.AST:
@@ -136,7 +140,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         names = {"body": self._name_of("`if ", node.test)}
-        if isinstance(node, ast.If) and _has_exit(node.body):
+        if isinstance(node, ast.If) and has_exit(node.body):
             self._find_exits(node.test, True)
         is_an_elif = isinstance(node, ast.If) and [*map(type, node.orelse)] == [ast.If]
         if node.orelse and not is_an_elif:
@@ -189,13 +193,26 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self._read_whole.update(node.args[:1] if called(node) in _READING_WHOLE else ())
-        is_unpacking = any(isinstance(argument, ast.Starred) for argument in node.args)
         match node:
-            case ast.Call(ast.Name("divmod"), [left, right]) if not is_unpacking:
+            case ast.Call(_, [ast.Starred(), *_] | [_, ast.Starred(), *_] | [ast.Constant(), *_]):
+                self.generic_visit(node)
+            case ast.Call(ast.Name("divmod"), [left, right]):
                 remainder = self.visit(ast.copy_location(ast.BinOp(left, ast.Mod(), right), node))
                 node.args = [remainder.left, remainder.right]
-                return node
-        return self.generic_visit(node)
+            case ast.Call(ast.Attribute(table, "get") as method, [key, *_]):
+                method.value, node.args[0] = self._looking_up(node, table, key)
+            case ast.Call(_, [table, key, *_]) if called(node) in _LOOKUPS:
+                node.args[:2] = self._looking_up(node, table, key)
+            case _:
+                self.generic_visit(node)
+        return node
+
+    def _looking_up(self, node: ast.Call, table: ast.expr, key: ast.expr) -> list[ast.expr]:
+        """`events.get(step)` and `bisect(milestones, step)` turn where `step in ...` does."""
+        site = self._site(node, "isin(v[1], v[0])", (ast.unparse(table), ast.unparse(key)))
+        node.keywords = [*map(self.visit, node.keywords)]
+        node.args = [part if part in (table, key) else self.visit(part) for part in node.args]
+        return [_hook("see", x, site, n, self.visit(x)) for n, x in enumerate((table, key))]
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
         """Each `case` is a branch, and one with a number compares the subject with that."""
@@ -258,85 +275,79 @@ class _Rewriter(ast.NodeTransformer):
         return self._file, node.lineno, node.col_offset, formula, names, self._exits.get(node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
-        is_a_sum = isinstance(node.op, ast.Add | ast.Sub)
-        return self._counting(node, node.target) if is_a_sum else self.generic_visit(node)
+        after = self._after_setting(node.target, ast.BinOp(node.target, node.op, node.value))
+        return self._followed(node, after)
 
     def visit_Assign(self, node: ast.Assign) -> object:
+        pairs = [(node.targets[0], node.value)] if len(node.targets) == 1 else []
         match node.targets, node.value:
-            case [target], ast.Call(ast.Name("next"), [ast.Name(counter)]):
-                then = f"{_IF_BEHIND} {{name}} = {{hooks}}.skip({{key}}, {{name}}, {counter})"
-                return self._counting(node, target, then)
-            case [target], ast.BinOp(left, ast.Add() | ast.Sub()):
-                if ast.unparse(left) == ast.unparse(target):
-                    return self._counting(node, target)
+            case [ast.Tuple(targets)], ast.Tuple(values) if len(targets) == len(values):
+                pairs = [*zip(targets, values, strict=True)]
             case [target], ast.BinOp(ast.BinOp(left, ast.Add()), ast.Mod(), size) as remainder:
                 is_pure = all(called(part) in (None, "len") for part in ast.walk(size))
                 if is_pure and ast.unparse(left) == ast.unparse(target):
                     return self._wrapping_around(node, target, remainder)
-        return self.generic_visit(node)
+        return self._followed(node, *(self._after_setting(*pair) for pair in pairs))
+
+    def _after_setting(self, target: ast.expr, value: ast.expr) -> str:
+        match value:
+            case ast.Call(ast.Name("next"), [ast.Name(counter)]):
+                then = _IF_BEHIND + " {name} = {hooks}.skip({key}, {name}, {entry})"
+                return self._making_up(target, then, counter)
+            case ast.BinOp(left, ast.Add() | ast.Sub()) if ast.unparse(left) == ast.unparse(target):
+                return self._making_up(target, _IF_BEHIND + " {name} += {hooks}.catch_up({key})")
+        if (found := formula_of(target, value)) is None:
+            return ""
+        formula, operands = found
+        entry = ", ".join([repr(formula), ast.unparse(target), *operands])
+        then = _IF_A_NUMBER + " {name} = {hooks}.repeat(({key}, {line}), {name!r}, {entry})"
+        return self._making_up(target, then, entry)
 
     def _wrapping_around(self, node: ast.Assign, target: ast.expr, remainder: ast.BinOp) -> object:
         """`end = (end + n) % size` is a count, and does something new when it passes the size."""
         then = _IF_BEHIND + " {name} = ({name} + {hooks}.catch_up({key})) % ({entry})"
         self._compared.add(remainder)
-        statements = self._counting(node, target, then, ast.unparse(remainder.right))
+        after = self._making_up(target, then, ast.unparse(remainder.right))
+        statements = self._followed(node, after)
         operands = [remainder.left, remainder.right]
         remainder.left, remainder.right = self._observed(remainder, operands, ast.GtE())
         return statements
 
     def visit_Expr(self, node: ast.Expr) -> object:
+        after = ""
         match node.value:
             case ast.Call(ast.Attribute(ast.Subscript(table, entry), "append"), [_]) if _is_a_name(
                 entry
             ):
-                return self._counting(
-                    node, table, "{hooks}.fill_in({key}, {name}, {entry})", ast.unparse(entry)
-                )
+                then = "{hooks}.fill_in({key}, {name}, {entry})"
+                after = self._making_up(table, then, ast.unparse(entry))
             case ast.Call(ast.Attribute(target, "append"), [_]):
-                return self._counting(node, target, "{hooks}.fill({key}, {name})")
+                after = self._making_up(target, "{hooks}.fill({key}, {name})")
             case ast.Call(ast.Attribute(target, "add_"), [ast.Constant()]):
                 then = _IF_BEHIND + " {name}.add_({hooks}.catch_up({key}))"
-                return self._counting(node, target, then)
-        return self.generic_visit(node)
+                after = self._making_up(target, then)
+        return self._followed(node, after)
 
-    def _counting(
-        self,
-        node: ast.stmt,
-        target: ast.expr,
-        then: str = _IF_BEHIND + " {name} += {hooks}.catch_up({key})",
-        entry: str = "",
-    ) -> object:
-        """Follows the statement with one that makes up for skipped iterations."""
-        self.generic_visit(node)
-        part: Any = target
-        while isinstance(part, ast.Attribute) or _has_a_constant_key(part):
-            part = part.value
-        if not isinstance(part, ast.Name):  # To read any other target again could have an effect.
-            return node
+    def _making_up(self, target: ast.expr, then: str, entry: str = "") -> str:
+        """The source of a statement that makes up for skipped iterations in the target, if any."""
+        if (root := root_of(target)) is None:
+            return ""
         name = ast.unparse(target)
         key = repr(f"{self._file} {self._function} {name}")
-        key = f"({key}, {HOOKS}.identity({part.id}))" if part is not target else key
-        (statement,) = ast.parse(then.format(hooks=HOOKS, key=key, name=name, entry=entry)).body
-        for part in ast.walk(statement):
+        key = key if root is target else f"({key}, {HOOKS}.identity({root.id}))"
+        return then.format(hooks=HOOKS, key=key, name=name, entry=entry, line=target.lineno)
+
+    def _followed(self, node: ast.stmt, *sources: str) -> object:
+        added = ast.parse("\n".join(sources))
+        for part in ast.walk(added):
             ast.copy_location(part, node)
-        return [node, statement]
-
-
-def _has_a_constant_key(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
+        return [self.generic_visit(node), *added.body]
 
 
 def _is_a_name(key: ast.expr) -> bool:
     """Whether it is a key such as `"loss"`, `name` or `f"val_{name}"`, which can be read again."""
     kinds = ast.Constant | ast.Name | ast.Load | ast.JoinedStr | ast.FormattedValue
     return all(isinstance(part, kinds) for part in ast.walk(key))
-
-
-def _has_exit(nodes: Iterable[ast.AST]) -> bool:
-    return any(
-        isinstance(node, ast.Break | ast.Return) or called(getattr(node, "value", node)) == "exit"
-        for node in nodes
-    )
 
 
 def _hook(name: str, at: ast.AST, *values: Any) -> ast.expr:

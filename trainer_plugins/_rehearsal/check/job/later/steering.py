@@ -6,6 +6,7 @@ what they would be in that iteration. The code then takes its own branches, in t
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -16,13 +17,16 @@ from typing import TYPE_CHECKING, Any
 
 from trainer_plugins._core.frames import frames
 from trainer_plugins._core.notes import detail
+from trainer_plugins._core.patching import Patches
 
 from ...messages import Branches, Departure, Moment
 from ..departures import Departures
 from .comparisons import Comparisons, Site
 from .counters import Counter, Counts, Pace, count_in, number_in
+from .items import ReadingLimits
 from .loop import Loop, LoopSite
 from .prediction import Comparison, Position
+from .recurrences import Recurrence
 from .recurring import RecurringCount
 from .series import Series
 
@@ -49,6 +53,8 @@ class _Thread(threading.local):
         self.loops: list[Loop] = []  # those that are running, outermost first
         self.nest: list[Loop] = []  # those of them that train
         self.listens = False
+        self.progress = 0  # its steps, and the batches that it has read from loaders
+        self.counted_by_the_items: set[object] | None = None  # while a loop reads on
 
 
 class Steering:
@@ -73,6 +79,8 @@ class Steering:
         self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
         self._paces: dict[LoopSite, Pace] = {}
         self._counters: dict[object, Counter] = {}
+        self._recurrences: dict[object, Recurrence] = {}
+        self._limits = ReadingLimits()
         self.comparisons = Comparisons()
         self._tries = collections.Counter[tuple[Comparison, Loop]]()
         self._nests = self._jumps = self._visits = 0
@@ -110,6 +118,8 @@ class Steering:
         return self.see(site, 0, value) if type(value) is int else value
 
     def is_behind(self, key: object, value: object, name: str = "") -> bool:
+        if self.thread.counted_by_the_items is not None:
+            self.thread.counted_by_the_items.add(key)
         if not (self.thread.listens and self.thread.nest) or (number := count_in(value)) is None:
             return False
         if key in self._counters and self._counters[key].value == number:
@@ -134,6 +144,23 @@ class Steering:
         if type(counter) is not itertools.count or (owed := self.catch_up(key)) > _MAX_FILLED:
             return value
         return next(number for number in counter if abs(number - value) >= abs(owed))
+
+    def is_a_number(self, value: object) -> bool:
+        return self.thread.listens and bool(self.thread.nest) and isinstance(value, int | float)
+
+    def repeat(self, key: object, name: str, formula: str, value: float, *operands: object) -> Any:
+        """Returns the value after the skipped runs of its statement. A counter counts those."""
+        if (statement := self._recurrences.get(key)) is None:
+            statement = self._recurrences[key] = Recurrence(formula, value, operands)
+        else:
+            statement.note_a_run(value, operands)
+        if not statement.is_regular:
+            return value
+        if self.is_behind(key, statement.runs):
+            skipped = self.catch_up(key)
+            statement.runs, statement.owed = statement.runs + skipped, statement.owed + skipped
+        statement.catch_up(functools.partial(self.comparisons.first_turn_among, name))
+        return statement.value
 
     def fill(self, key: object, values: Any) -> None:
         """A history of losses gets an entry for each skipped step, since the job may index it.
@@ -200,6 +227,7 @@ class Steering:
             self._nests, self._jumps, self._visits = self._nests + 1, 0, 0
             self.comparisons, self._counters, self._paces = Comparisons(), {}, {}
             self._tries.clear()
+            self._recurrences.clear()
             self.taken_at_the_turn = None
         loop.pace = self._paces.setdefault(loop.site, Pace())
         self.thread.listens = True
@@ -209,6 +237,7 @@ class Steering:
     def on_step(self, optimizer: object = None, *, is_its_first: bool = False) -> None:
         """An optimizer has stepped, so each running loop is a training loop."""
         self.thread.listens = True
+        self.thread.progress += 1
         for loop in self.thread.loops:
             loop.has_stepped = True
             if loop.pace is None:
@@ -270,6 +299,7 @@ class Steering:
         assert loop.pace is not None
         loop.pace.length = loop.end
         target, loop.end = self._agree(loop, self._next_target(loop), loop.end)
+        target = self._read_on(loop, target)
         if target >= loop.end:
             return False
         loop.target, stride = int(target), loop.pace.stride
@@ -284,11 +314,33 @@ class Steering:
                 count.skip(self._position(), self._lengths(loop, strides * stride, count.loops))
             for key in loop.pace.rises.keys() - recurring.keys():
                 self._counters[key].owe(loop.pace.rises[key], strides)
-            loop.iteration += strides * stride
-            loop.ahead += strides * stride
+            loop.jump(strides * stride)
             loop.counts = loop.counts and (loop.iteration, self._counts())
             self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
         return True
+
+    def _read_on(self, loop: Loop, target: float) -> float:
+        """Returns the target, or the last iteration if the loop's own items end before that."""
+        may_jump = self.departures.allows(Departure.JUMP)
+        if not (may_jump and loop.can_read_on() and self._limits.allow_it):
+            return target
+        assert loop.pace is not None
+        assert loop.source is not None
+        target, keep = min(target, loop.end - 1), 3 * loop.pace.stride
+        if target - loop.iteration < keep:  # That is too near for a jump.
+            return target
+        self._depart(loop, "read ahead in {} to skip iterations")
+        with Patches() as patches:
+            patches.set(self.thread, "listens", False)
+            patches.set(self.thread, "counted_by_the_items", counted := set[object]())
+            try:
+                left = loop.source.read_on(target - loop.iteration, keep, self._limits)
+            finally:  # A rerun must come as far to clear an error of the generator's.
+                self.latest[-1] = loop, loop.iteration + loop.source.read_ahead
+        loop.pace.rises |= dict.fromkeys(counted & loop.pace.rises.keys(), 0)
+        if left is not None:
+            loop.pace.length = loop.length = loop.end = loop.iteration + left
+        return min(target, loop.end - 1)
 
     def _awaited_counts(self) -> Iterator[tuple[object, RecurringCount, Comparison]]:
         """A count that rises in each stride, as under accumulation, goes by its pace instead."""
@@ -349,8 +401,10 @@ class Steering:
             may_visit = comparison.deciding_guards or not (inside or has_tries)
             iteration = None
             if len(comparison.answers) > 1:
-                if self._tries[comparison, loop] < most + _MAX_TRIES:
-                    iteration = self.comparisons.second_turn(comparison, now, lengths)
+                is_followed = comparison.has_a_schedule and self.series.is_affordable()
+                times = _MAX_VISITS if is_followed else 1
+                if self._tries[comparison, loop] < most + _MAX_TRIES * times:
+                    iteration = self.comparisons.next_turn(comparison, now, lengths, times)
             elif count := counts.get(comparison):
                 lengths = self._lengths(loop, loop.end - loop.iteration, count.loops)
                 if (ahead := count.visits_until_a_turn(comparison)) and ahead <= visits_left:
