@@ -87,6 +87,22 @@ def train(replays=False, **options):
 
 
 @slow
+def test_a_checkpoint_that_torch_will_not_load_needs_no_rerun(check):
+    done, (finding,) = check("""
+        import numpy, torch
+        model = torch.nn.Linear(2, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(10**7):
+            model(torch.ones(2).cuda()).sum().backward(), optimizer.step(), optimizer.zero_grad()
+        torch.save(model.state_dict(), "weights.pt"), torch.load("weights.pt")
+        torch.save({"best": numpy.float32(1)}, "best.pt")
+        torch.load("best.pt")
+        """)
+    assert (done.returncode, finding["kind"], finding["line"]) == (1, "setup", 8)
+    assert "numpy" in finding["problem"]
+
+
+@slow
 @pytest.mark.exhaustive
 def test_ddp_names_the_parameters_that_were_frozen_after_it_was_built(check):
     frozen = "model.zero_grad(), model.module.used.bias.requires_grad_(False)"

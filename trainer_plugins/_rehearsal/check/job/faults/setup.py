@@ -9,6 +9,8 @@ from trainer_plugins._core.frames import raised_at
 from .evidence import Evidence
 
 _THROUGH_A_WRAPPER = re.compile(r"'(Distributed)?DataParallel' object has no attribute '(\w+)'")
+# A class of ours, or the way in which torch stores a simulated tensor, says nothing of the job.
+_NOT_A_WEIGHT = re.compile(r"Unsupported global: GLOBAL (?!trainer_plugins|torch\._utils)(\S+)")
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
 _GPU_ONLY = re.compile(
     r"(?i:deepspeed|fsdp|bitsandbytes|bnb|quantiz|flash.?att|attn_impl|liger|vllm)|ZeRO"
@@ -61,6 +63,13 @@ def explain(evidence: Evidence) -> Explanation | None:
         return evidence.explained(
             f"on more than one GPU the model is wrapped: read `{match[2]}` from self.model in a "
             "Trainer, or from accelerator.unwrap_model(model)"
+        )
+    if match := _NOT_A_WEIGHT.search(evidence.text):
+        return evidence.explained(
+            "save only tensors and Python's own types, as state_dict() and float() give them. For "
+            "a file that you trust, pass weights_only=False",
+            f"torch.load() refuses the {match[1]} in this file: since torch 2.6 it loads only "
+            "weights by default",
         )
     return evidence.first_match(_CAUSES) or _refused_by_a_library(evidence)
 
