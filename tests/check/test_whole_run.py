@@ -197,9 +197,9 @@ def test_a_pass_is_read_as_far_as_the_loops_that_it_outlasts_go(
 @pytest.mark.exhaustive
 def test_a_count_that_our_cuts_have_changed_is_no_crash(check):
     done, findings = check(f"""{LOOP}
-        seen, history = 0, []
+        seen, history, rows = 0, [], TensorDataset(x, y)
         for epoch in range(20):
-            for a, b in DataLoader(TensorDataset(x, y), 8):
+            for a, b in DataLoader(rows, 8):
                 history.append(step(a, b) or 0.0)
         for a in DataLoader(x[:4_000], 8):
             seen += len(model(a.cuda()))
@@ -407,8 +407,9 @@ def test_what_the_real_run_never_meets_is_no_fault(check):
 @slow
 def test_later_branches_and_the_last_line_are_reached(check):
     done, findings = check(f"""{LOOP}
+        rows = TensorDataset(x, y)
         for epoch in range(50):
-            for number, (a, b) in enumerate(DataLoader(TensorDataset(x, y), 8)):
+            for number, (a, b) in enumerate(DataLoader(rows, 8)):
                 step(a, b)
                 if (number + 1) % 3_000 == 0:
                     model[1].weight.detach().numpy()
@@ -420,7 +421,7 @@ def test_later_branches_and_the_last_line_are_reached(check):
         model[1].bias.detach().numpy()
         """)
     assert done.returncode == 1, done.stderr
-    assert [(f["kind"], f["line"]) for f in findings] == [("host", 13), ("host", 15), ("host", 19)]
+    assert [(f["kind"], f["line"]) for f in findings] == [("host", 14), ("host", 16), ("host", 20)]
 
 
 @slow
