@@ -143,6 +143,7 @@ def test_a_branch_that_waits_for_a_decay_runs(run):
         "size = 1\n for side in (2, 2): size = size * side",
         "size = min([size, 2]); size = [size]; size = min(size)",
         "size = size * wrapped(1.5)",
+        "link = settings; size, link = max(size, link.start), None",
     ],
 )
 def test_a_statement_that_is_no_plain_recurrence_is_not_repeated(statement, run):

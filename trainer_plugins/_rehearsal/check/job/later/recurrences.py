@@ -24,8 +24,9 @@ def formula_of(target: ast.expr, value: ast.expr) -> tuple[str, list[str]] | Non
 
     That is None unless the value is arithmetic on the target, and on what can be read again.
     """
+    if not isinstance(value, ast.BinOp) and called(value) not in _FUNCTIONS:
+        return None
     name, operands = ast.unparse(target), list[str]()
-    found: set[str] = set()
 
     def formula(part: ast.expr) -> ast.expr:
         if isinstance(part, ast.BinOp):
@@ -34,15 +35,14 @@ def formula_of(target: ast.expr, value: ast.expr) -> tuple[str, list[str]] | Non
             return ast.Call(ast.Name(str(called(part))), [*map(formula, part.args)], [])
         if isinstance(part, ast.Constant):
             return part
-        if ast.unparse(part) == name:
-            found.add("the target")
+        if (source := root_of(part) and ast.unparse(part)) == name:
             return ast.Name("x")
-        found.update([] if root_of(part) else ["an effect"])
-        operands.append(ast.unparse(part))
+        operands.append(source or "")
         return ast.Name(f"v[{len(operands) - 1}]")
 
-    text = ast.unparse(formula(value))
-    return (text, operands) if found == {"the target"} else None
+    tree = formula(value)
+    reads_itself = any(getattr(part, "id", None) == "x" for part in ast.walk(tree))
+    return (ast.unparse(tree), operands) if reads_itself and all(operands) else None
 
 
 def root_of(node: ast.expr) -> ast.Name | None:

@@ -275,8 +275,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._file, node.lineno, node.col_offset, formula, names, self._exits.get(node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
-        after = self._after_setting(node.target, ast.BinOp(node.target, node.op, node.value))
-        return self._followed(node, after)
+        return self._setting(node, [(node.target, ast.BinOp(node.target, node.op, node.value))])
 
     def visit_Assign(self, node: ast.Assign) -> object:
         pairs = [(node.targets[0], node.value)] if len(node.targets) == 1 else []
@@ -287,7 +286,15 @@ class _Rewriter(ast.NodeTransformer):
                 is_pure = all(called(part) in (None, "len") for part in ast.walk(size))
                 if is_pure and ast.unparse(left) == ast.unparse(target):
                     return self._wrapping_around(node, target, remainder)
-        return self._followed(node, *(self._after_setting(*pair) for pair in pairs))
+        return self._setting(node, pairs)
+
+    def _setting(self, node: ast.stmt, pairs: list[tuple[ast.expr, ast.expr]]) -> object:
+        """After `n, link = n * link.size, link.next`, there may be no `link.size` to read again."""
+        parts = (part for part in ast.walk(node) if isinstance(part, ast.Attribute | ast.Subscript))
+        after = [source for pair in pairs if (source := self._after_setting(*pair))]
+        targets = {ast.unparse(target) for target, _ in pairs} if after else set()
+        is_safe = not targets or targets.isdisjoint(ast.unparse(part.value) for part in parts)
+        return self._followed(node, *after if is_safe else ())
 
     def _after_setting(self, target: ast.expr, value: ast.expr) -> str:
         match value:
