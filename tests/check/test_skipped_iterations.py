@@ -131,9 +131,21 @@ return rate, count"""
     assert run(body).result == run(body, is_steered=False).result
 
 
-def test_a_branch_that_waits_for_a_decay_runs(run):
-    body = "rate = 1.0\nfor n in range(9000):\n step()\n if rate < 0.05: note(n)\n rate *= 0.999"
-    assert run(body).log
+@pytest.mark.parametrize("seed", range(30))
+def test_a_branch_that_waits_for_a_decay_runs_when_it_really_would(seed, run):
+    draw = random.Random(seed)
+    test = f"if rate < {draw.uniform(0.01, 0.9)}{draw.choice(['', ' and n % 50 == 7'])}:"
+    lines = [f"{test} note((epoch, n, rate)){draw.choice(['', '; return'])}", "rate *= 0.999"]
+    first, second = draw.sample(lines, 2)
+    body = f"""rate = 1.0
+for epoch in range(30):
+    for n in range({draw.randint(200, 900)}):
+        step()
+        {first}
+        {second}
+return rate"""
+    real, steered = run(body, is_steered=False), run(body)
+    assert (steered.log[0], steered.result) == (real.log[0], real.result), body
 
 
 @pytest.mark.parametrize(

@@ -122,16 +122,8 @@ class Comparisons:
             return [*now.values()][-1]
         return turn
 
-    def first_turn_among(self, name: str, values: list[float]) -> int | None:
-        """The first of a variable's later values at which a test against fixed numbers turns."""
-        import numpy
-
-        turns = []
-        for comparison in self._comparisons.values():
-            if comparison.waits_for(name):
-                answers = comparison.computed_with(name, values)
-                turns += numpy.flatnonzero(answers != comparison.answer)[:1].tolist()
-        return min(turns, default=None)
+    def waiting_for(self, name: str) -> list[Comparison]:
+        return [each for each in self._comparisons.values() if each.waits_for(name)]
 
     def note_a_count(
         self, key: object, name: str, counter: Counter, at: Position

@@ -6,11 +6,11 @@ runs again. `+=` is left to `counters.py`, which also follows a count that rises
 
 import ast
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from trainer_plugins._core.syntax import called
 
-from .prediction import NEAR
+from .prediction import NEAR, Comparison
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **{function.__name__: function for function in (min, max, int, round)},
@@ -60,9 +60,9 @@ class Recurrence:
     So a factor that follows the loss is not repeated, and nor is a product that is begun anew.
     """
 
-    def __init__(self, formula: str, value: float, operands: tuple[object, ...]) -> None:
+    def __init__(self, name: str, formula: str, value: float, operands: tuple[object, ...]) -> None:
         self._formula = eval(f"lambda x, v: {formula}", dict(_FUNCTIONS))
-        self.value, self._operands = value, operands
+        self.name, self.value, self._operands = name, value, operands
         self.is_regular = all(map(_is_ordinary, (value, *operands)))
         self.runs = 1  # as in the real run
         self.owed = 0  # skipped runs that are still to be made up for
@@ -73,22 +73,30 @@ class Recurrence:
             self.is_regular = is_alike and self._after(self.value) == value
         self.value, self.runs = value, self.runs + 1
 
-    def catch_up(self, turns_at: Callable[[list[float]], int | None]) -> None:
-        """Stops where a test on the value turns, since that test may stop the decay."""
-        values = list(self._later_values())
-        if values and (turn := turns_at(values)) is not None:
-            self.value, self.owed = values[turn], self.owed - turn - 1
-        else:
-            self.value, self.owed = values[-1] if values else self.value, 0
+    def catch_up(self, tests: list[Comparison]) -> None:
+        """Stops where one of the tests on the value turns, since that one may stop the decay."""
+        values = self._values(self.owed)
+        turns = (self._first_turn(x, values, x.computed_with(self.name, self.value)) for x in tests)
+        runs = min(filter(None, turns), default=self.owed)
+        self.value, self.owed = values[min(runs, len(values) - 1)], self.owed - runs
 
-    def _later_values(self) -> Iterator[float]:
-        """They end at a fixed point, and before a value at which the job itself will fail."""
-        value = self.value
-        for _ in range(min(self.owed, NEAR)):
-            before, value = value, self._after(value)
-            if value == before or not _is_ordinary(value):
-                return
-            yield value
+    def runs_until_each_turns(self, tests: list[Comparison], most: float) -> dict[Comparison, int]:
+        values = self._values(most) if tests and self.is_regular else []
+        turns = {test: self._first_turn(test, values, test.answer) for test in tests}
+        return {test: max(runs - self.owed, 0) for test, runs in turns.items() if runs is not None}
+
+    def _first_turn(self, test: Comparison, values: list[float], answer: object) -> int | None:
+        turns = (test.computed_with(self.name, values) != answer).nonzero()[0]
+        return int(turns[0]) if turns.size else None
+
+    def _values(self, runs: float) -> list[float]:
+        """From the present one on. They end at a fixed point, or where the job itself will fail."""
+        values = [self.value]
+        for _ in range(int(min(runs, NEAR))):
+            if (value := self._after(values[-1])) == values[-1] or not _is_ordinary(value):
+                break
+            values.append(value)
+        return values
 
     def _after(self, value: float) -> float:
         try:

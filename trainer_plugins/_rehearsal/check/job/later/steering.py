@@ -6,7 +6,6 @@ what they would be in that iteration. The code then takes its own branches, in t
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import numbers
@@ -151,7 +150,7 @@ class Steering:
     def repeat(self, key: object, name: str, formula: str, value: float, *operands: object) -> Any:
         """Returns the value after the skipped runs of its statement. A counter counts those."""
         if (statement := self._recurrences.get(key)) is None:
-            statement = self._recurrences[key] = Recurrence(formula, value, operands)
+            statement = self._recurrences[key] = Recurrence(name, formula, value, operands)
         else:
             statement.note_a_run(value, operands)
         if not statement.is_regular:
@@ -159,7 +158,8 @@ class Steering:
         if self.is_behind(key, statement.runs):
             skipped = self.catch_up(key)
             statement.runs, statement.owed = statement.runs + skipped, statement.owed + skipped
-        statement.catch_up(functools.partial(self.comparisons.first_turn_among, name))
+        if statement.owed:
+            statement.catch_up(self.comparisons.waiting_for(name))
         return statement.value
 
     def fill(self, key: object, values: Any) -> None:
@@ -417,7 +417,19 @@ class Steering:
                 iteration = comparison.first_iteration(False in comparison.answers, now, lengths)
             if iteration is not None:
                 iterations[comparison] = iteration
-        return iterations, visits
+        return iterations | self._turns_of_recurrences(loop), visits
+
+    def _turns_of_recurrences(self, loop: Loop) -> dict[Comparison, int]:
+        assert loop.pace is not None
+        iterations = dict[Comparison, int]()
+        for key in self._recurrences.keys() & loop.pace.rises.keys():
+            statement, pace = self._recurrences[key], loop.pace.rises[key] / loop.pace.stride
+            waiting = self.comparisons.waiting_for(statement.name) if pace else []
+            tests = [x for x in waiting if len(x.answers) < 2 and self._tries[x, loop] < _MAX_TRIES]
+            turns = statement.runs_until_each_turns(tests, (loop.end - loop.iteration) * pace)
+            for test, runs in turns.items():
+                iterations[test] = loop.iteration + max(math.ceil(runs / pace) - 1, 0)
+        return iterations
 
     def _agree(self, loop: Loop, target: float, end: float) -> tuple[float, float]:
         """Ranks that train together must make the same jumps, even for a branch of one alone."""
