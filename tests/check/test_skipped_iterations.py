@@ -51,12 +51,45 @@ return item, count"""
     assert set(steered.log) <= set(real.log)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_every_item_is_the_real_one_whatever_the_lengths(seed, run):
+    draw = random.Random(seed)
+    rows, passes = draw.choice([draw.randint(4, 60), draw.randint(60, 900)]), draw.randint(1, 4)
+    items = draw.choice(["batches({})", "list(batches({}))"]).format(f"{rows} + epoch % 2")
+    body = f"""{BATCHES}for epoch in range({draw.randint(1, 6)}):
+    for n, item in enumerate({items}):
+        if (n + 1) % {passes} == 0:
+            step()
+        if n == {draw.randint(0, rows // 4)}:
+            pass
+        note((epoch, n, *item))"""
+    real, steered = run(body, is_steered=False), run(body)
+    assert set(steered.log) <= set(real.log), body
+
+
 def test_a_jump_does_not_pass_a_generators_end(run):
     body = (
         f"{BATCHES}for n, _ in enumerate(batches(400)):\n step()\n if n == 5000: note(n)\nreturn n"
     )
     done = run(body)
     assert (done.log, done.result) == ([], 99)
+
+
+@pytest.mark.parametrize("length", range(2, 9))
+def test_an_iterator_that_begins_anew_is_not_asked_past_its_end(length, run):
+    body = f"""class Batches:
+    taken = 0
+    def __iter__(self): return self
+    def __next__(self):
+        self.taken = self.taken + 1 if self.taken < {length} else 0
+        if not self.taken: raise StopIteration
+        return [self.taken]
+batches = Batches()
+for epoch in range(3):
+    for batch in wrapped(batches):
+        step()
+    note((batch, batches.taken))"""
+    assert run(body).log == run(body, is_steered=False).log
 
 
 def test_a_count_of_the_generators_is_not_raised_twice(run):

@@ -150,8 +150,8 @@ class Fits:
         manual = epoch.manual_optimization.optim_step_progress
         for progress in (epoch.batch_progress, automatic, manual):
             for stage in vars(progress.total):
-                self._steering.raise_attribute(progress.total, stage)
-        self._steering.raise_attribute(epoch, upstream.LIGHTNING_LOGGED_STEP)
+                self._steering.counting.raise_attribute(progress.total, stage)
+        self._steering.counting.raise_attribute(epoch, upstream.LIGHTNING_LOGGED_STEP)
 
     def _ask_for_validation(self, done: int, period: float | None) -> None:
         if self._steering.thread.nest and type(period) is int:

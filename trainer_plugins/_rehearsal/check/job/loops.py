@@ -124,7 +124,7 @@ class Loops:
     def _tick(
         self, name: str, method: Function, owner: object, /, *args: object, **kwargs: object
     ) -> object:
-        self._steering.raise_attribute(owner, name)
+        self._steering.counting.raise_attribute(owner, name)
         return method(owner, *args, **kwargs)
 
     def _next_batch(self, original: Function, iterator: object) -> object:

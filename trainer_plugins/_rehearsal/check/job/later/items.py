@@ -86,6 +86,7 @@ class Items:
         try:
             while count <= last and self._is_plain and time.monotonic() < deadline:
                 if (item := self._read()) is _END:
+                    self._iterator = iter(())  # The job's own may begin a new epoch if asked again.
                     return count
                 window.append(item)
                 count += 1

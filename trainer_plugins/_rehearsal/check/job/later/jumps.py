@@ -59,7 +59,7 @@ class Jumps:
     def end_step(self) -> None:
         """Asks what the trainer itself does, since a callback may wait for one of its events."""
         args, state, self.loop.has_stepped = self._trainer.args, self._trainer.state, True
-        self._steering.raise_attribute(state, "num_input_tokens_seen")
+        self._steering.counting.raise_attribute(state, "num_input_tokens_seen")
         if self.loop.ahead:
             state.epoch = state.global_step / self._steps_per_epoch
         elif args.max_steps <= 0 and self.loop.end:  # The trainer has rounded its steps up.

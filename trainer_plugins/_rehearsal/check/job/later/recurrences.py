@@ -5,6 +5,7 @@ runs again. `+=` is left to `counters.py`, which also follows a count that rises
 """
 
 import ast
+import functools
 import math
 from collections.abc import Callable
 
@@ -61,7 +62,7 @@ class Recurrence:
     """
 
     def __init__(self, name: str, formula: str, value: float, operands: tuple[object, ...]) -> None:
-        self._formula = eval(f"lambda x, v: {formula}", dict(_FUNCTIONS))
+        self._formula = _function_for(formula)
         self.name, self.value, self._operands = name, value, operands
         self.is_regular = all(map(_is_ordinary, (value, *operands)))
         self.runs = 1  # as in the real run
@@ -103,6 +104,11 @@ class Recurrence:
             return self._formula(value, self._operands)
         except (ArithmeticError, TypeError, ValueError):  # The job's own statement will show it.
             return math.nan
+
+
+@functools.cache
+def _function_for(formula: str) -> Callable[..., float]:
+    return eval(f"lambda x, v: {formula}", dict(_FUNCTIONS))
 
 
 def _is_ordinary(value: object) -> bool:

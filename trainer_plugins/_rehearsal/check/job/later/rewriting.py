@@ -16,6 +16,7 @@ from .reading import has_exit
 from .recurrences import formula_of, root_of
 
 HOOKS = "__trainer_plugins__"  # the built-in name under which the code finds the steering
+_COUNTING = f"{HOOKS}.counting"
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
 _IF_BEHIND = "if {hooks}.is_behind({key}, {name}, {name!r}):"
 _IF_A_NUMBER = "if {hooks}.is_a_number({name}):"
@@ -342,7 +343,7 @@ class _Rewriter(ast.NodeTransformer):
         name = ast.unparse(target)
         key = repr(f"{self._file} {self._function} {name}")
         key = key if root is target else f"({key}, {HOOKS}.identity({root.id}))"
-        return then.format(hooks=HOOKS, key=key, name=name, entry=entry, line=target.lineno)
+        return then.format(hooks=_COUNTING, key=key, name=name, entry=entry, line=target.lineno)
 
     def _followed(self, node: ast.stmt, *sources: str) -> object:
         added = ast.parse("\n".join(sources))
