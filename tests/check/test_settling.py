@@ -485,6 +485,25 @@ def test_an_error_in_a_generator_that_we_read_ahead_is_not_cleared_by_its_earlie
 
 
 @slow
+def test_a_loops_own_last_batch_runs_unless_its_generator_uses_the_model(check):
+    done, (finding,) = check(
+        """
+        import torch
+        model, rows = torch.nn.Linear(2, 2).cuda(), torch.ones(40_001, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for loss in (model(model(batch)).square().mean() for batch in rows.split(8)):
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+        for batch in rows.split(8):
+            model(batch).square().mean().backward(), optimizer.step(), optimizer.zero_grad()
+            if len(batch) == 1:
+                batch.numpy()
+        """,
+        "--settle=1",
+    )
+    assert (done.returncode, finding["line"]) == (1, 9), done.stderr
+
+
+@slow
 def test_an_endless_loop_that_never_uses_the_device_ends_too(check):
     source = f"{LOOP.replace('.cuda()', '')}\n        while True: step()"
     done, _ = check(source, "--timeout=60")

@@ -21,7 +21,7 @@ class Evaluations:
         self,
         patches: Patches,
         *,
-        on_forward: Callable[[], None],
+        on_forward: Callable[[bool], None],
         on_eval_mode: Callable[[], None],
         on_evaluate: Callable[[], None],
     ) -> None:
@@ -39,13 +39,16 @@ class Evaluations:
         self._trained |= {id(p) for p in optimizer.param_groups[-1]["params"] if p.requires_grad}
         self._is_trained.clear()
 
-    def _before_forward(self, module: nn.Module, args: object) -> None:
-        self._on_forward()
+    def _has_trained_weights(self, module: nn.Module) -> bool:
         if not self._trained or type(module).__hash__ is None:
-            return
+            return False
         if module not in self._is_trained:
             self._is_trained[module] = not self._trained.isdisjoint(map(id, module.parameters()))
-        if self._is_trained[module]:
+        return self._is_trained[module]
+
+    def _before_forward(self, module: nn.Module, args: object) -> None:
+        self._on_forward(is_trained := self._has_trained_weights(module))
+        if is_trained:
             self.forwards += 1
             if not vars(module).get("_is_replica"):  # DataParallel runs those in passing threads.
                 self.thread = threading.get_ident()

@@ -149,7 +149,8 @@ class Loops:
         if not (self._coverage.now.evaluated or is_in_a_trainer()):  # which says so itself
             self._coverage.update(evaluated=True)
 
-    def _on_forward(self) -> None:
+    def _on_forward(self, is_trained: bool) -> None:
+        self._steering.thread.progress += is_trained
         for current in list(self._rows.recent)[-1:]:
             start = _start_of(current)
             # A data set may call modules too, as torchvision's transforms are.
@@ -160,6 +161,7 @@ class Loops:
         self._departures.has_started = True
         self._coverage.update(trained=True)
         self._slow.on_backward()
+        self._steering.thread.progress += 1
         if not is_in_a_trainer():
             if not self._by_optimizer and self._hand_updates.has_stepped(roots):
                 self._steering.on_step()

@@ -47,13 +47,13 @@ class Items:
 
     Before a jump, `read_on` reads as far as its target and keeps the last few items. `skip` then
     makes one of those the current one. `lag` counts the skipped iterations that took no item.
-    `progress` counts the job's steps and its loaders' batches. An iterator that raises that count
-    is not read on.
+    `progress` rises when the job uses its model or reads a loader. An iterator that does either is
+    not read on: its items would come from old weights, or from a pass that we steer.
     """
 
     current: Any = None
     lag = 0
-    _is_plain = True  # It has neither trained nor read a loader.
+    _is_plain = True  # It has never raised `progress`.
 
     def __init__(self, iterable: Iterable[Any], progress: Callable[[], int]) -> None:
         self._iterator, self._progress = iter(iterable), progress

@@ -19,7 +19,7 @@ class RunningLoops(threading.local):
         self.loops: list[Loop] = []  # outermost first
         self.nest: list[Loop] = []  # those of them that train
         self.listens = False
-        self.progress = 0  # its steps, and the batches that it has read from loaders
+        self.progress = 0  # its calls of a trained module, backward passes, steps and loader reads
         self.counted_by_the_items: set[object] | None = None  # while a loop reads on
 
     @property
