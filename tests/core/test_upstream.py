@@ -126,6 +126,7 @@ def test_private_names_are_used_nowhere_else():
     shared = {name for cls in (Finding, Report) for name in vars(cls)}
     pythons = {
         "_getframe",
+        "_current_frames",
         "_replace",
         "_asdict",
         "_fields",
