@@ -11,7 +11,7 @@ from trainer_plugins._rehearsal.check.measurement import GpuPeak, Measurement
 
 slow = pytest.mark.slow
 LOOP = """
-import os, numpy, torch
+import os, torch
 model = torch.nn.Linear(4, 1).cuda()
 optimizer, average, first = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(1).cuda(), 0
 if os.path.exists("out/state.pt"):
@@ -24,15 +24,15 @@ for step in range(first + 1, 5001):
     if step % {period} == 0:
         os.makedirs("out", exist_ok=True)
         if os.path.exists("old"): os.remove("old")
-        state = dict(step=step, average=average, optimizer=optimizer.state_dict(), best={best})
+        state = dict(step=step, average=average, optimizer=optimizer.state_dict())
         torch.save(state, "out/draft"), os.rename("out/draft", "out/state.pt")
         open(f"out/{{step}}.txt", "w")
 open("out/DONE", "w")
 """
 
 
-def loop(restore="state['average'].cuda()", period=1000, best="0.5"):
-    return LOOP.format(restore=restore, period=period, best=best)
+def loop(restore="state['average'].cuda()", period=1000):
+    return LOOP.format(restore=restore, period=period)
 
 
 @slow
@@ -57,9 +57,9 @@ def test_without_the_flag_it_is_offered(check):
 
 @slow
 def test_a_checkpoint_that_cannot_be_loaded_is_a_crash_once_a_whole_run_confirms_it(check):
-    done, (finding,) = check(loop(best="numpy.float64(1)", period=50), "--resume")
-    assert (done.returncode, finding["user_line"] or finding["line"]) == (1, 6), done.stderr
-    assert "Weights only load failed" in finding["problem"]
+    done, (finding,) = check(loop("state['mean']", period=50), "--resume")
+    assert (done.returncode, finding["kind"], finding["line"]) == (1, "crash", 7), done.stderr
+    assert "KeyError: 'mean'" in finding["problem"]
 
 
 @slow
