@@ -56,6 +56,14 @@ def test_without_the_flag_it_is_offered(check):
 
 
 @slow
+@pytest.mark.exhaustive
+def test_a_checkpoint_that_torch_refuses_is_a_finding_of_the_second_launch(check):
+    source = loop().replace("dict(step=step,", "dict(step=step, shape=os.uname(),")
+    done, (finding,) = check(source, "--resume")
+    assert (done.returncode, finding["kind"], finding["line"]) == (1, "setup", 6), done.stderr
+
+
+@slow
 def test_a_checkpoint_that_cannot_be_loaded_is_a_crash_once_a_whole_run_confirms_it(check):
     done, (finding,) = check(loop("state['mean']", period=50), "--resume")
     assert (done.returncode, finding["kind"], finding["line"]) == (1, "crash", 7), done.stderr

@@ -3,16 +3,10 @@
 import random
 
 import pytest
-from steering_kit import Run
 
 from trainer_plugins._rehearsal.check.job.later.items import ReadingLimits
 
 BATCHES = "def batches(n):\n for start in range(0, n, 4):\n  yield list(range(start, n)[:4])\n"
-
-
-@pytest.fixture
-def run(tmp_path):
-    return lambda body, **options: Run(body, tmp_path, **options)
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,11 @@ import sys
 import textwrap
 
 import pytest
-from steering_kit import Run
 
 from trainer_plugins import Report
 from trainer_plugins._rehearsal.check.command import wording
 from trainer_plugins._rehearsal.check.command.verdict import Verdict
 from trainer_plugins._rehearsal.check.job.later.rewriting import HOOKS
-
-
-@pytest.fixture
-def run(tmp_path):
-    return lambda body, **options: Run(body, tmp_path, **options)
 
 
 def test_a_count_of_steps_is_followed_if_an_epoch_ends_within_an_accumulation(run):

@@ -25,7 +25,7 @@ from . import crashes
 from .coverage import has_capped
 from .fault_log import FaultLog
 from .faults.evidence import Evidence
-from .later.items import Items
+from .later.items import ITERATING
 from .later.reading import is_in_a_model, is_in_a_trainer
 from .later.steering import Steering
 
@@ -212,6 +212,5 @@ def _may_lack_results(finding: Finding) -> bool:
 
 def _is_an_observers_error(stack: "Stack") -> bool:
     """Whether code has raised that only follows the job. It runs none but a `for`'s iterator."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in reversed(stack))
-    innermost = next((module for module in modules if module.startswith(_OBSERVERS)), None)
-    return innermost not in (None, Items.__module__)
+    ours = [f for f, _ in stack if f.f_globals.get("__name__", "").startswith(_OBSERVERS)]
+    return bool(ours) and ours[-1].f_code not in ITERATING

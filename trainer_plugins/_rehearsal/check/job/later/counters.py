@@ -9,13 +9,14 @@ from .prediction import Trend
 from .rounds import Rounds
 
 Counts = dict[object, float]  # by a counter's key
+LARGEST = 2**63  # No count is as large. A hash or a seed may be.
 _EVEN = 1e-6  # Rises that differ by less are the same, but for rounding.
 
 
 def number_in(value: Any) -> float | None:
     """Returns an int or a float for a number, and for a tensor that holds one outside autograd."""
     if isinstance(value, numbers.Integral):
-        return int(value) if abs(int(value)) < 2**63 else None
+        return int(value) if abs(int(value)) < LARGEST else None
     if isinstance(value, numbers.Real):
         return float(value)
     if not hasattr(type(value), "grad_fn"):

@@ -101,6 +101,9 @@ class Items:
             self.current, self.lag = self._kept.popleft(), self.lag - 1
 
 
+ITERATING = (Items.__init__.__code__, Items._read.__code__)  # Only these run the job's iterator.
+
+
 def _workers() -> set[object]:
     """This process's children, and its other threads that are in the user's code."""
     threads = {thread for thread, top in sys._current_frames().items() if users_frame(top)}

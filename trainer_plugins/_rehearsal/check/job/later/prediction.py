@@ -180,6 +180,11 @@ class Comparison(Guarded):
         pairs = zip(self.names, self.trends, strict=True)
         return self.computed(values if each == name else trend.value for each, trend in pairs)
 
+    def first_turn(self, name: str, values: Any, answer: object) -> int | None:
+        """The index of the first of that variable's values which gives another answer."""
+        turns = (self.computed_with(name, values) != answer).nonzero()[0]
+        return int(turns[0]) if turns.size else None
+
     def waits_for(self, name: str) -> bool:
         """Whether it reads that variable, and no other one that moves."""
         pairs = zip(self.names, self.trends, strict=True)

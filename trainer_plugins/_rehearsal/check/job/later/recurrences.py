@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 from trainer_plugins._core.syntax import called
 
+from .counters import LARGEST
 from .prediction import NEAR, Comparison
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **{function.__name__: function for function in (min, max, int, round)},
     **{"minimum": min, "maximum": max},
 }
-_LARGEST = 2**63
 
 
 def formula_of(target: ast.expr, value: ast.expr) -> tuple[str, list[str]] | None:
@@ -77,18 +77,16 @@ class Recurrence:
     def catch_up(self, tests: list[Comparison]) -> None:
         """Stops where one of the tests on the value turns, since that one may stop the decay."""
         values = self._values(self.owed)
-        turns = (self._first_turn(x, values, x.computed_with(self.name, self.value)) for x in tests)
+        turns = (
+            x.first_turn(self.name, values, x.computed_with(self.name, self.value)) for x in tests
+        )
         runs = min(filter(None, turns), default=self.owed)
         self.value, self.owed = values[min(runs, len(values) - 1)], self.owed - runs
 
     def runs_until_each_turns(self, tests: list[Comparison], most: float) -> dict[Comparison, int]:
         values = self._values(most) if tests and self.is_regular else []
-        turns = {test: self._first_turn(test, values, test.answer) for test in tests}
+        turns = {test: test.first_turn(self.name, values, test.answer) for test in tests}
         return {test: max(runs - self.owed, 0) for test, runs in turns.items() if runs is not None}
-
-    def _first_turn(self, test: Comparison, values: list[float], answer: object) -> int | None:
-        turns = (test.computed_with(self.name, values) != answer).nonzero()[0]
-        return int(turns[0]) if turns.size else None
 
     def _values(self, runs: float) -> list[float]:
         """From the present one on. They end at a fixed point, or where the job itself will fail."""
@@ -112,4 +110,4 @@ def _function_for(formula: str) -> Callable[..., float]:
 
 
 def _is_ordinary(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST
+    return isinstance(value, int | float) and abs(value) < LARGEST

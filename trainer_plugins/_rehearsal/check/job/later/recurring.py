@@ -42,8 +42,8 @@ class RecurringCount(Guarded):
         if not (rise := self.counter.rise):
             return 1
         later = self.counter.value + self.counter.owed + rise * numpy.arange(_MAX_AHEAD)
-        turns = numpy.flatnonzero(comparison.computed_with(self.name, later) != comparison.answer)
-        return max(int(turns[0]), 1) if turns.size else None
+        turn = comparison.first_turn(self.name, later, comparison.answer)
+        return None if turn is None else max(turn, 1)
 
     def iteration_of_visit(self, n: int, now: Position, lengths: Mapping[Any, float]) -> int | None:
         (outer, _), *inner = lengths.items()

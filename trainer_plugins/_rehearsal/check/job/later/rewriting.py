@@ -194,13 +194,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self._read_whole.update(node.args[:1] if called(node) in _READING_WHOLE else ())
+        is_computed = not any(isinstance(first, ast.Constant) for first in node.args[:1])
         match node:
-            case ast.Call(_, [ast.Starred(), *_] | [_, ast.Starred(), *_] | [ast.Constant(), *_]):
+            case ast.Call(_, [ast.Starred(), *_] | [_, ast.Starred(), *_]):
                 self.generic_visit(node)
             case ast.Call(ast.Name("divmod"), [left, right]):
                 remainder = self.visit(ast.copy_location(ast.BinOp(left, ast.Mod(), right), node))
                 node.args = [remainder.left, remainder.right]
-            case ast.Call(ast.Attribute(table, "get") as method, [key, *_]):
+            case ast.Call(ast.Attribute(table, "get") as method, [key, *_]) if is_computed:
                 method.value, node.args[0] = self._looking_up(node, table, key)
             case ast.Call(_, [table, key, *_]) if called(node) in _LOOKUPS:
                 node.args[:2] = self._looking_up(node, table, key)
@@ -346,10 +347,10 @@ class _Rewriter(ast.NodeTransformer):
         return then.format(hooks=_COUNTING, key=key, name=name, entry=entry, line=target.lineno)
 
     def _followed(self, node: ast.stmt, *sources: str) -> object:
-        added = ast.parse("\n".join(sources))
-        for part in ast.walk(added):
+        added = [line for source in sources if source for line in ast.parse(source).body]
+        for part in (part for line in added for part in ast.walk(line)):
             ast.copy_location(part, node)
-        return [self.generic_visit(node), *added.body]
+        return [self.generic_visit(node), *added]
 
 
 def _is_a_name(key: ast.expr) -> bool:

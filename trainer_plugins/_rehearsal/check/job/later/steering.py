@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from ..rows.passes import Stack
 
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
+# Two steps run up to a jump's target. In the first, each counter catches up at whichever line
+# raises it, so that in the second all tests see true counts.
+_RUN_UP = 2
 _WAIT_SECONDS = 5.0  # for the other ranks. Without their answer, a loop takes its next iteration.
 _LEAST_WAIT_SECONDS = 0.02
 
@@ -205,9 +208,7 @@ class Steering:
         if target >= loop.end:
             return False
         loop.target, stride = int(target), loop.pace.stride
-        # Two steps run up to the target. In the first, each counter catches up at whichever line
-        # raises it, so that in the second all tests see true counts.
-        strides = (loop.target + 1 - loop.iteration) // stride - 2
+        strides = (loop.target + 1 - loop.iteration) // stride - _RUN_UP
         if loop.feed and loop.feed.lingers:  # Its reader may hold batches that are still to run.
             strides = int(min(strides * stride, loop.feed.longest_jump) // stride)
         if strides > 0:
@@ -233,7 +234,7 @@ class Steering:
             return target
         assert loop.pace is not None
         assert loop.source is not None
-        target, keep = min(target, loop.end - 1), 3 * loop.pace.stride
+        target, keep = min(target, loop.end - 1), (_RUN_UP + 1) * loop.pace.stride
         if target + 1 - loop.iteration < keep:  # That is too near for a jump.
             return target
         self._depart(loop, "read ahead in {} to skip iterations")
