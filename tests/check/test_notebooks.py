@@ -75,3 +75,12 @@ def test_magics_that_set_things_up_run(check_cells, tmp_path):
 def test_an_error_after_a_line_that_may_be_missed_is_unconfirmed(line, fault, status, check_cells):
     done = check_cells(line, TRAINING, fault)
     assert (done.returncode, f"skipped {line}" in done.stderr) == (status, status == 2), done.stderr
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_trainer_saves_the_checkpoint_that_a_later_cell_loads(check_cells):
+    train = "import kit\nkit.trainer(None, max_steps=9000, output_dir='out', save_strategy='steps')"
+    done = check_cells(f"{train}.train()", "open('out/checkpoint-8500/config.json')", "1 +")
+    assert "raised SyntaxError" in done.stderr
+    assert "cell 3" in done.stderr

@@ -443,6 +443,28 @@ def test_a_trainer_reaches_its_callbacks_and_its_best_metric(check, tmp_path):
     assert coverage["checkpoint_bytes"] > 3 * 4 * kit.llama().num_parameters()
 
 
+NAMED_CHECKPOINTS = [
+    ("save_strategy='steps', max_steps=9_000", "'checkpoint-4500'", 0),
+    ("save_strategy='steps', max_steps=9_001, save_total_limit=1", "f'checkpoint-{9001}'", 0),
+    ("save_strategy='epoch', max_steps=-1, num_train_epochs=9", "'checkpoint-400'", 0),
+    ("save_strategy='steps', max_steps=9_000", "'checkpoint-4501'", 2),
+    ("save_strategy='steps', max_steps=9_000, save_total_limit=2", "'checkpoint-500'", 2),
+]
+
+
+@slow
+@pytest.mark.parametrize("case", kit.cases(NAMED_CHECKPOINTS, in_ci=NAMED_CHECKPOINTS[:1]))
+def test_a_trainer_saves_a_checkpoint_that_the_job_names_if_the_real_run_keeps_it(case, check):
+    settings, step, status = case
+    source = f"""
+        import kit, os
+        kit.trainer(None, data=kit.examples(200), output_dir="out", {settings}).train()
+        os.stat(os.path.join("out", {step}, "model.safetensors"))
+        """
+    done, findings = check(source, "--settle=1")
+    assert (done.returncode, findings) == (status, []), done.stderr
+
+
 @slow
 def test_a_trainer_reaches_what_waits_for_the_users_own_counts(check):
     done, findings = check(

@@ -94,6 +94,16 @@ def test_a_library_installed_into_any_folder_is_known(tmp_path, monkeypatch):
     assert (package_of(module.__file__), is_stock_class(module.Head)) == ("timm", True)
 
 
+def test_what_pip_has_put_beside_the_users_files_is_not_the_users(tmp_path, monkeypatch):
+    (tmp_path / "some_thing-1.0.dist-info").mkdir()
+    record = 'thing/a.py,sha256=x,1\r\n\r\n"thing/b,c.py",,\r\nlone.py,,\r\n'
+    (tmp_path / "some_thing-1.0.dist-info/RECORD").write_text(record)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = "thing/a.py", "thing/b,c.py", "lone.py", "thing/mine.py", "train.py"
+    packages = [package_of(str(tmp_path / name)) for name in names]
+    assert packages == ["thing", "thing", "lone", None, None]
+
+
 def test_an_error_in_a_users_deepspeed_folder_is_the_users(tmp_path, monkeypatch):
     module = users_package(tmp_path, "deepspeed", "def train(): {}['lr']", monkeypatch)
     with pytest.raises(KeyError) as caught:

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from accelerate import cpu_offload, dispatch_model
@@ -169,3 +171,15 @@ def test_a_split_model_stays_split_and_its_loss_comes_home(device, second_device
     (finding,) = kit.assert_repaired(build, device, fails_with="original device")
     assert finding.kind == "loss"
     assert models[-1].lm_head.weight.device == second_device
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_librarys_mismatch_between_gpus_names_the_device_map(is_split, device, second_device):
+    losses = pytest.importorskip("transformers.loss.loss_utils")
+    model = kit.llama()
+    dispatch_model(model, {"model": 0, "lm_head": int(is_split)})
+    operands = torch.ones(2, 3, device=second_device), torch.ones(2, device=device).long()
+    compute = functools.partial(losses.fixed_cross_entropy, *operands)  # This call has no edit.
+    with kit.repairing(device) as report:
+        compute()
+    assert ["device_map" in finding.fix for finding in report.findings] == [is_split]

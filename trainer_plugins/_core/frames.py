@@ -1,9 +1,11 @@
 """Tells the user's code from a library's."""
 
+import csv
 import dis
 import functools
 import inspect
 import json
+import os
 import sys
 import sysconfig
 from collections.abc import Container, Iterator
@@ -45,9 +47,17 @@ def package_of(filename: str) -> str | None:
     for child in (path, *path.parents):
         if child.parent.name in ("site-packages", "dist-packages"):
             return child.name.partition(".")[0]
-        if child.stem in STOCK and _is_installed_at(child):
+        is_listed = str(child.parent) in sys.path and str(path) in _installed_in(child.parent)
+        if is_listed or (child.stem in STOCK and _is_installed_at(child)):
             return child.stem
     return "python" if path.is_relative_to(_STANDARD_LIBRARY) else None
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The files that `pip install --target` has put there. The user's own may lie beside them."""
+    records = (record.read_text("utf-8").splitlines() for record in folder.glob("*-info/RECORD"))
+    return frozenset(f"{folder}{os.sep}{row[0]}" for x in records for row in csv.reader(x) if row)
 
 
 @functools.cache

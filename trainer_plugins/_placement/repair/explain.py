@@ -12,7 +12,7 @@ from trainer_plugins._core.findings.edit import Edit
 from trainer_plugins._core.findings.finding import MAX_OPERANDS, Kind, Operand, describe
 from trainer_plugins._core.findings.ledger import Explanation
 from trainer_plugins._core.findings.site import Site
-from trainer_plugins._core.frames import frames, package_of
+from trainer_plugins._core.frames import frames, locals_of, package_of
 from trainer_plugins._core.groups import is_distributed
 
 from . import rules
@@ -32,6 +32,10 @@ _PUBLIC_NAMES = {
     "_pack_padded_sequence": "pack_padded_sequence",
     "_pad_packed_sequence": "pad_packed_sequence",
 }
+_SPLIT = (
+    ". A device_map has split the model, as TRL does by default with one that it loads. If it fits "
+    'on one GPU, load it with device_map={"": 0}, which for TRL goes in model_init_kwargs'
+)
 
 
 def users_line(below: FrameType | None = None) -> "UsersLine":
@@ -115,6 +119,9 @@ def explain(call: Call, plan: Plan, site: Site, own_device: torch.device) -> Exp
     if plan.is_in_replica:
         action = f"so that each replica has its own, use register_buffer() or {action}"
     fix = fix_text(action, edits, site, advice) + line.advice()
+    is_between_gpus = not any(tensor.is_cpu for tensor in plan.operands.values())
+    if is_between_gpus and not (is_direct or edits) and _runs_a_split_model():
+        fix += _SPLIT
     return Explanation(problem, operands, fix, edits)
 
 
@@ -133,6 +140,12 @@ def explain_module(
         fix_text("move it", edits, site, advice) + line.advice(),
         edits,
     )
+
+
+def _runs_a_split_model() -> bool:
+    values = (value for frame in frames() for value in locals_of(frame).values())
+    models = (value for value in values if issubclass(type(value), nn.Module))
+    return any(len({*getattr(model, "hf_device_map", {}).values()}) > 1 for model in models)
 
 
 def _label(call: Call, plan: Plan, slot: Slot, has_sides: bool) -> str:

@@ -3,7 +3,9 @@
 import ast
 import asyncio
 import builtins
+import contextlib
 import dataclasses
+import functools
 import inspect
 import json
 import linecache
@@ -56,9 +58,12 @@ class Notebook:
         vars(main)["get_ipython"] = lambda: shell
         os.chdir(self.path.parent)  # as Jupyter does
         sys.path[0], sys.argv = str(self.path.parent), [str(self.path), *self.arguments]
-        for number, source in self.cells.items():
-            code = _compile(source, f"{self.path} cell {number}")
-            result = eval(code, vars(main))
+        cells = [(source, f"{self.path} cell {number}") for number, source in self.cells.items()]
+        for cell in cells:  # As in a script, what later code says can decide how we cut the run.
+            with contextlib.suppress(SyntaxError):  # It is raised again in the cell's own turn.
+                _compile(*cell)
+        for cell in cells:
+            result = eval(code := _compile(*cell), vars(main))
             if code.co_flags & inspect.CO_COROUTINE:
                 asyncio.run(result)
 
@@ -69,6 +74,7 @@ def notebook_of(file: str) -> str | None:
     return cell[1] if cell else None
 
 
+@functools.cache
 def _compile(source: str, name: str) -> CodeType:
     source = re.sub(r"\r\n?", "\n", source)
     lines = [_TIMED_LINE.sub(r"\1", line) for line in source.split("\n")]

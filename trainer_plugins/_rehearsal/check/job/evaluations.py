@@ -1,6 +1,7 @@
 """Notices that a loop which is no `Trainer`'s evaluates the model."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 
@@ -31,6 +32,8 @@ class Evaluations:
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._add_group)
         patches.enter(register_module_forward_pre_hook(self._before_forward))
+        # torch 2.13 warns of that hook at each compiled model's call, and the job has set none.
+        warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
 
     def _add_group(
         self, original: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: object

@@ -36,7 +36,7 @@ from .coverage import CoverageLog
 from .departures import Departures
 from .endings import Endings
 from .fault_log import FaultLog
-from .later import rewriting
+from .later import checkpoints, rewriting
 from .later.steering import Steering
 
 if TYPE_CHECKING:
@@ -121,6 +121,9 @@ class CheckedProcess:
         # Under --gpu, the full-size run has had every layer.
         if self._may_drop_layers and self._settings.card is None:
             self._may_drop_layers = not shrink.may_tell_layers_apart(tree)
+        constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        for text in (*sys.argv, *(each for each in constants if isinstance(each, str))):
+            self._steering.named_checkpoints |= checkpoints.steps_named_in(text)
         return rewriting.rewrite(tree, file, self._departures.places_in(file))
 
     def _post_branches(self) -> None:

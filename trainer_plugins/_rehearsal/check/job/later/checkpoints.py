@@ -1,10 +1,18 @@
-"""Works out how much disk a trainer's checkpoints take, from the first one at full size."""
+"""Works out which checkpoints a trainer's real run saves, and which of them the job reads."""
 
 import math
+import re
 from pathlib import Path
 
 from trainer_plugins._core.foreign import TrainingArguments
 from trainer_plugins._core.ranks import launched_ranks, plays_all_ranks
+
+_NAME = re.compile(r"checkpoint-(\d{1,9}|$)")
+
+
+def steps_named_in(text: str) -> set[int]:
+    """Returns 500 for `out/checkpoint-500`, and 0 for a name whose number the job computes."""
+    return {int(step or 0) for step in _NAME.findall(text)}
 
 
 def size_of(checkpoint: Path) -> int:

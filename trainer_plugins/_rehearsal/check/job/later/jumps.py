@@ -32,6 +32,8 @@ class Jumps:
         self._callbacks = [each for each in callbacks if not is_stock_class(type(each))]
         methods = (getattr(each, name, None) for each in self._callbacks for name in _EPOCH_EVENTS)
         self._hears_epochs = not all(map(is_stock, methods))
+        saves = trainer.args.save_strategy != "no"
+        self._named_checkpoints = sorted(steering.named_checkpoints) if saves else []
 
     @functools.cached_property
     def _is_wanted(self) -> bool:
@@ -41,6 +43,7 @@ class Jumps:
         is_own = not (is_stock_class(type(trainer)) and is_stock_class(type(trainer.model)))
         is_own |= bool(self._callbacks) or not (schedule and all(map(is_stock, schedule)))
         is_own |= steering.comparisons.move_with(self.loop.site)  # as in a reward function
+        is_own |= bool(self._named_checkpoints)
         is_own &= steering.departures.allows(Departure.JUMP)
         return any(peers.share(peers.new_key("jumps"), is_own, with_all=True))
 
@@ -76,14 +79,17 @@ class Jumps:
         for name, strategy in strategies.items():
             if strategy == "steps" and self._callbacks:
                 self._ask(f"v[0] % {max(int(getattr(state, name, getattr(args, name))), 1)} == 0")
+        for step in self._named_checkpoints:  # The job may load one of them after it has trained.
+            self._ask(f"v[0] == {step}")
+        ends_an_epoch = self.loop.ahead and state.global_step % self._steps_per_epoch == 0
+        if ends_an_epoch and (self._hears_epochs or state.global_step in self._named_checkpoints):
+            self._trainer.control.should_epoch_stop = True
         if self._hears_epochs:
-            self._end_epochs()
+            self._ask_for_epochs()
 
-    def _end_epochs(self) -> None:
+    def _ask_for_epochs(self) -> None:
         """Comes to the start of the last epoch and the ends of two, or more for a branch's sake."""
         step, steps_per_epoch = self._trainer.state.global_step, self._steps_per_epoch
-        if self.loop.ahead and step % steps_per_epoch == 0:
-            self._trainer.control.should_epoch_stop = True
         epoch = step // steps_per_epoch + 1
         if epoch <= (_MAX_EPOCHS if self._steering.branches.not_taken else 2):
             self._ask(f"v[0] == {epoch * steps_per_epoch}")

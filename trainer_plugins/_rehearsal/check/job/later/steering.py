@@ -57,6 +57,7 @@ class Steering:
         self.series = Series(self.branches)
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
+        self.named_checkpoints: set[int] = set()  # the steps of those that the job's code names
         self._limits, self._nests, self._wait = ReadingLimits(), 0, _WAIT_SECONDS
         self._begin_anew()
 
