@@ -45,6 +45,10 @@ class Progress:
         """After each step: whether there should be another, even past the last."""
         return False
 
+    def is_whole(self, state: TrainerState) -> bool:
+        """Whether every step has run. We then add no log and no evaluation."""
+        return bool(state.global_step >= state.max_steps)
+
     def after_train(self) -> None: ...
 
     def on_resume(self) -> None: ...
@@ -100,7 +104,7 @@ class ShortRun:
         return [*stand_ins_for(table), *trackers.STAND_INS]
 
     def _arguments(self, original: Method, args: TrainingArguments) -> None:
-        _contain(args)
+        trackers.turn_off(args)
         if self._adjust_arguments is not None:
             self._adjust_arguments(args)
         original(args)
@@ -182,7 +186,7 @@ class ShortRun:
     def _begin(
         self, handler: CallbackHandler, args: TrainingArguments, state: TrainerState
     ) -> None:
-        _contain(args)
+        trackers.turn_off(args)
         if getattr(args, "num_total_batches", None):  # PPO's loop ignores should_training_stop
             args.num_total_batches = min(args.num_total_batches, self._steps)
         self._last_step = min(state.global_step + self._steps_to_take, state.max_steps)
@@ -202,10 +206,11 @@ class ShortRun:
         if self._progress.goes_on(state, control) and not is_stopped:
             control.should_training_stop = False
         elif state.global_step >= self._last_step:
-            control.should_training_stop = control.should_log = True
-            # The "epoch" strategies fire by themselves, since stopping ends the epoch.
-            control.should_evaluate |= evaluation_strategy(args) == "steps"
+            control.should_training_stop = True
             control.should_save |= args.save_strategy == "steps" or self._must_save
+            if not self._progress.is_whole(state):
+                control.should_evaluate |= _would_miss_its_evaluation(args, state)
+                control.should_log = True
 
     def _evaluation_loop(
         self, original: Function, trainer: Trainer, loader: object, *args: object, **kwargs: object
@@ -223,13 +228,14 @@ class ShortRun:
         return evaluate_briefly(trainer, short, evaluate, progress.on_metric_error)
 
 
-def _contain(args: TrainingArguments) -> None:
-    trackers.turn_off(args)
-    args.eval_delay = 0
+def _would_miss_its_evaluation(args: TrainingArguments, state: TrainerState) -> bool:
+    """Stopping ends the epoch, so the "epoch" strategy fires by itself unless it is delayed."""
+    strategy = evaluation_strategy(args)
+    return bool(strategy == "steps" or (strategy == "epoch" and args.eval_delay > state.epoch))
 
 
 def _construct(original: Method, *args: object, **kwargs: object) -> None:
     arguments = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("args")
     if arguments is not None:  # the script may have changed them since it made them
-        _contain(arguments)
+        trackers.turn_off(arguments)
     original(*args, **kwargs)

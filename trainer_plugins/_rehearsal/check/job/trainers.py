@@ -99,11 +99,13 @@ class TrainerRehearsal(Progress):
             self.learning.begin_training(trainer, planned)
 
     def after_train(self) -> None:
-        run, self._run, self._expected = self._run, None, None
-        if run is not None:
+        if (run := self._run) is not None:
             self._steering.leave(run.jumps.loop)
             if not run.has_epochs:
                 self._departures.record(Departure.STEPS, "stopped the trainer early")
+            elif not self.is_whole(run.trainer.state):
+                run.jumps.complete_the_history()
+        self._run = self._expected = None
         if self.learning is not None:
             self.learning.end_training()
         self._rows.forget(self.owns)  # a collator may hold the model
@@ -232,6 +234,9 @@ class TrainerRehearsal(Progress):
         if run.growth:
             run.growth.extend(skipped)
         return False
+
+    def is_whole(self, state: TrainerState) -> bool:
+        return super().is_whole(state) and not (self._run and self._run.jumps.loop.ahead)
 
     def _save_early(self, run: _Run, control: TrainerControl) -> None:
         """Saves once more, so that the last save has one to delete and --resume has steps left."""

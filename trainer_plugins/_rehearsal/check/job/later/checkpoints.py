@@ -7,12 +7,13 @@ from pathlib import Path
 from trainer_plugins._core.foreign import TrainingArguments
 from trainer_plugins._core.ranks import launched_ranks, plays_all_ranks
 
+COMPUTED = 0  # stands for a step that the job computes, as in f"checkpoint-{step}"
 _NAME = re.compile(r"checkpoint-(\d{1,9}|$)")
 
 
 def steps_named_in(text: str) -> set[int]:
-    """Returns 500 for `out/checkpoint-500`, and 0 for a name whose number the job computes."""
-    return {int(step or 0) for step in _NAME.findall(text)}
+    """Returns 500 for `out/checkpoint-500`."""
+    return {int(step or COMPUTED) for step in _NAME.findall(text)}
 
 
 def size_of(checkpoint: Path) -> int:

@@ -9,6 +9,7 @@ from trainer_plugins._core.frames import is_stock, is_stock_class
 
 from ....cut.evaluation import evaluation_strategy
 from ...messages import Departure
+from . import checkpoints, log_history
 from .comparisons import TRAINER
 from .loop import Loop, LoopSite
 from .steering import Steering
@@ -86,6 +87,15 @@ class Jumps:
             self._trainer.control.should_epoch_stop = True
         if self._hears_epochs:
             self._ask_for_epochs()
+
+    def complete_the_history(self) -> None:
+        """A callback of the user's may log and evaluate on any schedule, so it rules this out.
+
+        So does a checkpoint whose number the job computes, for it may take that from an entry.
+        """
+        is_known = not self._callbacks and checkpoints.COMPUTED not in self._named_checkpoints
+        if is_known and self.loop.end:
+            log_history.complete(self._trainer, int(self.loop.end), self._steps_per_epoch)
 
     def _ask_for_epochs(self) -> None:
         """Comes to the start of the last epoch and the ends of two, or more for a branch's sake."""
