@@ -25,6 +25,7 @@ class Job(Context):
         self.model, self.problems, self.monitor = nn.Linear(3, 1), [], Monitor(self, "test")
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
         self.monitor.run.models.add(self.model)
+        self.monitor.stays = (Schedule,)
 
     def planned_steps(self):
         return 100
@@ -41,12 +42,21 @@ class Job(Context):
         self.monitor.finish()
 
     def play(self, moves, times=4):
-        """b: a batch's backward pass. s: a step. z, Z: clearing to None, and to zeros."""
+        """b: a batch's backward pass. f: a forward pass alone. s: a step.
+
+        z, Z: clearing to None, and to zeros. d: a decay of the gradients. r: their replacement.
+        """
         with self.watched():
             for move in moves * times:
                 if move == "b":
                     self.monitor.on_batch(batch := torch.randn(2, 3), None)
                     self.model(batch).square().mean().backward()
+                elif move == "f":
+                    self.monitor.after_call(self.model, (), {})
+                elif move == "d":
+                    self.model.bias.grad.mul_(0.9)
+                elif move == "r":
+                    self.model.bias.grad = self.model.bias.grad + 1
                 elif move == "s":
                     self.optimizer.step()
                 else:
@@ -61,7 +71,7 @@ class Job(Context):
         ("bZs", "between backward() and step()"),
         ("zbzbzbs", "throws away 2 of every 3 batches"),
         ("bs", "never cleared"),
-        ("sz", "no backward pass ran"),
+        ("fsz", "no backward pass ran"),
     ],
 )
 def test_a_wrong_order(moves, words):
@@ -73,6 +83,11 @@ def test_any_order_that_uses_each_gradient_once_is_sound(seed):
     draw = random.Random(seed)
     steps = ("b" * draw.randint(1, 3) + "s" + draw.choice(["z", "Z", "zz"]) for _ in range(3))
     assert Job().play(draw.choice(["", "z"]) + "".join(steps), times=2) == ""
+
+
+@pytest.mark.parametrize("moves", ["s", "bsd", "zbzbzbrs"])
+def test_a_job_may_step_for_its_schedule_alone_or_manage_its_gradients(moves):
+    assert Job().play(moves) == ""
 
 
 def test_gradients_may_be_cleared_by_hand():
@@ -120,7 +135,7 @@ def test_a_schedule_that_ticks_for_each_rank(length, ticks, words):
     schedule = transformers.get_linear_schedule_with_warmup(job.optimizer, 10, length)
     job.monitor[Schedule].known.append(watch_scheduler(schedule, Site.of_caller()))
     job.optimizer.register_step_post_hook(lambda *_: [schedule.step() for _ in range(ticks)])
-    problems = job.play("bsz")
+    problems = job.play("bsz", times=100)
     assert words in problems if words else problems == ""
 
 
@@ -144,7 +159,7 @@ def test_a_schedule_is_over_only_if_every_groups_is(factors, is_found):
     schedule = torch.optim.lr_scheduler.LambdaLR(job.optimizer, factors)
     job.monitor[Schedule].known.append(watch_scheduler(schedule, Site.of_caller()))
     with job.watched():
-        for _ in range(4):
+        for _ in range(100):
             job.model(torch.ones(3)).backward()
             job.optimizer.step(), job.optimizer.zero_grad(), schedule.step()
     assert ["reaches rate 0" in problem for problem in job.problems] == [True] * is_found

@@ -41,7 +41,9 @@ class _Leftover:
 
     def __init__(self) -> None:
         self.parameter: Callable[[], Tensor | None] = lambda: None
+        self.gradient: Callable[[], Tensor | None] = lambda: None  # as the last pass has left it
         self.version = self.steps = 0
+        self.is_as_used = False  # whether no pass has come since the update
         self.is_ever_cleared = self.has_grown = False
         self.site = Site.of_caller()
 
@@ -54,6 +56,7 @@ class Gradients(Rule):
         self._events: list[Backward | Clear | Step] = []
         self._leftovers: dict[int, _Leftover] = {}  # by the optimizer's id
         self._had_gradients = False
+        self._sets_gradients = False  # by itself, as after it has clipped each row's
 
     def watch_passes(self, patches: Patches) -> None:
         patches.wrap(Optimizer, "zero_grad", functools.partial(self._clear, parameters_of))
@@ -80,15 +83,21 @@ class Gradients(Rule):
         for leftover in self._leftovers.values():
             gradient = getattr(leftover.parameter(), "grad", None)
             if not leftover.is_ever_cleared:
-                leftover.is_ever_cleared = not _is_set(gradient)
-                leftover.version = 0 if gradient is None else version_of(gradient)
+                version = 0 if gradient is None else version_of(gradient)
+                is_decayed = leftover.is_as_used and version != leftover.version
+                leftover.is_ever_cleared = is_decayed or not _is_set(gradient)
+                leftover.version, leftover.is_as_used = version, False
 
     def after_backward(self) -> None:
         for leftover in self._leftovers.values():
             if (gradient := getattr(leftover.parameter(), "grad", None)) is not None:
                 leftover.has_grown |= version_of(gradient) != leftover.version
+                leftover.gradient = weakref.ref(gradient)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        if (leftover := self._leftovers.get(id(optimizer))) is not None:
+            gradient = getattr(leftover.parameter(), "grad", None)
+            self._sets_gradients |= gradient is not None and gradient is not leftover.gradient()
         if isinstance(next(reversed(self._events), None), Clear):
             self._had_gradients = _with_a_gradient(optimizer) is not None
 
@@ -104,6 +113,8 @@ class Gradients(Rule):
             # The gradient of a master weight, as in ZeRO, is overwritten and not added to.
             if self.run.paths_of([used]):
                 leftover.parameter = weakref.ref(used)
+        if leftover and (gradient := getattr(leftover.parameter(), "grad", None)) is not None:
+            leftover.version, leftover.is_as_used = version_of(gradient), True
 
     def judge(self) -> None:
         self._judge_early_clears()
@@ -123,7 +134,7 @@ class Gradients(Rule):
     def _judge_early_clears(self) -> None:
         cycles = _cycles(self._events)
         first = cycles[:_TWICE]  # an epoch's last step has fewer passes
-        if len(first) < _TWICE or not all(cycle.lost for cycle in first):
+        if self._sets_gradients or len(first) < _TWICE or not all(cycle.lost for cycle in first):
             return
         site, count = cycles[0].lost[0][1], len(cycles[0].lost)
         if all(not cycle.used and not cycle.had_gradients for cycle in cycles):

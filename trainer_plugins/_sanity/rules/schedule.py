@@ -19,16 +19,18 @@ _MUCH = 0.25  # of the run. Rounding alone may leave a correct schedule a few st
 
 @dataclasses.dataclass
 class WatchedScheduler:
-    """A scheduler, with its count of ticks and its optimizer's rates at each step."""
+    """A scheduler, with its count of ticks and its optimizer's rates at each first step."""
 
     scheduler: Callable[[], Any]
     site: Site
     optimizer: int
     factors: list[Callable[[int], float]]  # a LambdaLR's, one for each group
     first_rates: list[float]
-    latest: int
     ticks: list[int] = dataclasses.field(default_factory=list)
     rates: list[list[float]] = dataclasses.field(default_factory=list)
+    last_tick: int = 0  # at the latest step of all
+    last_rates: list[float] = dataclasses.field(default_factory=list)
+    has_moved: bool = False  # whether the rates have ever changed, by whatever means
     is_by_hand: bool = True  # the user's code steps its optimizer, and no library's loop does
     has_updated: bool = False  # in this step
 
@@ -42,9 +44,7 @@ class WatchedScheduler:
 def watch_scheduler(scheduler: Any, site: Site) -> WatchedScheduler:
     optimizer, state = id(_base_of(scheduler.optimizer)), vars(scheduler)
     factors, rates = state.get("lr_lambdas", []), state.get("base_lrs", [])
-    return WatchedScheduler(
-        weakref.ref(scheduler), site, optimizer, factors, rates, scheduler.last_epoch
-    )
+    return WatchedScheduler(weakref.ref(scheduler), site, optimizer, factors, rates)
 
 
 def _base_of(optimizer: Any) -> Any:
@@ -55,11 +55,17 @@ def _base_of(optimizer: Any) -> Any:
 
 
 class Schedule(Rule):
-    """Records each scheduler's ticks in the first steps, and works out where its rate will end."""
+    """Records each scheduler's ticks in the first steps, and works out where its rate will end.
+
+    A trainer's steps are known. Any other loop may renew its schedule, leave it or change its pace,
+    so there a later step must also be seen to run at rate 0.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.known: list[WatchedScheduler] = []
+        self._ticked: set[int] = set()  # the ids of the optimizers of which any schedule has
+        self._is_in_the_window = True
 
     def begin(self) -> None:
         scheduler = getattr(self.run.trainer, "lr_scheduler", None)
@@ -67,18 +73,30 @@ class Schedule(Rule):
         if hasattr(scheduler, "last_epoch") and hasattr(scheduler, "optimizer"):
             self.known.append(watch_scheduler(scheduler, Site.of_caller()))
 
+    def on_count(self, scheduler: Any) -> None:
+        """A scheduler has set its `last_epoch`, perhaps before it has an optimizer."""
+        if "optimizer" in vars(scheduler) and (scheduler.last_epoch or 0) > 0:
+            self._ticked.add(id(_base_of(scheduler.optimizer)))
+
     def after_update(self, optimizer: Optimizer) -> None:
         for known in self.known:
             is_due = known.optimizer == id(optimizer) and not known.has_updated
             if is_due and (scheduler := known.scheduler()) is not None:
+                rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+                known.has_moved |= known.last_rates not in ([], rates)
                 known.has_updated = True
-                known.ticks.append(scheduler.last_epoch)
-                known.rates.append([float(g.get("lr") or 0) for g in optimizer.param_groups])
-                known.is_by_hand &= calling_package(beyond=PLUMBING) is None
+                known.last_tick, known.last_rates = scheduler.last_epoch, rates
+                if self._is_in_the_window:
+                    known.ticks.append(known.last_tick)
+                    known.rates.append(rates)
+                    known.is_by_hand &= calling_package(beyond=PLUMBING) is None
 
     def after_step(self) -> None:
         for known in self.known:
             known.has_updated = False
+
+    def judge(self) -> None:
+        self._is_in_the_window = False
 
     def finish(self) -> None:
         for known in self.known:
@@ -93,6 +111,10 @@ class Schedule(Rule):
             return
         if 0 in paces and len(set(known.ticks)) < 3:  # a scaler's skips, or a tick for each epoch
             return
+        if self.run.trainer is None:
+            if any(known.last_rates):
+                return
+            steps = min(steps, known.last_tick // pace + 1)
         if (0 in paces and pace == 1) or (end := self._end_of(known, steps * pace, pace)) is None:
             return
         cause, fix = "it is made for fewer steps than the run has", "give it the run's steps"
@@ -108,9 +130,7 @@ class Schedule(Rule):
     def judge_at_the_end(self) -> None:
         """Only a job that has run to its last line shows that it never does something."""
         for known in self.known:
-            others = [other for other in self.known if other.optimizer == known.optimizer]
-            is_still = all(not other.latest > 0 and set(other.ticks) <= {0} for other in others)
-            is_still &= all(rates == known.rates[0] for rates in known.rates)
+            is_still = not (known.has_moved or known.last_tick or known.optimizer in self._ticked)
             if len(known.ticks) > 1 and known.is_by_hand and is_still and self._should_move(known):
                 self.run.find(
                     known.site,

@@ -45,7 +45,7 @@ class Weights(Rule):
         self._has_changed = self._has_gradients = False
         self._rates: list[float] = []
         self._rate, self._zero_losses = 0.0, list[bool]()  # of the current step
-        self._passes = 0
+        self._passes, self._runs_a_model = 0, False
         self._update_site: Site | None = None
         self._reached: list[str] | None = None  # the trainable weights behind a loss, if in doubt
         self._behind_checkpoints: dict[int, Site] = {}  # by a parameter's id
@@ -76,6 +76,9 @@ class Weights(Rule):
 
         with register_module_forward_pre_hook(self.run.guarded(notice)):
             return stock(*args)
+
+    def after_call(self, module: nn.Module, args: tuple[object, ...], kwargs: Any) -> None:
+        self._runs_a_model |= self._update_site is not None and torch.is_grad_enabled()
 
     def before_backward(self, roots: list[Tensor]) -> None:
         self._passes += 1
@@ -135,6 +138,8 @@ class Weights(Rule):
         ranks = run.post("weights", _Progress(self._has_changed, self._has_gradients, has_read_any))
         if ranks is None or site is None or run.steps < 2 or any(r.has_changed for r in ranks):
             return
+        if not (self._passes or self._runs_a_model or run.trainer):
+            return  # Such steps only drive a schedule, as for a plot of its rates.
         outcome = f"no trained weight has changed in {run.steps} steps"
         has_tried = len(self._rates) >= _ENOUGH_STEPS and any(r.has_read_any for r in ranks)
         test = next(filter(run.has_found, ("zero_grad", "reentrant checkpoint")), None)

@@ -1,7 +1,6 @@
 """Puts the tests of whether a run learns on every training run of this process."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,24 +19,22 @@ from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.ranks import plays_all_ranks
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, StandIn, stand_ins_for
-from trainer_plugins._sanity.rules.eval_mode import EvalMode
 from trainer_plugins._sanity.rules.files import Files
 from trainer_plugins._sanity.rules.labels import LARGE_SHARE
-from trainer_plugins._sanity.rules.monitor import Monitor
-from trainer_plugins._sanity.rules.not_finite import NotFinite
 from trainer_plugins._sanity.rules.replicas import Replicas
 from trainer_plugins._sanity.rules.rule import Context
-from trainer_plugins._sanity.rules.schedule import Schedule, WatchedScheduler, watch_scheduler
+from trainer_plugins._sanity.rules.schedule import Schedule, watch_scheduler
 from trainer_plugins._sanity.rules.tracer import Tracer
 from trainer_plugins._sanity.rules.values import inspecting, own_part
 from trainer_plugins._sanity.rules.weights import LOADED_AT
 from trainer_plugins.simulator import _interface as simulator
 
 from ...folder import RunFolder
-from ..messages import Departure, Part, Settings
+from ..messages import Part, Settings
 from .coverage import CoverageLog, has_capped, real_value
 from .fault_log import FaultLog
 from .later.steering import Steering
+from .monitors import Monitors
 from .rows.blame import blame_a_value
 from .rows.origins import dropped_from
 from .rows.passes import Pass
@@ -48,11 +45,7 @@ _AVERAGERS = "torch.distributed.algorithms.model_averaging.averagers"
 
 
 class Learning(Context):
-    """Runs the rules of learning under `check`, and tells them what a rehearsal has changed.
-
-    Each call of a trainer's `train()` has a monitor of its own. All other loops share one monitor,
-    which also hears of the files that the job saves and loads.
-    """
+    """Runs the rules of learning under `check`, and tells them what a rehearsal has changed."""
 
     may_call_the_job = True
 
@@ -68,20 +61,13 @@ class Learning(Context):
     ) -> None:
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
         self._steering, self._settles_later = steering, settles_later
-        self._folder, self._numbers = folder, itertools.count()
+        self._folder = folder
         self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
-        self._own = self._monitor = self._new_monitor(None)
-        self._own.stays = (NotFinite, Replicas, Files, EvalMode)
-        self._watching = Patches()
+        self._monitors = Monitors(self, self._tracer)
+        self._own = self._monitors.lasting
         self._withdrawals: dict[str, Callable[[], None]] = {}  # of findings posted as errors
-        self._schedulers: dict[int, WatchedScheduler] = {}
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
-
-    def _new_monitor(self, trainer: Trainer) -> Monitor:
-        monitor = Monitor(self, f"run {next(self._numbers)}", trainer)
-        monitor[NotFinite].tracer = self._tracer
-        return monitor
 
     def has_values(self) -> bool:
         return not simulator.has_blanks()
@@ -94,7 +80,7 @@ class Learning(Context):
         return not simulator.has_replaced_attention()
 
     def planned_steps(self) -> int:
-        return self.own_loops_steps() if self._monitor is self._own else self._planned
+        return self._planned if self._monitors.of_the_trainer else self.own_loops_steps()
 
     def accumulation_steps(self, trainer: Trainer) -> int:
         return real_value(trainer.args, "gradient_accumulation_steps")
@@ -138,7 +124,7 @@ class Learning(Context):
             "peft.peft_model:PeftModel.save_pretrained": self._save_an_adapter,
             "peft.peft_model:PeftModel.from_pretrained": _load_an_adapter,
             "torch.optim.lr_scheduler:LRScheduler.__init__": self._construct_a_scheduler,
-            "torch.optim.lr_scheduler:LRScheduler.step": self._step_a_scheduler,
+            "torch.optim.lr_scheduler:LRScheduler.__setattr__": self._set_on_a_scheduler,
             "torch.nn.parallel.distributed:DistributedDataParallel.__init__": self._construct_ddp,
             f"{_AVERAGERS}:ModelAverager.__init__": self._construct_an_averager,
         }
@@ -146,54 +132,39 @@ class Learning(Context):
 
     def install(self, patches: Patches) -> None:
         patches.enter(register_module_forward_hook(self._after_call, with_kwargs=True))
-        patches.on_undo(self._watching.undo)
         self._rows.on_batch.insert(0, self._on_batch)  # before a shrunk run cuts it
-        self._watch(self._own)
+        self._monitors.install(patches)
+        self._steering.after_training.append(self._monitors.end_loop)
         patches.enter(self._draws)
         if self._tracer is not None:
             patches.enter(self._tracer)
 
-    def _watch(self, monitor: Monitor) -> None:
-        self._watching.undo()
-        self._monitor = monitor
-        if monitor is self._own:
-            monitor.watch_passes(self._watching)
-            monitor.watch_updates(self._watching)
-        else:
-            monitor.follow_trainer(self._watching)
-
     def _on_batch(self, current: Pass, batch: object) -> None:
-        if self._monitor is self._own:
-            self._own.on_batch(batch, current.loader)
+        self._monitors.on_batch(batch, current.loader)
 
     def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        if Departure.JUMP in self._steering.departures.made:
-            self._monitor.close_window()  # The tests compare each step with the one before.
-        self._monitor.after_call(module, args, kwargs)
+        if any(loop.ahead for loop in self._steering.thread.nest):
+            self._monitors.close_windows()  # The tests compare each step with the one before.
+        self._monitors.after_call(module, args, kwargs)
 
     def begin_training(self, trainer: Trainer, planned: int) -> None:
         if not hasattr(trainer, "training_step"):  # PPO's loop is taken as any other
             return
-        self._planned, monitor = planned, self._new_monitor(trainer)
-        monitor.stays = (NotFinite, Replicas)
-        monitor[Files].trained = self._own[Files].trained
-        self._watch(monitor)
+        self._planned = planned
+        self._monitors.begin_training(trainer)
         dataset = trainer.train_dataset
         if (dropped := dropped_from(dataset)) and dropped >= LARGE_SHARE * (dropped + len(dataset)):
             note(f"the trainer has dropped {dropped:,} rows, and trains on {len(dataset):,}")
 
     def end_step(self) -> None:
-        if self._monitor is not self._own:
-            self._monitor.end_step()
+        if monitor := self._monitors.of_the_trainer:
+            monitor.end_step()
 
     def end_training(self) -> None:
-        if self._monitor is not self._own:
-            self._monitor.finish()
-            self._watch(self._own)
+        self._monitors.end_training()
 
     def finish(self) -> None:
-        self.end_training()
-        self._own.finish()
+        self._monitors.finish()
         self._own[Files].judge_loads()
         if not self.has_failed:  # else the script's last lines have not run
             self._own[Files].judge_saves()
@@ -236,15 +207,15 @@ class Learning(Context):
         self, original: Method, scheduler: object, *args: object, **kwargs: object
     ) -> None:
         original(scheduler, *args, **kwargs)
-        self._schedulers[id(scheduler)] = known = watch_scheduler(scheduler, Site.of_caller())
-        self._own[Schedule].known.append(known)
+        self._own[Schedule].known.append(watch_scheduler(scheduler, Site.of_caller()))
 
-    def _step_a_scheduler(
-        self, original: Method, scheduler: object, *args: object, **kwargs: object
+    def _set_on_a_scheduler(
+        self, original: Method, scheduler: object, name: str, value: object
     ) -> None:
-        original(scheduler, *args, **kwargs)
-        if (known := self._schedulers.get(id(scheduler))) and known.scheduler() is scheduler:
-            known.latest = vars(scheduler)["last_epoch"]
+        """Some schedulers have a `step()` of their own, but all of torch's count in this place."""
+        original(scheduler, name, value)
+        if name == "last_epoch":
+            self._own[Schedule].on_count(scheduler)
 
     def _construct_ddp(
         self, original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object

@@ -110,7 +110,7 @@ class CheckedProcess:
         self.log, self._coverage = FaultLog(folder), CoverageLog(folder)
         self._departures = Departures(folder, settings, self._coverage)
         self._steering = Steering(self._departures)
-        self._steering.after_training = self._post_progress
+        self._steering.after_training.append(self._post_progress)
         self._endings = Endings(folder, self.log, self._steering)
         self._learning: Learning | None = None  # these two need torch
         self.loops: Loops | None = None

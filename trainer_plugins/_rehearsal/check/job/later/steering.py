@@ -51,7 +51,7 @@ class Steering:
         self.departures, self.thread = departures, RunningLoops()
         self.is_due: Callable[[], bool] = bool
         self.count_collectives: Callable[[], int] = int
-        self.after_training: Callable[[], object] = bool  # when an outermost loop has ended
+        self.after_training: list[Callable[[], object]] = []  # when an outermost loop has ended
         self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
         self.series = Series(self.branches)
@@ -132,8 +132,8 @@ class Steering:
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
             self.comparisons.begin_iteration()
-            if not self.thread.nest:
-                self.after_training()
+            for listener in () if self.thread.nest else self.after_training:
+                listener()
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:

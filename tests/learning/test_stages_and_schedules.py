@@ -1,0 +1,111 @@
+"""`check` judges each stage of a job, and blames a schedule only for what it has seen."""
+
+import pytest
+
+import kit
+
+pytestmark = pytest.mark.slow
+START = """
+import torch
+from torch.optim import lr_scheduler as schedules
+model = torch.nn.Linear(4, 1).cuda()
+def rows(count):
+    return torch.utils.data.DataLoader(torch.randn(count, 4))
+def fresh():
+    return torch.optim.SGD(model.parameters(), 0.01)
+def decay(optimizer, steps):
+    return schedules.LambdaLR(optimizer, lambda step: max(1 - step / steps, 0))
+def step(optimizer, x, clears=True):
+    model(x.cuda()).square().mean().backward()
+    optimizer.step()
+    if clears:
+        optimizer.zero_grad()
+"""
+# Each job is sound, unless `WRONG` is true.
+STAGES = {
+    "folds": """
+for fold in range(5):
+    schedule = decay(optimizer := fresh(), 1_000 if WRONG else 2_000)
+    for x in rows(2_000) if fold == 0 or not WRONG else ():
+        step(optimizer, x), schedule.step()
+""",
+    "tasks of several sizes": """
+schedule, tasks = decay(optimizer := fresh(), 1_000 if WRONG else 2_200), [2_000, 100, 100]
+for size in tasks:
+    for x in rows(size):
+        step(optimizer, x), schedule.step()
+""",
+    "restarts": """
+schedule = schedules.CosineAnnealingWarmRestarts(optimizer := fresh(), 5)
+for epoch in range(20):
+    for x in rows(2_000):
+        step(optimizer, x)
+    getattr(schedule, "get_last_lr" if WRONG else "step")()
+""",
+    "rates by hand": """
+schedule = schedules.StepLR(optimizer := fresh(), 5)
+for epoch in range(20):
+    optimizer.param_groups[0]["lr"] = 0.01 if WRONG else 0.01 / (1 + epoch)
+    for x in rows(2_000):
+        step(optimizer, x)
+""",
+    "a plot of the rates": """
+schedule = decay(optimizer := fresh(), 500)
+for _ in range(500):
+    optimizer.step(), schedule.step()
+optimizer = fresh()
+for x in rows(2_000):
+    step(optimizer, x, clears=not WRONG)
+""",
+    "a second stage": """
+optimizer = fresh()
+for x in rows(2_000):
+    step(optimizer, x)
+for epoch in range(20):
+    for x in rows(2_000):
+        step(optimizer, x, clears=not WRONG)
+""",
+}
+FAULTS = {
+    "folds": "reaches rate 0 at step 1,0",
+    "tasks of several sizes": "of 2,200",
+    "restarts": "never stepped",
+    "rates by hand": "never stepped",
+    "a plot of the rates": "never cleared",
+    "a second stage": "never cleared",
+}
+
+
+def script(name, *, is_wrong):
+    return f"WRONG = {is_wrong}{START}{STAGES[name]}"
+
+
+@pytest.mark.parametrize("name", kit.cases(list(STAGES), in_ci=["restarts", "folds"]))
+def test_a_sound_job_is_not_blamed(name, check):
+    done, findings = check(script(name, is_wrong=False))
+    assert (done.returncode, findings) == (0, []), done.stderr
+
+
+@pytest.mark.parametrize("name", kit.cases(list(STAGES), in_ci=["a plot of the rates"]))
+def test_its_faulty_twin_is(name, check):
+    done, findings = check(script(name, is_wrong=True))
+    assert [FAULTS[name] in finding["problem"] for finding in findings] == [True], done.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_second_trainer_is_judged_after_the_first_has_jumped(check):
+    done, findings = check(
+        """
+        import kit, torch, transformers
+        class Counting(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 500:
+                    print("halfway")
+        kit.trainer(None, callbacks=[Counting()], max_steps=1_000).train()
+        second = kit.trainer(None, max_steps=1_000)
+        second.optimizer = torch.optim.SGD(kit.llama().cuda().parameters(), 0.1)
+        second.train()
+        """
+    )
+    assert "halfway" in done.stdout
+    assert ["got a gradient" in finding["problem"] for finding in findings] == [True], done.stderr
