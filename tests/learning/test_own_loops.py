@@ -44,7 +44,7 @@ class Job(Context):
     def play(self, moves, times=4):
         """b: a batch's backward pass. f: a forward pass alone. s: a step.
 
-        z, Z: clearing to None, and to zeros. d: a decay of the gradients. r: their replacement.
+        z, Z: clearing to None, and to zeros. d: a decay of the gradients.
         """
         with self.watched():
             for move in moves * times:
@@ -55,8 +55,6 @@ class Job(Context):
                     self.monitor.after_call(self.model, (), {})
                 elif move == "d":
                     self.model.bias.grad.mul_(0.9)
-                elif move == "r":
-                    self.model.bias.grad = self.model.bias.grad + 1
                 elif move == "s":
                     self.optimizer.step()
                 else:
@@ -85,8 +83,8 @@ def test_any_order_that_uses_each_gradient_once_is_sound(seed):
     assert Job().play(draw.choice(["", "z"]) + "".join(steps), times=2) == ""
 
 
-@pytest.mark.parametrize("moves", ["s", "bsd", "zbzbzbrs"])
-def test_a_job_may_step_for_its_schedule_alone_or_manage_its_gradients(moves):
+@pytest.mark.parametrize("moves", ["s", "bsd"])
+def test_a_job_may_step_for_its_schedule_alone_or_decay_its_gradients(moves):
     assert Job().play(moves) == ""
 
 

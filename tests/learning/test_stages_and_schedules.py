@@ -57,6 +57,35 @@ optimizer = fresh()
 for x in rows(2_000):
     step(optimizer, x, clears=not WRONG)
 """,
+    "a late start": """
+optimizer = fresh()
+for epoch in range(20):
+    for x in rows(2_000):
+        loss = model(x.cuda()).square().mean()
+        if epoch >= 5 and not WRONG:
+            loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+""",
+    "gradients that the job sums": """
+optimizer, total = fresh(), 0
+for number, x in enumerate(rows(2_000)):
+    optimizer.zero_grad()
+    model(x.cuda()).square().mean().backward()
+    total = 0 if WRONG else total + model.weight.grad.sign()
+    if number % 4 == 3:
+        WRONG or model.weight.grad.copy_(total)
+        optimizer.step()
+        total = 0
+""",
+    "a second try at a load": """
+weights = {f"0.{name}": value for name, value in model.state_dict().items()}
+model.load_state_dict(weights, strict=False)
+WRONG or torch.nn.Sequential(model).load_state_dict(weights)
+optimizer = fresh()
+for x in rows(2_000):
+    step(optimizer, x)
+model.load_state_dict(model.state_dict())
+""",
     "a second stage": """
 optimizer = fresh()
 for x in rows(2_000):
@@ -72,6 +101,9 @@ FAULTS = {
     "restarts": "never stepped",
     "rates by hand": "never stepped",
     "a plot of the rates": "never cleared",
+    "a late start": "no backward pass ran",
+    "gradients that the job sums": "throws away 3 of every 4",
+    "a second try at a load": "loads none",
     "a second stage": "never cleared",
 }
 

@@ -5,7 +5,7 @@ import mmap
 import weakref
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,16 @@ _SOUGHT_ELEMENTS = 16  # of a weight, whose bytes are looked for in the saved fi
 _MAX_SOUGHT = 4  # weights. The first and the last two stand for all.
 
 
+class _EmptyLoad(NamedTuple):
+    """A load that has given the model none of its weights."""
+
+    site: Site
+    problem: str
+    fix: str
+    model: weakref.ref[nn.Module]
+    was_trained: bool
+
+
 class Files(Rule):
     """Follows the job's loads and saves.
 
@@ -36,14 +46,11 @@ class Files(Rule):
         self._left_out: list[str] = []  # the trained weights that are no adapter's
         self._sought: dict[str, Tensor] = {}  # some of those, until a file is seen to hold them
         self._site: Site | None = None  # of the first save of an adapter
-        self._empty_loads: weakref.WeakKeyDictionary[nn.Module, tuple[Site, str, str]]
-        self._empty_loads = weakref.WeakKeyDictionary()
-        self._unloaded: list[tuple[Site, str, str]] = []
+        self._empty_loads: list[_EmptyLoad] = []
 
     def on_load(self, model: nn.Module, given: Collection[str], missing: Collection[str]) -> None:
         """`given` are a checkpoint's unexpected keys, and `missing` the model's that it lacks."""
-        if (earlier := self._empty_loads.pop(model, None)) is not None:  # the script tries again
-            self._unloaded.remove(earlier)
+        self._empty_loads = [x for x in self._empty_loads if not self._is_tried_again(x, model)]
         own = set(model.state_dict()) if given and missing else set()
         adapters = {name for name in own if _adapter_in(model, name)}
         wanted = adapters if adapters and all("lora_" in key for key in given) else own
@@ -56,11 +63,23 @@ class Files(Rule):
             fix = "save from the unwrapped model, or rename the keys"
             if not ours:
                 fix += f" with key.removeprefix({theirs!r})"
-            self._unloaded.append(entry := (Site.of_caller(), problem, f"{fix}, and load strictly"))
-            self._empty_loads[model] = entry
+            words = Site.of_caller(), problem, f"{fix}, and load strictly"
+            self._empty_loads.append(
+                _EmptyLoad(*words, weakref.ref(model), self._has_trained(model))
+            )
+
+    def _is_tried_again(self, earlier: _EmptyLoad, model: nn.Module) -> bool:
+        """A second try may go through a wrapper or a part. After training, it comes too late."""
+        first = earlier.model()
+        if first is None or (self._has_trained(first) and not earlier.was_trained):
+            return False
+        return not set(map(id, first.parameters())).isdisjoint(map(id, model.parameters()))
+
+    def _has_trained(self, model: nn.Module) -> bool:
+        return not self.trained.isdisjoint(map(id, model.parameters()))
 
     def judge_loads(self) -> None:
-        for site, problem, fix in self._unloaded:
+        for site, problem, fix, *_ in self._empty_loads:
             self.run.find(site, f"load at {site.place}", problem, fix)
 
     def after_update(self, optimizer: Optimizer) -> None:

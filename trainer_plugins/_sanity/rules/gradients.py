@@ -41,7 +41,6 @@ class _Leftover:
 
     def __init__(self) -> None:
         self.parameter: Callable[[], Tensor | None] = lambda: None
-        self.gradient: Callable[[], Tensor | None] = lambda: None  # as the last pass has left it
         self.version = self.steps = 0
         self.is_as_used = False  # whether no pass has come since the update
         self.is_ever_cleared = self.has_grown = False
@@ -56,7 +55,8 @@ class Gradients(Rule):
         self._events: list[Backward | Clear | Step] = []
         self._leftovers: dict[int, _Leftover] = {}  # by the optimizer's id
         self._had_gradients = False
-        self._sets_gradients = False  # by itself, as after it has clipped each row's
+        self._reads = 0  # of any `.grad`, when the last pass ended
+        self._takes_gradients = False  # before it clears them, as to clip each row's
 
     def watch_passes(self, patches: Patches) -> None:
         patches.wrap(Optimizer, "zero_grad", functools.partial(self._clear, parameters_of))
@@ -73,6 +73,8 @@ class Gradients(Rule):
         return original(owner, *args, **kwargs)
 
     def _notice_a_clear(self, parameters: Method, owner: object) -> None:
+        if self._events and isinstance(self._events[-1], Backward):
+            self._takes_gradients |= self.run.context.gradient_reads() > self._reads
         if self._events and isinstance(self._events[-1], Backward | Clear):
             self._add(Clear(frozenset(map(id, parameters(owner))), Site.of_caller()))
 
@@ -89,15 +91,12 @@ class Gradients(Rule):
                 leftover.version, leftover.is_as_used = version, False
 
     def after_backward(self) -> None:
+        self._reads = self.run.context.gradient_reads()
         for leftover in self._leftovers.values():
             if (gradient := getattr(leftover.parameter(), "grad", None)) is not None:
                 leftover.has_grown |= version_of(gradient) != leftover.version
-                leftover.gradient = weakref.ref(gradient)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if (leftover := self._leftovers.get(id(optimizer))) is not None:
-            gradient = getattr(leftover.parameter(), "grad", None)
-            self._sets_gradients |= gradient is not None and gradient is not leftover.gradient()
         if isinstance(next(reversed(self._events), None), Clear):
             self._had_gradients = _with_a_gradient(optimizer) is not None
 
@@ -134,13 +133,14 @@ class Gradients(Rule):
     def _judge_early_clears(self) -> None:
         cycles = _cycles(self._events)
         first = cycles[:_TWICE]  # an epoch's last step has fewer passes
-        if self._sets_gradients or len(first) < _TWICE or not all(cycle.lost for cycle in first):
+        if len(first) < _TWICE or not all(cycle.lost for cycle in first):
             return
         site, count = cycles[0].lost[0][1], len(cycles[0].lost)
+        is_regular = all(_loses_batches(cycle) and len(cycle.lost) == count for cycle in first)
         if all(not cycle.used and not cycle.had_gradients for cycle in cycles):
             problem = "zero_grad() runs between backward() and step(), so no step has a gradient"
             self.run.find(site, "zero_grad", problem, "call zero_grad() after step()")
-        elif all(_loses_batches(cycle) and len(cycle.lost) == count for cycle in first):
+        elif is_regular and not self._takes_gradients:
             total = count + len(cycles[0].used)
             self.run.find(
                 site,

@@ -53,6 +53,10 @@ class Context:
         """How many the job has drawn so far, where that is counted."""
         return 0
 
+    def gradient_reads(self) -> int:
+        """How often the job has read a tensor's `.grad` so far, where that is counted."""
+        return 0
+
     def read_again(self, loader: object) -> AllRows | None:
         """Returns all rows of a loader, where we may call the job's collator to read them."""
         return None
@@ -68,7 +72,7 @@ class Context:
         """The harm of a reported finding has been seen, and `outcome` says what was."""
 
     def withdraw(self, finding: Finding) -> None:
-        """The job has put a reported fault right. A trainer's run never comes here."""
+        """The job has put a reported fault right. A real run never comes here."""
         raise NotImplementedError
 
     def note(self, message: str) -> None:

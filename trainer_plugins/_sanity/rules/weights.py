@@ -78,7 +78,9 @@ class Weights(Rule):
             return stock(*args)
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], kwargs: Any) -> None:
-        self._runs_a_model |= self._update_site is not None and torch.is_grad_enabled()
+        self._runs_a_model |= (
+            bool(self._update_site) and module.training and torch.is_grad_enabled()
+        )
 
     def before_backward(self, roots: list[Tensor]) -> None:
         self._passes += 1
@@ -114,6 +116,8 @@ class Weights(Rule):
         if self._rate > 0 and not (self._zero_losses and all(self._zero_losses)):
             self._rates.append(self._rate)
         self._rate, self._zero_losses = 0.0, []
+        if self._has_changed:  # A rehearsal goes on past the window, where learning may begin.
+            self.run.withdraw("no gradient", "unchanged")
 
     def _compare(self, weights: list[Tensor], before: dict[int, int]) -> None:
         if self._is_in_doubt:
@@ -139,7 +143,7 @@ class Weights(Rule):
         if ranks is None or site is None or run.steps < 2 or any(r.has_changed for r in ranks):
             return
         if not (self._passes or self._runs_a_model or run.trainer):
-            return  # Such steps only drive a schedule, as for a plot of its rates.
+            return  # Such steps are not meant to train. They may drive a schedule, for a plot.
         outcome = f"no trained weight has changed in {run.steps} steps"
         has_tried = len(self._rates) >= _ENOUGH_STEPS and any(r.has_read_any for r in ranks)
         test = next(filter(run.has_found, ("zero_grad", "reentrant checkpoint")), None)

@@ -62,7 +62,7 @@ class Learning(Context):
         self._settings, self._rows, self._coverage, self._log = settings, rows, coverage, log
         self._steering, self._settles_later = steering, settles_later
         self._folder = folder
-        self._draws, self._tracer = _Draws(), Tracer() if settings.traces_nans else None
+        self._calls, self._tracer = _Calls(), Tracer() if settings.traces_nans else None
         self._monitors = Monitors(self, self._tracer)
         self._own = self._monitors.lasting
         self._withdrawals: dict[str, Callable[[], None]] = {}  # of findings posted as errors
@@ -86,7 +86,10 @@ class Learning(Context):
         return real_value(trainer.args, "gradient_accumulation_steps")
 
     def random_numbers(self) -> int:
-        return self._draws.count
+        return self._calls.random_numbers
+
+    def gradient_reads(self) -> int:
+        return self._calls.gradient_reads
 
     def read_again(self, loader: object) -> Rereading:
         return Rereading(loader)
@@ -135,7 +138,7 @@ class Learning(Context):
         self._rows.on_batch.insert(0, self._on_batch)  # before a shrunk run cuts it
         self._monitors.install(patches)
         self._steering.after_training.append(self._monitors.end_loop)
-        patches.enter(self._draws)
+        patches.enter(self._calls)
         if self._tracer is not None:
             patches.enter(self._tracer)
 
@@ -175,7 +178,7 @@ class Learning(Context):
         self, original: Method, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
         result = original(model, *args, **kwargs)
-        if hasattr(result, "missing_keys") and type(model).__hash__ is not None:
+        if hasattr(result, "missing_keys"):
             self._own[Files].on_load(model, result.unexpected_keys, result.missing_keys)
         return result
 
@@ -228,17 +231,18 @@ class Learning(Context):
         self.has_an_averager = True
 
 
-class _Draws(TorchFunctionMode):
-    """Counts the numbers that `torch.rand` and its kin give."""
+class _Calls(TorchFunctionMode):
+    """Counts the numbers that `torch.rand` and its kin give, and the reads of `.grad`."""
 
-    count = 0
+    random_numbers = gradient_reads = 0
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         result = func(*args, **kwargs or {})
         if getattr(func, "__name__", "").startswith("rand") and isinstance(result, Tensor):
-            self.count += result.numel()
+            self.random_numbers += result.numel()
+        self.gradient_reads += getattr(func, "__self__", None) is Tensor.grad
         return result
 
 

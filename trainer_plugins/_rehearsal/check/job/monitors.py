@@ -14,6 +14,7 @@ from trainer_plugins._sanity.rules.replicas import Replicas
 from trainer_plugins._sanity.rules.rule import Context
 from trainer_plugins._sanity.rules.schedule import Schedule
 from trainer_plugins._sanity.rules.tracer import Tracer
+from trainer_plugins._sanity.rules.weights import Weights
 
 _LASTING = (NotFinite, Schedule, Replicas, Files, EvalMode)
 _FEWEST_STEPS = 3  # that a verdict takes. A shorter loop shares its monitor with the next.
@@ -38,7 +39,9 @@ class Monitors:
     def _for_the_next_loop(self) -> Monitor:
         self._loops += 1
         kinds = [kind for kind in RULES if kind not in _LASTING]
-        return Monitor(self._context, f"loop {self._loops}", kinds=kinds)
+        monitor = Monitor(self._context, f"loop {self._loops}", kinds=kinds)
+        monitor.stays = (Weights,)
+        return monitor
 
     @property
     def _active(self) -> list[Monitor]:
@@ -79,7 +82,7 @@ class Monitors:
 
     def begin_training(self, trainer: Trainer) -> None:
         monitor = Monitor(self._context, f"trainer {next(self._trainers)}", trainer)
-        monitor.stays, monitor[NotFinite].tracer = (NotFinite, Replicas), self._tracer
+        monitor.stays, monitor[NotFinite].tracer = (NotFinite, Replicas, Weights), self._tracer
         monitor[Files].trained = self.lasting[Files].trained
         self.of_the_trainer = monitor
         self._watch()
