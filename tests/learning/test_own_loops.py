@@ -126,9 +126,9 @@ def test_master_weights_are_sound():
 
 @pytest.mark.parametrize(
     ("length", "ticks", "words"),
-    [(100, 1, None), (400, 4, None), (100, 4, "rate 0 at step 25 of 100: it ticks 4 times")],
+    [(100, 1, None), (400, 4, None), (100, 4, "at step 25 of 100: it ticks 4 times a step, and")],
 )
-def test_a_schedule_that_ticks_for_each_rank(length, ticks, words):
+def test_a_schedule_that_ticks_several_times_a_step(length, ticks, words):
     job = Job()
     schedule = transformers.get_linear_schedule_with_warmup(job.optimizer, 10, length)
     job.monitor[Schedule].known.append(watch_scheduler(schedule, Site.of_caller()))

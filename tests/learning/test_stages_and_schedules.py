@@ -35,6 +35,48 @@ for size in tasks:
     for x in rows(size):
         step(optimizer, x), schedule.step()
 """,
+    "a count that ends the loop": """
+import itertools
+schedule, done = decay(optimizer := fresh(), 5_000 if WRONG else 50_000), 0
+batches = itertools.cycle(rows(2_000))
+while done < 50_000:
+    step(optimizer, next(batches)), schedule.step()
+    done += 1
+""",
+    "a second stage's schedule": """
+optimizer = fresh()
+for x in rows(2_000):
+    step(optimizer, x)
+schedule = decay(optimizer := fresh(), 2_000 if WRONG else 20_000)
+for epoch in range(10):
+    for x in rows(2_000):
+        step(optimizer, x), schedule.step()
+""",
+    "a second stage's values": """
+optimizer = fresh()
+for x in rows(2_000):
+    step(optimizer, x)
+optimizer = fresh()
+for x in rows(4):
+    step(optimizer, x * (torch.inf if WRONG else 1))
+""",
+    "patience": """
+schedule = decay(optimizer := fresh(), 200 if WRONG else 20_000)
+for epoch in range(1_000):
+    for x in rows(2_000):
+        step(optimizer, x), schedule.step()
+    if model.weight.abs().sum().item() < 1e-30:
+        break
+""",
+    "a warm-up": """
+from transformers import get_linear_schedule_with_warmup
+schedule = get_linear_schedule_with_warmup(optimizer := fresh(), 2_000, 20_000)
+for epoch in range(10):
+    for x in rows(2_000):
+        step(optimizer, x)
+        WRONG or schedule.step()
+    WRONG and schedule.step()
+""",
     "restarts": """
 schedule = schedules.CosineAnnealingWarmRestarts(optimizer := fresh(), 5)
 for epoch in range(20):
@@ -98,6 +140,11 @@ for epoch in range(20):
 FAULTS = {
     "folds": "reaches rate 0 at step 1,0",
     "tasks of several sizes": "of 2,200",
+    "a count that ends the loop": "of 50,000",
+    "a second stage's schedule": "of 20,000",
+    "a second stage's values": "NaN or infinity is in",
+    "patience": "of 2,000",
+    "a warm-up": "made for 20,000 steps, and ticks only 10 times",
     "restarts": "never stepped",
     "rates by hand": "never stepped",
     "a plot of the rates": "never cleared",

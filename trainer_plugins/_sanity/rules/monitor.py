@@ -132,7 +132,8 @@ class Monitor:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._tell("after_update", optimizer)
-        self._updates[id(optimizer)] += 1
+        # An optimizer is at most one step behind, so that a later stage's soon counts the steps.
+        self._updates[id(optimizer)] = max(self._updates[id(optimizer)], self.run.steps - 1) + 1
         if self.run.trainer is None and self._updates[id(optimizer)] > self.run.steps:
             self.end_step()
 

@@ -45,6 +45,14 @@ class Context:
         """The real run takes at least so many steps. 0 means that this is not known."""
         return 0
 
+    def has_jumped(self) -> bool:
+        """Whether a loop that is running has skipped steps."""
+        return False
+
+    def may_end_sooner(self) -> bool:
+        """Whether a loop that has skipped steps may have passed its real end, as by patience."""
+        return False
+
     def accumulation_steps(self, trainer: Trainer) -> int:
         """Returns the real run's value, where a rehearsal may have capped the trainer's."""
         return trainer.args.gradient_accumulation_steps

@@ -1,4 +1,4 @@
-"""Finds a schedule that never moves, or that is over long before the run is."""
+"""Finds a schedule that never moves, hardly moves, or is over long before the run is."""
 
 import dataclasses
 import itertools
@@ -8,11 +8,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from trainer_plugins._core.findings.finding import counted
 from trainer_plugins._core.findings.site import Site
 from trainer_plugins._core.frames import PLUMBING, calling_package, is_stock
+from trainer_plugins._core.ranks import launched_ranks
 
 from .rule import Rule, Run
 
+_FIRST_STEPS = 20  # whose ticks give the pace
+_LITTLE = 0.1  # of a warm-up
 _SAMPLES = 64  # of the rate, over the run
 _MUCH = 0.25  # of the run. Rounding alone may leave a correct schedule a few steps short.
 
@@ -28,17 +32,21 @@ class WatchedScheduler:
     first_rates: list[float]
     ticks: list[int] = dataclasses.field(default_factory=list)
     rates: list[list[float]] = dataclasses.field(default_factory=list)
-    last_tick: int = 0  # at the latest step of all
+    has_jumped: bool = False  # whether a rehearsal has skipped steps, which ends that record
+    last_tick: int = 0
     last_rates: list[float] = dataclasses.field(default_factory=list)
     has_moved: bool = False  # whether the rates have ever changed, by whatever means
     is_by_hand: bool = True  # the user's code steps its optimizer, and no library's loop does
-    has_updated: bool = False  # in this step
+    has_updated: bool = False  # in this step of a trainer, in which ZeRO updates several times
+
+    def made_with(self, keyword: str) -> int:
+        """Returns an argument of one of transformers' schedules, or 0 for any other."""
+        values = {getattr(factor, "keywords", {}).get(keyword) for factor in self.factors}
+        return (values.pop() or 0) if len(values) == 1 else 0
 
     @property
-    def length(self) -> int | None:
-        """The ticks that one of transformers' schedules was made for."""
-        lengths = {getattr(f, "keywords", {}).get("num_training_steps") for f in self.factors}
-        return lengths.pop() if len(lengths) == 1 else None
+    def length(self) -> int:
+        return self.made_with("num_training_steps")
 
 
 def watch_scheduler(scheduler: Any, site: Site) -> WatchedScheduler:
@@ -58,14 +66,13 @@ class Schedule(Rule):
     """Records each scheduler's ticks in the first steps, and works out where its rate will end.
 
     A trainer's steps are known. Any other loop may renew its schedule, leave it or change its pace,
-    so there a later step must also be seen to run at rate 0.
+    so there we go by the count that the scheduler has reached when a rehearsal is over.
     """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.known: list[WatchedScheduler] = []
         self._ticked: set[int] = set()  # the ids of the optimizers of which any schedule has
-        self._is_in_the_window = True
 
     def begin(self) -> None:
         scheduler = getattr(self.run.trainer, "lr_scheduler", None)
@@ -77,6 +84,9 @@ class Schedule(Rule):
         """A scheduler has set its `last_epoch`, perhaps before it has an optimizer."""
         if "optimizer" in vars(scheduler) and (scheduler.last_epoch or 0) > 0:
             self._ticked.add(id(_base_of(scheduler.optimizer)))
+            for known in self.known:
+                if known.scheduler() is scheduler:
+                    known.last_tick = scheduler.last_epoch
 
     def after_update(self, optimizer: Optimizer) -> None:
         for known in self.known:
@@ -84,9 +94,10 @@ class Schedule(Rule):
             if is_due and (scheduler := known.scheduler()) is not None:
                 rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
                 known.has_moved |= known.last_rates not in ([], rates)
-                known.has_updated = True
+                known.has_updated = self.run.trainer is not None
                 known.last_tick, known.last_rates = scheduler.last_epoch, rates
-                if self._is_in_the_window:
+                known.has_jumped |= self.run.context.has_jumped()
+                if len(known.ticks) < _FIRST_STEPS and not known.has_jumped:
                     known.ticks.append(known.last_tick)
                     known.rates.append(rates)
                     known.is_by_hand &= calling_package(beyond=PLUMBING) is None
@@ -94,9 +105,6 @@ class Schedule(Rule):
     def after_step(self) -> None:
         for known in self.known:
             known.has_updated = False
-
-    def judge(self) -> None:
-        self._is_in_the_window = False
 
     def finish(self) -> None:
         for known in self.known:
@@ -106,38 +114,62 @@ class Schedule(Rule):
 
     def _judge_the_pace(self, known: WatchedScheduler) -> None:
         paces = {after - before for before, after in itertools.pairwise(known.ticks)}
-        steps, pace = self.run.context.planned_steps(), max(paces)
-        if not (steps and pace > 0 and paces <= {0, pace} and known.ticks[-1] > known.ticks[-2]):
+        pace = max(paces)
+        if not (pace > 0 and paces <= {0, pace} and known.ticks[-1] > known.ticks[-2]):
             return
-        if 0 in paces and len(set(known.ticks)) < 3:  # a scaler's skips, or a tick for each epoch
+        if 0 in paces and (pace == 1 or len(set(known.ticks)) < 3):  # a tick for each epoch
             return
-        if self.run.trainer is None:
-            if any(known.last_rates):
-                return
-            steps = min(steps, known.last_tick // pace + 1)
-        if (0 in paces and pace == 1) or (end := self._end_of(known, steps * pace, pace)) is None:
+        steps = self._steps_of(known, pace)
+        if not steps or (end := self._end_of(known, steps * pace, pace)) is None:
             return
         cause, fix = "it is made for fewer steps than the run has", "give it the run's steps"
-        if pace > 1:
+        if pace == launched_ranks() > 1:
             cause = f"it ticks {pace} times a step, once for each rank, and is made for one tick"
             fix = (
                 "multiply its steps and its warm-up by accelerator.num_processes, or pass "
                 "step_scheduler_with_optimizer=False to Accelerator"
             )
+        elif pace > 1:
+            cause = f"it ticks {pace} times a step, and is made for one tick"
+            fix = "call scheduler.step() only where optimizer.step() is called"
         problem = f"the schedule reaches rate 0 at step {end // pace:,} of {steps:,}: {cause}"
         self.run.find(known.site, "schedule", problem, fix)
 
+    def _steps_of(self, known: WatchedScheduler, pace: int) -> int:
+        """Returns the steps that the real run takes under this schedule, or 0 if unknown."""
+        context, seen = self.run.context, known.last_tick // pace
+        if self.run.trainer is not None:
+            return context.planned_steps()
+        return min(seen, context.planned_steps()) if context.may_end_sooner() else seen
+
     def judge_at_the_end(self) -> None:
         """Only a job that has run to its last line shows that it never does something."""
-        for known in self.known:
-            is_still = not (known.has_moved or known.last_tick or known.optimizer in self._ticked)
-            if len(known.ticks) > 1 and known.is_by_hand and is_still and self._should_move(known):
+        stepped = {known.site for known in self.known if not self._is_still(known)}
+        for known in (x for x in self.known if len(x.ticks) > 1 and x.is_by_hand):
+            if known.site not in stepped and self._should_move(known):
                 self.run.find(
                     known.site,
                     "schedule",
                     "the schedule is never stepped, so the rate stays at its first value",
                     "call scheduler.step() after optimizer.step(), or after each epoch",
                 )
+            elif self._hardly_warms_up(known):
+                self.run.find(
+                    known.site,
+                    "schedule",
+                    f"the rate never leaves its warm-up: the schedule is made for {known.length:,} "
+                    f"steps, and ticks only {counted(known.last_tick, 'time')}",
+                    "call scheduler.step() after each optimizer.step(), and not after each epoch",
+                )
+
+    def _is_still(self, known: WatchedScheduler) -> bool:
+        return not (known.has_moved or known.last_tick or known.optimizer in self._ticked)
+
+    def _hardly_warms_up(self, known: WatchedScheduler) -> bool:
+        is_for_steps = 0 < known.length * (1 - _MUCH) <= self.run.context.planned_steps()
+        is_early = 0 < known.last_tick < known.made_with("num_warmup_steps") * _LITTLE
+        is_low = max(known.last_rates) < max(known.first_rates, default=0) * _LITTLE
+        return is_for_steps and is_early and is_low and len(set(known.ticks)) == 1
 
     def _should_move(self, known: WatchedScheduler) -> bool:
         return not known.factors or len(set(self._highest_rates(known, [0, 1, 10**3, 10**6]))) > 1

@@ -82,6 +82,12 @@ class Learning(Context):
     def planned_steps(self) -> int:
         return self._planned if self._monitors.of_the_trainer else self.own_loops_steps()
 
+    def has_jumped(self) -> bool:
+        return any(loop.ahead for loop in self._steering.thread.nest)
+
+    def may_end_sooner(self) -> bool:
+        return self._steering.may_have_passed_an_exit
+
     def accumulation_steps(self, trainer: Trainer) -> int:
         return real_value(trainer.args, "gradient_accumulation_steps")
 
@@ -146,7 +152,7 @@ class Learning(Context):
         self._monitors.on_batch(batch, current.loader)
 
     def _after_call(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        if any(loop.ahead for loop in self._steering.thread.nest):
+        if self.has_jumped():
             self._monitors.close_windows()  # The tests compare each step with the one before.
         self._monitors.after_call(module, args, kwargs)
 

@@ -58,6 +58,7 @@ class Steering:
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
         self.named_checkpoints: set[int] = set()  # the steps of those that the job's code names
+        self.may_have_passed_an_exit = False  # by a jump, since that exit depends on the data
         self._limits, self._nests, self._wait = ReadingLimits(), 0, _WAIT_SECONDS
         self._begin_anew()
 
@@ -129,6 +130,8 @@ class Steering:
             self.thread.loops.remove(loop)
         if loop.pace is not None and loop in self.thread.nest:
             self.series.on_leave(loop)
+            if loop.ahead and loop.site.has_exit and self.comparisons.depend_on_data:
+                self.may_have_passed_an_exit = True
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
             self.comparisons.begin_iteration()
