@@ -188,3 +188,22 @@ def test_a_second_trainer_is_judged_after_the_first_has_jumped(check):
     )
     assert "halfway" in done.stdout
     assert ["got a gradient" in finding["problem"] for finding in findings] == [True], done.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("last", "problems"), [(200, []), (800, ["at step 200 of 800"])])
+def test_a_trainers_schedule_is_judged_up_to_where_a_callback_ends_the_run(last, problems, check):
+    done, findings = check(
+        f"""
+        import kit, torch, transformers
+        class Ending(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                control.should_training_stop = state.global_step >= {last}
+        trainer = kit.trainer(None, callbacks=[Ending()], max_steps=5_000)
+        trainer.optimizer = optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+        trainer.lr_scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 0, 200)
+        trainer.train()
+        """
+    )
+    assert len(findings) == len(problems) == done.returncode, done.stderr
+    assert all(words in done.stderr for words in problems), done.stderr

@@ -212,3 +212,18 @@ def test_replicas_are_followed_past_the_first_steps(trained, at_step_500, found,
         "--ranks=2",
     )
     assert (done.returncode, [f["subject"] for f in findings]) == (len(found), found), done.stderr
+
+
+@pytest.mark.exhaustive
+def test_numpy_may_save_a_trained_weight_beside_the_adapter(check):
+    done, findings = check(
+        """
+        import kit, numpy, peft
+        model = peft.get_peft_model(kit.llama(), peft.LoraConfig(r=2))
+        weight = model.get_input_embeddings().weight.requires_grad_()
+        kit.trainer(None, model=model).train()
+        model.save_pretrained("adapter")
+        numpy.save("adapter/embeddings.npy", weight.detach().cpu().numpy())
+        """
+    )
+    assert (done.returncode, findings) == (0, []), done.stderr

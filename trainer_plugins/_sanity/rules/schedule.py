@@ -65,7 +65,7 @@ def _base_of(optimizer: Any) -> Any:
 class Schedule(Rule):
     """Records each scheduler's ticks in the first steps, and works out where its rate will end.
 
-    A trainer's steps are known. Any other loop may renew its schedule, leave it or change its pace,
+    A trainer's steps are known. The user's own code may renew a schedule, leave it or end the run,
     so there we go by the count that the scheduler has reached when a rehearsal is over.
     """
 
@@ -138,7 +138,7 @@ class Schedule(Rule):
     def _steps_of(self, known: WatchedScheduler, pace: int) -> int:
         """Returns the steps that the real run takes under this schedule, or 0 if unknown."""
         context, seen = self.run.context, known.last_tick // pace
-        if self.run.trainer is not None:
+        if self.run.trainer is not None and not known.has_jumped:
             return context.planned_steps()
         return min(seen, context.planned_steps()) if context.may_end_sooner() else seen
 

@@ -66,6 +66,7 @@ class Learning(Context):
         self._monitors = Monitors(self, self._tracer)
         self._own = self._monitors.lasting
         self._withdrawals: dict[str, Callable[[], None]] = {}  # of findings posted as errors
+        self._adapter_folders: set[Path] = set()
         self._planned, self.has_failed = 0, False
         self.own_loops_steps: Callable[[], int] = int
 
@@ -176,6 +177,9 @@ class Learning(Context):
         self._monitors.finish()
         self._own[Files].judge_loads()
         if not self.has_failed:  # else the script's last lines have not run
+            # NumPy or pickle may have written the other weights beside an adapter.
+            for path in (path for folder in self._adapter_folders for path in folder.glob("*")):
+                self._own[Files].on_file(path)
             self._own[Files].judge_saves()
             if not self._steering.may_hide_code:
                 self._own[Schedule].judge_at_the_end()
@@ -209,6 +213,8 @@ class Learning(Context):
     ) -> object:
         result = original(model, *args, **kwargs)
         if kwargs.get("is_main_process", True):
+            folder: Any = args[0] if args else kwargs["save_directory"]
+            self._adapter_folders.add(Path(folder).absolute())
             self._own[Files].on_adapter_saved(model, Site.of_caller())
         return result
 
@@ -224,7 +230,8 @@ class Learning(Context):
         """Some schedulers have a `step()` of their own, but all of torch's count in this place."""
         original(scheduler, name, value)
         if name == "last_epoch":
-            self._own[Schedule].on_count(scheduler)
+            for monitor in filter(None, (self._own, self._monitors.of_the_trainer)):
+                monitor[Schedule].on_count(scheduler)
 
     def _construct_ddp(
         self, original: Method, ddp: DistributedDataParallel, *args: object, **kwargs: object

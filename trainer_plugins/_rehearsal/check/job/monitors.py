@@ -17,6 +17,7 @@ from trainer_plugins._sanity.rules.tracer import Tracer
 from trainer_plugins._sanity.rules.weights import Weights
 
 _LASTING = (NotFinite, Schedule, Replicas, Files, EvalMode)
+_OF_A_WHOLE_TRAINING = (NotFinite, Schedule, Replicas, Weights)
 _FEWEST_STEPS = 3  # that a verdict takes. A shorter loop shares its monitor with the next.
 _MAX_LOOPS = 8  # A library may call a function with a small loop at each of its steps.
 
@@ -82,7 +83,7 @@ class Monitors:
 
     def begin_training(self, trainer: Trainer) -> None:
         monitor = Monitor(self._context, f"trainer {next(self._trainers)}", trainer)
-        monitor.stays, monitor[NotFinite].tracer = (NotFinite, Replicas, Weights), self._tracer
+        monitor.stays, monitor[NotFinite].tracer = _OF_A_WHOLE_TRAINING, self._tracer
         monitor[Files].trained = self.lasting[Files].trained
         self.of_the_trainer = monitor
         self._watch()
