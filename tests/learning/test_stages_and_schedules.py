@@ -206,4 +206,4 @@ def test_a_trainers_schedule_is_judged_up_to_where_a_callback_ends_the_run(last,
         """
     )
     assert len(findings) == len(problems) == done.returncode, done.stderr
-    assert all(words in done.stderr for words in problems), done.stderr
+    assert all(words in findings[0]["problem"] for words in problems)
