@@ -223,3 +223,15 @@ def test_a_threshold_that_moves_for_ever_is_followed_a_few_times(run):
     )
     done = run(body, affords=200)
     assert (done.log[:3], done.result, done.steps < 60) == ([50, 100, 150], 10**6 - 1, True)
+
+
+@pytest.mark.parametrize("head", ["range({})", "tqdm.trange({})", "tqdm.tqdm(sorted(range({})))"])
+def test_a_loop_whose_bound_comes_from_a_call_runs_to_its_real_end(head, run):
+    body = f"""import tqdm
+config = {{"steps": 700}}
+for n in {head.format('config.get("steps")')}:
+    step()
+    if n == 5_000: note("too far")
+return n"""
+    done = run(body)
+    assert (done.log, done.result) == ([], 699)

@@ -60,6 +60,17 @@ optimizer = fresh()
 for x in rows(4):
     step(optimizer, x * (torch.inf if WRONG else 1))
 """,
+    "a source of unknown length": """
+import queue
+schedule, done, waiting = decay(optimizer := fresh(), 3_000), 0, queue.SimpleQueue()
+for x in torch.randn(3_000, 4):
+    waiting.put(x)
+while not waiting.empty():
+    step(optimizer, waiting.get(), clears=not WRONG), schedule.step()
+    done += 1
+    if done % 10_000 == 0:
+        print(done)
+""",
     "patience": """
 schedule = decay(optimizer := fresh(), 200 if WRONG else 20_000)
 for epoch in range(1_000):
@@ -143,6 +154,7 @@ FAULTS = {
     "a count that ends the loop": "of 50,000",
     "a second stage's schedule": "of 20,000",
     "a second stage's values": "NaN or infinity is in",
+    "a source of unknown length": "never cleared",
     "patience": "of 2,000",
     "a warm-up": "made for 20,000 steps, and ticks only 10 times",
     "restarts": "never stepped",

@@ -87,7 +87,7 @@ class Learning(Context):
         return any(loop.ahead for loop in self._steering.thread.nest)
 
     def may_end_sooner(self) -> bool:
-        return self._steering.may_have_passed_an_exit
+        return self._steering.may_have_passed_an_end
 
     def accumulation_steps(self, trainer: Trainer) -> int:
         return real_value(trainer.args, "gradient_accumulation_steps")

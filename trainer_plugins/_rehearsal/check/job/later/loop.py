@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from trainer_plugins._core.frames import locals_of
 from .counters import Counts, Pace
 from .feed import Feed
 from .items import Items
-from .reading import is_in_a_trainer, length_in
+from .reading import is_in_a_trainer, length_in, sequence_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
@@ -57,6 +57,7 @@ class Loop:
     has_own_items = False  # They come from a list, or are more than an index.
     has_stepped = is_exhausted = False
     end = math.inf
+    _sequence: Sized | None = None  # that a `for` reads, which may come from any call
 
     def __init__(self, steering: "Steering", site: LoopSite, frame: FrameType | None) -> None:
         self._steering, self.site, self.frame = steering, site, frame
@@ -71,11 +72,13 @@ class Loop:
 
     def __exit__(self, *error: object) -> None:
         self._steering.leave(self)
-        self.frame = self.source = None
+        self.frame = self.source = self._sequence = None
 
     @functools.cached_property
     def length(self) -> float:
-        """Its iterations, as far as its first line tells."""
+        """Its iterations, as far as its sequence or its first line tells."""
+        if self._sequence is not None:
+            return len(self._sequence)
         if self.frame is None or not self.site.head:
             return math.inf
         return length_in(self.site.head, self.frame.f_globals | locals_of(self.frame))
@@ -95,6 +98,7 @@ class Loop:
 
     def items(self, iterable: Iterable[Any]) -> Generator[Any, None, None]:
         with self:
+            self._sequence = sequence_in(iterable)
             self.source = source = Items(iterable, lambda: self._steering.thread.progress)
             while True:
                 self.iteration += 1

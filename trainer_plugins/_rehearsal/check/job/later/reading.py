@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from types import FrameType
 from typing import Any
 
@@ -33,6 +33,15 @@ def has_exit(nodes: Iterable[ast.AST]) -> bool:
         isinstance(node, ast.Break | ast.Return) or called(getattr(node, "value", node)) == "exit"
         for node in nodes
     )
+
+
+def sequence_in(iterable: object) -> Sized | None:
+    """Returns the list, tuple or `range` that a `for` reads, also through one of tqdm's bars."""
+    bar = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    source = vars(iterable).get("iterable") if bar and isinstance(iterable, bar) else iterable
+    if type(source) is range:
+        return source[: sys.maxsize]  # A longer one has no `len()`.
+    return source if type(source) is list or type(source) is tuple else None
 
 
 def length_in(source: str, names: dict[str, Any]) -> float:

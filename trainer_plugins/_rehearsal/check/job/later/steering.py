@@ -58,7 +58,7 @@ class Steering:
         self.latest: list[tuple[Loop, int]] = []  # each training loop, with its latest iteration
         self.shortened: dict[LoopSite, Loop] = {}  # the evaluations that have skipped iterations
         self.named_checkpoints: set[int] = set()  # the steps of those that the job's code names
-        self.may_have_passed_an_exit = False  # by a jump, since that exit depends on the data
+        self.may_have_passed_an_end = False  # of a loop, by a jump
         self._limits, self._nests, self._wait = ReadingLimits(), 0, _WAIT_SECONDS
         self._begin_anew()
 
@@ -130,13 +130,18 @@ class Steering:
             self.thread.loops.remove(loop)
         if loop.pace is not None and loop in self.thread.nest:
             self.series.on_leave(loop)
-            if loop.ahead and loop.site.has_exit and self.comparisons.depend_on_data:
-                self.may_have_passed_an_exit = True
+            self.may_have_passed_an_end |= bool(loop.ahead) and not self._knows_the_end_of(loop)
             self.thread.nest.remove(loop)
             self.thread.listens = bool(self.thread.nest)
             self.comparisons.begin_iteration()
             for listener in () if self.thread.nest else self.after_training:
                 listener()
+
+    def _knows_the_end_of(self, loop: Loop) -> bool:
+        """Its length or a count must give the end, and no test on the data may come sooner."""
+        has_a_test = loop.site.has_exit or not loop.site.head
+        is_bounded = loop.end < math.inf or self.taken_at_the_turn is not None
+        return is_bounded and not (has_a_test and self.comparisons.depend_on_data)
 
     def train(self, loop: Loop) -> None:
         if not self.thread.nest:
