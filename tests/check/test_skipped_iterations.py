@@ -235,3 +235,23 @@ for n in {head.format('config.get("steps")')}:
 return n"""
     done = run(body)
     assert (done.log, done.result) == ([], 699)
+
+
+EPOCHS = [
+    "for n in iter(range(size()))",
+    "for n, _ in enumerate([0.5] * size())",
+    "for _, n in itertools.product([0], range(size()))",
+    "for n in itertools.takewhile(lambda n: n < size(), itertools.count())",
+    "for n in (n for n in range(size()))",
+]
+
+
+@pytest.mark.parametrize("head", EPOCHS)
+def test_epochs_of_unknown_length_are_read_to_their_real_end(head, run):
+    body = f"""size = lambda: 300
+{head}:
+    for batch in range(50):
+        step()
+    if n == 299: note("last")
+    if n == 1_000: note("too far")"""
+    assert run(body, most=400).log == ["last"]

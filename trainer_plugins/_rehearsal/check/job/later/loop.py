@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Generator, Iterable, Sized
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -116,11 +117,16 @@ class Loop:
                 yield self._shifted(source.current) if source.lag else source.current
 
     def can_read_on(self) -> bool:
-        """Whether a jump is to read the items that it skips. A loader's pass skips its own."""
-        is_innermost = self.pace is not None and not self.pace.holds_a_loop
-        if not (self.source and self.has_own_items and is_innermost) or self.passes:
+        """Whether a jump is to read the items that it skips. A loader's pass skips its own.
+
+        Numbers cost little to read, and show where a loop of unknown length ends.
+        """
+        if not self.source or self.passes:
             return False
-        return self.source.can_read_on()
+        is_innermost = self.pace is not None and not self.pace.holds_a_loop
+        finds_the_end = self.length == math.inf and _is_numbers(self.source.current)
+        is_wanted = finds_the_end or (self.has_own_items and is_innermost)
+        return is_wanted and self.source.can_read_on()
 
     def jump(self, iterations: int) -> None:
         self.iteration += iterations
@@ -194,6 +200,10 @@ def _is_the_only_task() -> bool:
         return len(asyncio.all_tasks()) == 1
     except RuntimeError:  # Another library, such as trio, runs the coroutine.
         return False
+
+
+def _is_numbers(item: object) -> bool:
+    return all(map(_is_numbers, item)) if type(item) is tuple else isinstance(item, numbers.Real)
 
 
 def _index_in(item: Any) -> int | None:
