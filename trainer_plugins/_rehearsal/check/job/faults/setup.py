@@ -10,7 +10,9 @@ from .evidence import Evidence
 
 _THROUGH_A_WRAPPER = re.compile(r"'(Distributed)?DataParallel' object has no attribute '(\w+)'")
 # A class of ours, or the way in which torch stores a simulated tensor, says nothing of the job.
-_NOT_A_WEIGHT = re.compile(r"Unsupported global: GLOBAL (?!trainer_plugins|torch\._utils)(\S+)")
+_NOT_A_WEIGHT = re.compile(
+    r"[Uu]nsupported (?:global: )?GLOBAL (?!trainer_plugins|torch\._utils)(\S+)"
+)
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
 _GPU_ONLY = re.compile(
     r"(?i:deepspeed|fsdp|bitsandbytes|bnb|quantiz|flash.?att|attn_impl|liger|vllm)|ZeRO"
