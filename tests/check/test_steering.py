@@ -9,6 +9,7 @@ import pytest
 from trainer_plugins import Report
 from trainer_plugins._rehearsal.check.command import wording
 from trainer_plugins._rehearsal.check.command.verdict import Verdict
+from trainer_plugins._rehearsal.check.job.later.comparisons import Site
 from trainer_plugins._rehearsal.check.job.later.rewriting import HOOKS
 
 
@@ -371,10 +372,11 @@ def test_no_jump_raises_a_count_of_checkpoints_or_of_patience(branch, run):
 
 
 def test_a_history_in_a_branch_is_not_taken_for_the_count_of_lightnings_validation(run):
-    loop = f"""losses = []
+    loop = f"""from {Site.__module__} import Site
+losses = []
 for n in range(9_000):
     step()
-    {HOOKS}.ask(("fit", "(v[0] + 1) % 4_321 == 0", ("",), None), [n])
+    {HOOKS}.ask(Site("fit", None, "(v[0] + 1) % 4_321 == 0", ("",)), [n])
     note(n)
     if (n + 1) % 10 == 0:
         losses.append(0.5)"""

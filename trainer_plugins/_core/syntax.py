@@ -4,6 +4,8 @@ The plugin proves code safe and writes its edits from these trees, and `check` r
 """
 
 import ast
+import collections
+import functools
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -31,6 +33,18 @@ def nodes_around(frame: FrameType, line: int | None = None) -> list[Any]:
     tree = tree_of(frame.f_code.co_filename)
     placed: Any = (node for node in ast.walk(tree) if hasattr(node, "lineno")) if tree else ()
     return [node for node in placed if (line or frame.f_lineno) in lines_of(node)]
+
+
+def nodes_starting_on(file: str, line: int) -> list[Any]:
+    return _by_first_line(tree).get(line, []) if (tree := tree_of(file)) else []
+
+
+@functools.lru_cache(maxsize=32)
+def _by_first_line(tree: ast.AST) -> dict[int, list[Any]]:
+    nodes = collections.defaultdict(list)
+    for node in ast.walk(tree):
+        nodes[getattr(node, "lineno", 0)].append(node)
+    return nodes
 
 
 def lines_of(node: Any) -> range:

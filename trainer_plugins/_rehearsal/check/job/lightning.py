@@ -15,6 +15,7 @@ from trainer_plugins._core.patching import Patches
 from trainer_plugins._core.stand_ins import StandIn
 
 from ..messages import Departure
+from .later.comparisons import Site
 from .later.loop import Loop, LoopSite
 from .later.steering import Steering
 
@@ -155,7 +156,7 @@ class Fits:
 
     def _ask_for_validation(self, done: int, period: float | None) -> None:
         if self._steering.thread.nest and type(period) is int:
-            self._steering.ask(("fit", f"(v[0] + 1) % {period} == 0", ("",), None), [done])
+            self._steering.ask(Site("fit", None, f"(v[0] + 1) % {period} == 0", ("",)), [done])
 
     def shorten_if_not_steered(self, trainer: Any, batches: int) -> None:
         """Lightning 1 has other loops. It validates after the cut, and stops after two epochs."""

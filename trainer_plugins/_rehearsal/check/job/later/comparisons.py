@@ -3,18 +3,26 @@
 import collections
 import math
 import numbers
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from .counters import Counter, number_in
 from .prediction import FARTHEST, Comparison, Guarded, Position, Trend
 from .recurring import RecurringCount
 
-Site = tuple[Any, ...]  # where it is, and then its formula, its variables' names and its exit
 TRAINER = "trainer"  # the place of a trainer's tests for its events, which its last step repeats
 _MAX_ASKED = 16  # times in an iteration for which a comparison is followed
 _MAX_LISTED = 1000  # items of a list after `in`
 _COLLECTIONS = (list, tuple, set, frozenset, range, dict)
+
+
+class Site(NamedTuple):
+    """A comparison in the source. Its `formula` calls the variables with these `names` v[n]."""
+
+    file: str
+    span: tuple[int, ...] | None  # its first line and column, and its last
+    formula: str
+    names: tuple[str, ...]
 
 
 class Comparisons:
@@ -49,7 +57,7 @@ class Comparisons:
             return None
         values = self._values.setdefault(site, [])
         values[number:] = [_as_a_number(value)]
-        return values if len(values) == len(site[-2]) else None
+        return values if len(values) == len(site.names) else None
 
     def ask(
         self,
@@ -57,6 +65,7 @@ class Comparisons:
         values: list[object],
         at: Position,
         indices: Mapping[str, Trend],
+        find_the_exit: Callable[[], bool | None],
         *,
         may_refute: bool,
     ) -> bool:
@@ -64,7 +73,7 @@ class Comparisons:
 
         `indices` has the trend of each running loop's own variable, by its name.
         """
-        *_, formula, names, exit = site
+        file, _, formula, names = site
         self._asked[site] += 1
         lists = sum(type(value) is list for value in values)
         if None in values or lists != (1 if formula.startswith("isin") else 0):
@@ -76,7 +85,7 @@ class Comparisons:
             )
             trends = [Trend(collections.ChainMap({}, each.paces) if each else {}) for each in known]
             self._comparisons[key] = Comparison(
-                formula, names, trends, exit, repeats=site[0] != TRAINER
+                formula, names, trends, find_the_exit(), repeats=file != TRAINER
             )
         comparison = self._comparisons[key]
         comparison.add(values, at, may_refute=may_refute)

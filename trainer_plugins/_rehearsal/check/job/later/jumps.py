@@ -10,7 +10,7 @@ from trainer_plugins._core.frames import is_stock, is_stock_class
 from ....cut.evaluation import evaluation_strategy
 from ...messages import Departure
 from . import checkpoints, log_history
-from .comparisons import TRAINER
+from .comparisons import TRAINER, Site
 from .loop import Loop, LoopSite
 from .steering import Steering
 
@@ -106,5 +106,5 @@ class Jumps:
         self._ask(f"v[0] == {(self.loop.end - 1) // steps_per_epoch * steps_per_epoch}")
 
     def _ask(self, formula: str) -> None:
-        site = TRAINER, formula, ("state.global_step",), None
+        site = Site(TRAINER, None, formula, ("state.global_step",))
         self._steering.ask(site, [self._trainer.state.global_step])

@@ -13,10 +13,11 @@ from trainer_plugins._core.frames import locals_of
 from .counters import Counts, Pace
 from .feed import Feed
 from .items import Items
-from .reading import is_in_a_trainer, length_in, sequence_in
+from .reading import is_in_a_trainer, iterators_before, length_in, sequence_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
+    from .exits import EvaluationExits
     from .steering import Steering
 
 
@@ -47,6 +48,7 @@ class Loop:
 
     pace: Pace | None = None  # set once it is known to train
     feed: Feed | None = None
+    exits: "EvaluationExits | None" = None  # if it reads a loader before it is known to train
     passes = 0  # to which it has been tied
     skip: "Callable[[Loop], int] | None" = None  # tells how many items an evaluation leaves out
     counts: tuple[int, Counts] | None = None  # an iteration after a step, and the counts then
@@ -73,7 +75,7 @@ class Loop:
 
     def __exit__(self, *error: object) -> None:
         self._steering.leave(self)
-        self.frame = self.source = self._sequence = None
+        self.frame = self.source = self.exits = self._sequence = None
 
     @functools.cached_property
     def length(self) -> float:
@@ -82,7 +84,10 @@ class Loop:
             return len(self._sequence)
         if self.frame is None or not self.site.head:
             return math.inf
-        return length_in(self.site.head, self.frame.f_globals | locals_of(self.frame))
+        names = self.frame.f_globals | locals_of(self.frame)
+        return length_in(
+            self.site.head, names, iterators_before(self.site.file, self.site.first_line)
+        )
 
     @property
     def is_fed(self) -> bool:

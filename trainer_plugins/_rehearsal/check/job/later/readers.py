@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainer_plugins._core.frames import frames, locals_of, owner_of
 
+from .exits import EvaluationExits
 from .feed import Feed
 from .loop import Loop
 from .steering import Steering
@@ -39,6 +40,8 @@ class Readers:
         source = self._source
         if not source.count:
             self.loops = self._running()
+            for loop in (loop for loop in self.loops[:1] if not loop.pace):
+                loop.exits = loop.exits or EvaluationExits(loop)
         if is_early:  # A prefetcher reads first outside its loop.
             self._feeds = {x: self._feeds.get(x) or Feed(x, source) for x in self._running()}
         for feed in self._feeds.values():

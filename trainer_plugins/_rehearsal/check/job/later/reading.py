@@ -2,18 +2,20 @@
 
 import ast
 import inspect
+import itertools
 import math
 import sys
 import traceback
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from types import FrameType
 from typing import Any
 
 from trainer_plugins._core.frames import PLUMBING, frames, package_of
-from trainer_plugins._core.syntax import called, nodes_around
+from trainer_plugins._core.syntax import called, nodes_around, nodes_starting_on
 
 TRAINERS = ("transformers", "trl")
 _PASSING_ON = ("enumerate", "tqdm", "iter", "track", "zip", "islice", "reversed")
+_SETTING = ast.stmt | ast.withitem
 _PURE = ("len", "int", "min", "max", "range")
 
 
@@ -44,8 +46,28 @@ def sequence_in(iterable: object) -> Sized | None:
     return source if type(source) is list or type(source) is tuple else None
 
 
-def length_in(source: str, names: dict[str, Any]) -> float:
+def iterators_before(file: str, line: int) -> dict[str, str]:
+    """The source of each iterator that is made just for the `for` there, by the name that it gets.
+
+    That is `pairs = zip(a, b)` in the loop's own block, with no other use before the loop.
+    """
+    iterators: dict[str, str] = {}
+    for loop in (node for node in nodes_starting_on(file, line) if isinstance(node, ast.For)):
+        block = (x for x in ast.iter_child_nodes(vars(loop)["parent"]) if isinstance(x, _SETTING))
+        for statement in itertools.takewhile(lambda x: x is not loop, block):  # noqa: B023
+            for used in (node.id for node in ast.walk(statement) if isinstance(node, ast.Name)):
+                iterators.pop(used, None)
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.withitem(value, ast.Name(name)):
+                    if called(value) in _PASSING_ON:
+                        iterators[name] = ast.unparse(value)
+    return iterators
+
+
+def length_in(source: str, names: dict[str, Any], iterators: Mapping[str, str] = {}) -> float:
     """Returns the length of what a `for` reads, or infinity if computing it may have an effect."""
+    if source in iterators and (length := length_in(iterators[source], names)) < math.inf:
+        return length
     node = ast.parse(source := f"({source})", mode="eval").body
     if isinstance(node, ast.Call) and node.args and ast.Starred not in map(type, node.args):
         name, arguments = called(node), [*map(ast.unparse, node.args)]
@@ -54,7 +76,7 @@ def length_in(source: str, names: dict[str, Any]) -> float:
         if name in _PASSING_ON:
             limit = [f"range({', '.join(arguments[1:])})"] if name == "islice" else []
             parts = arguments if name == "zip" else [arguments[0], *limit]
-            return min(length_in(part, names) for part in parts)
+            return min(length_in(part, names, iterators) for part in parts)
     if any(called(part) not in (None, *_PURE) for part in ast.walk(node)):
         return math.inf
     try:

@@ -11,7 +11,7 @@ from typing import Any
 from trainer_plugins._core.findings.finding import short_path
 from trainer_plugins._core.syntax import called, lines_of
 
-from .comparisons import Site
+from .exits import span_of
 from .reading import has_exit
 from .recurrences import formula_of, root_of
 
@@ -45,7 +45,6 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, file: str, errors: dict[ast.AST, list[int]]) -> None:
         self._file, self._errors, self._function = file, errors, "<module>"
-        self._exits: dict[ast.AST, bool] = {}  # the answer at which a test ends its loop
         self._tests: set[ast.AST] = set()  # the expressions of which only the truth is used
         self._compared: set[ast.AST] = set()  # the arithmetic that a comparison's formula holds
         self._read_whole: set[ast.AST] = set()  # the arguments of calls such as `sum()`
@@ -116,23 +115,12 @@ class _Rewriter(ast.NodeTransformer):
         if not (site := self._loop_site(node, None, None)):
             return self.generic_visit(node)
         name = self._name_of("`while ", node.test)
-        self._find_exits(node.test, False)
         self._tests.add(node.test)
         self.generic_visit(node)
         goes_on = _hook("goes_on", node.test, site)
         node.test = _joined(ast.And(), goes_on, _reaching(node.test, name))
         _take(node.body, name)
         return _within(_hook("loop", node.test, site), node)
-
-    def _find_exits(self, test: ast.expr, answer: bool) -> None:
-        """Marks the comparisons that are enough, once they are reached, to give that answer."""
-        self._exits[test] = answer
-        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            self._find_exits(test.operand, not answer)
-        elif isinstance(test, ast.BoolOp):
-            is_each_enough = isinstance(test.op, ast.Or) == answer
-            for value in test.values if is_each_enough else test.values[-1:]:
-                self._find_exits(value, answer)
 
     def _name_of(self, opening: str, test: ast.expr | ast.pattern) -> str:
         quote = ast.unparse(test)
@@ -141,8 +129,6 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         names = {"body": self._name_of("`if ", node.test)}
-        if isinstance(node, ast.If) and has_exit(node.body):
-            self._find_exits(node.test, True)
         is_an_elif = isinstance(node, ast.If) and [*map(type, node.orelse)] == [ast.If]
         if node.orelse and not is_an_elif:
             names["orelse"] = f"the other side of {names['body']}"
@@ -273,8 +259,9 @@ class _Rewriter(ast.NodeTransformer):
         site = self._site(node, text, names)
         return [*map(observe, pair)]
 
-    def _site(self, node: ast.expr, formula: str, names: tuple[str, ...]) -> Site:
-        return self._file, node.lineno, node.col_offset, formula, names, self._exits.get(node)
+    def _site(self, node: ast.expr, formula: str, names: tuple[str, ...]) -> object:
+        """The fields of a comparison's `Site`."""
+        return self._file, span_of(node), formula, names
 
     def visit_AugAssign(self, node: ast.AugAssign) -> object:
         return self._setting(node, [(node.target, ast.BinOp(node.target, node.op, node.value))])

@@ -5,6 +5,7 @@ what they would be in that iteration. The code then takes its own branches, in t
 """
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from ..departures import Departures
 from .comparisons import Comparisons, Site
 from .counters import Pace
 from .counting import Counting
+from .exits import ending_answer
 from .items import ReadingLimits
 from .loop import Loop, LoopSite
 from .running import RunningLoops
@@ -87,17 +89,20 @@ class Steering:
         if self.thread.listens and branches[0] not in self.branches.reached:
             self.branches.reached.update(dict.fromkeys(branches, len([*frames()])))
 
-    def see(self, site: Site, number: int, value: Any) -> Any:
-        is_heard = self.thread.listens and self.thread.nest
-        if is_heard and (values := self.comparisons.collect(site, number, value)):
-            self.ask(site, values)
+    def see(self, site: tuple[Any, ...], number: int, value: Any) -> Any:
+        thread = self.thread
+        if thread.loops and (exits := thread.loops[-1].exits):
+            exits.see(Site(*site), number, value)
+        is_heard = thread.listens and thread.nest
+        if is_heard and (values := self.comparisons.collect(Site(*site), number, value)):
+            self.ask(Site(*site), values)
         return value
 
-    def see_length(self, site: Site, values: Any) -> Any:
+    def see_length(self, site: tuple[Any, ...], values: Any) -> Any:
         self.see(site, 0, len(values) if type(values) is list else None)
         return values
 
-    def see_truth(self, site: Site, value: Any) -> Any:
+    def see_truth(self, site: tuple[Any, ...], value: Any) -> Any:
         return self.see(site, 0, value) if type(value) is int else value
 
     @contextlib.contextmanager
@@ -170,8 +175,9 @@ class Steering:
     def ask(self, site: Site, values: list[object]) -> None:
         indices = {loop.site.name: loop.pace.index for loop in self.thread.nest if loop.pace}
         may_refute = Departure.JUMP not in self.departures.made
+        exit = functools.partial(ending_answer, self.thread.nest[-1], site)
         turns = self.comparisons.ask(
-            site, values, self.thread.position, indices, may_refute=may_refute
+            site, values, self.thread.position, indices, exit, may_refute=may_refute
         )
         if turns and self.taken_at_the_turn is None:
             self.taken_at_the_turn = set(self.branches.taken)
@@ -285,10 +291,12 @@ class Steering:
 
     def iterations_until_exit(self, loop: Loop) -> float:
         """Returns how many more iterations run before a test on a counter ends the loop."""
-        now = self.thread.position
+        comparisons, now = self.comparisons, self.thread.position
+        if loop.exits and not loop.pace:
+            comparisons, now = loop.exits.comparisons, {loop.site: loop.iteration}
         iterations = (
             comparison.first_iteration(comparison.exit, now, {loop.site: math.inf})
-            for comparison, _ in self.comparisons.asked_inside({})
+            for comparison, _ in comparisons.asked_inside({})
             if comparison.exit is not None and loop.site in now
         )
         return min((at for at in iterations if at is not None), default=math.inf) - loop.iteration
