@@ -69,3 +69,51 @@ def test_deepspeed_is_refused(tmp_path):
     )
     done = kit.command("align", tmp_path / "train.py")
     assert (done.returncode, "without its DeepSpeed config" in done.stderr) == (2, True)
+
+
+FEATURES = """
+import transformers
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, noise=0.0, weights=None, first=nn.Identity()):
+        super().__init__()
+        self.noise, self.weights, self.body = noise, weights, nn.Sequential(first, nn.Linear(4, 2))
+
+    def forward(self, x, labels):
+        logits = self.body(x + self.noise * torch.randn_like(x))
+        return {"loss": nn.functional.cross_entropy(logits, labels, self.weights)}
+
+rows = [{"x": torch.randn(4), "labels": int(i % 3 == 0)} for i in range(64)]
+stack = transformers.default_data_collator
+flip = lambda rows: stack([row | {"x": row["x"][torch.randperm(4)]} for row in rows])
+train = lambda model, collator=stack, **changes: kit.trainer(
+    None, model=model, collator=collator, data=rows, **changes
+).train()
+"""
+EARLY_STOPPING = """
+stop = transformers.EarlyStoppingCallback()
+often = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+train(Net().bfloat16(), callbacks=[stop], **often)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "status", "message"),
+    kit.first(
+        1,
+        [
+            ("train(Net(noise=1))", 2, "draws random numbers"),
+            ("train(Net(), flip)", 2, "different samples"),
+            ("train(Net(noise=0.003, weights=torch.tensor([1.0, 9])))", 1, "gradient of body.1"),
+            ("train(Net(first=nn.BatchNorm1d(4)))", 1, "body.0 is a batch norm"),
+            (EARLY_STOPPING, 0, "weights in half precision are float32"),
+        ],
+    ),
+)
+def test_a_difference_counts_only_if_the_ranks_cause_it(source, status, message, tmp_path):
+    (tmp_path / "train.py").write_text(IMPORTS + FEATURES + source)
+    done = kit.command("align", tmp_path / "train.py")
+    output = done.stdout + done.stderr
+    assert (done.returncode, message in output) == (status, True), output

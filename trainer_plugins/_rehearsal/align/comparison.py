@@ -35,8 +35,8 @@ def compare(
     on_cpu = torch.cuda.device_count() < ranks
     notes: dict[str, None] = {}
     with workspace() as root:
-        parallel = ParallelRun(script, steps, ranks, on_cpu, RunFolder.create(root))
-        single = SingleRun(**vars(parallel), rtol=rtol, atol=atol)
+        parallel = ParallelRun(script, steps, ranks, on_cpu, RunFolder.create(root), rtol, atol)
+        single = SingleRun(**vars(parallel))
         for run, count in ((parallel, ranks), (single, 1)):
             where = "the CPU" if on_cpu else "GPUs"
             tell(f"running as {counted(count, 'process', 'es')} on {where}")

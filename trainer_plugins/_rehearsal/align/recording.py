@@ -1,9 +1,10 @@
 """Records the loss, gradients and samples of each training step, for `align`."""
 
+import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -12,14 +13,20 @@ from torch import Tensor, nn
 from trainer_plugins._core.foreign import Function, Method, Trainer, TrainingArguments
 from trainer_plugins._core.notes import note
 from trainer_plugins._core.patching import Patches
-from trainer_plugins._core.torch_compat import plain_name
+from trainer_plugins._core.torch_compat import map_tensors, plain_name
 from trainer_plugins._core.upstream import TRAIN_SAMPLER
 from trainer_plugins._placement.repair.modules import named_tensors_of
 from trainer_plugins.alignment._tensors import whole
 from trainer_plugins.alignment._trace import gradient_of, unwrapped
 
+from .samples import Samples
+
 _RANDOMNESS = re.compile(
     "dropout|pdrop|drop_prob|drop_path|layerdrop|jitter|mask_(time|feature)_prob"
+)
+_WIDENED = (
+    "weights in half precision are float32, since their rounding is above the tolerance. "
+    "To keep them as they are, pass --rtol 0.1"
 )
 
 
@@ -29,39 +36,80 @@ class StepRecord:
 
     step: int = 0
     loss: float = 0.0
-    samples: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    samples: Samples = dataclasses.field(default_factory=Samples)
 
 
 class Recorder:
-    """Calls `before_step(model)` ahead of each step, and `after_backward(model, record)` in it."""
+    """Calls `before_step(model)` ahead of each step, and `after_backward(model, record)` in it.
+
+    Weights and inputs whose dtype rounds by more than `rtol` become float32.
+    """
 
     def __init__(
         self,
         before_step: Callable[[nn.Module], None],
         after_backward: Callable[[nn.Module, StepRecord], None],
+        rtol: float,
     ) -> None:
         self._before_step, self._after_backward = before_step, after_backward
+        self._too_coarse = [
+            x for x in (torch.bfloat16, torch.half) if torch.finfo(x).eps * 8 > rtol
+        ]
         self._record: StepRecord | None = None
+        self._passes: list[Callable[[], Tensor]] = []  # of the current step, to be run again
 
-    def install(self, patches: Patches, trainer: Trainer) -> None:
+    def install(self, patches: Patches, trainer: Trainer, handler: object) -> None:
         patches.wrap(trainer, "training_step", functools.partial(self._training_step, trainer))
         patches.wrap(trainer.accelerator, "clip_grad_norm_", functools.partial(self._clip, trainer))
+        # The strategies stay as they are, since early stopping and some schedules insist on one.
+        for event in ("on_step_end", "on_epoch_end"):
+            patches.wrap(handler, event, _only_log)
+        for name in ("prepare", "prepare_model"):
+            patches.wrap(trainer.accelerator, name, self._prepare)
         if getattr(type(trainer), TRAIN_SAMPLER).__module__ == "transformers.trainer":
             patches.wrap(trainer, TRAIN_SAMPLER, functools.partial(_fixed_order, trainer))
+
+    def _prepare(self, original: Function, *args: object, **kwargs: object) -> object:
+        """DDP and FSDP keep the dtype that a model has when they wrap it."""
+        for model in args:
+            if isinstance(model, nn.Module):
+                self._widen_weights(model)
+        return original(*args, **kwargs)
+
+    def _widen_weights(self, model: nn.Module) -> None:
+        for _, tensor in named_tensors_of(model):
+            # A subclass, such as a quantised weight, may store other values in that dtype.
+            if tensor.dtype in self._too_coarse and type(tensor) in (Tensor, nn.Parameter):
+                note(_WIDENED)
+                tensor.data = tensor.data.float()
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in self._too_coarse else tensor
 
     def _training_step(
         self, trainer: Trainer, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> object:
         if self._record is None:
-            self._record = StepRecord()
+            self._record, self._passes = StepRecord(), []
             for value in vars(trainer).values():
                 if isinstance(value, nn.Module):
                     _turn_dropout_off(value)
+                    self._widen_weights(value)
             self._before_step(unwrapped(trainer.model))
-        add_samples(self._record.samples, _fingerprint(inputs))
+        self._record.samples.add(inputs)
+        if isinstance(inputs, MutableMapping):
+            inputs.update(map_tensors(self._widened, dict(inputs)))
+        # A loss may take the labels out of its batch, or change a tensor in place.
+        kept = map_tensors(torch.clone, copy.copy(inputs))
+        self._passes.append(functools.partial(original, model, kept, *args, **kwargs))
         loss = original(model, inputs, *args, **kwargs)
         self._record.loss += loss.item()
         return loss
+
+    def repeat(self, model: nn.Module) -> float:
+        """Runs the step's passes again, with the next random numbers, and returns the loss."""
+        model.zero_grad()
+        return sum(run().item() for run in self._passes)
 
     def _clip(
         self, trainer: Trainer, original: Function, *args: object, **kwargs: object
@@ -73,6 +121,12 @@ class Recorder:
         return original(*args, **kwargs)
 
 
+def _only_log(original: Function, *args: object, **kwargs: object) -> object:
+    control: Any = original(*args, **kwargs)
+    control.should_evaluate = control.should_save = False
+    return control
+
+
 def comparable_arguments(args: TrainingArguments) -> None:
     """Take out of the arguments whatever makes two correct runs differ, or is not compared."""
     if args.bf16 or args.bf16 is None or args.fp16 or args.tf32:
@@ -81,10 +135,7 @@ def comparable_arguments(args: TrainingArguments) -> None:
     args.tf32 = args.neftune_noise_alpha = None
     args.dataloader_drop_last = True  # accelerate would fill a short batch with repeats
     args.max_grad_norm = args.max_grad_norm or float("inf")
-    args.eval_strategy = args.save_strategy = "no"
-    args.load_best_model_at_end = args.eval_on_start = args.auto_find_batch_size = False
-    if getattr(args, "evaluation_strategy", None):
-        args.evaluation_strategy = "no"
+    args.eval_on_start = args.auto_find_batch_size = False
 
 
 def without_functional_dropout(patches: Patches) -> None:
@@ -120,31 +171,6 @@ def _fixed_order(
     return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def _fingerprint(inputs: object) -> dict[str, tuple[int, int]]:
-    """The count and a sum of hashes of the real tokens: the same however they are batched."""
-    if not isinstance(inputs, Mapping):
-        return {}
-    found = {}
-    for name, ids in inputs.items():
-        if not isinstance(ids, Tensor) or ids.is_floating_point():
-            continue
-        mask = inputs.get(name.replace("input_ids", "attention_mask"))
-        if name.endswith("input_ids") and mask is not None and mask.shape == ids.shape:
-            values = ids[mask.bool()].tolist()
-        elif name.endswith("labels") or (name.endswith("input_ids") and "labels" not in inputs):
-            values = ids[ids != -100].tolist()
-        else:
-            continue
-        found[name] = len(values), sum(hash((value, 1)) for value in values)
-    return found
-
-
-def add_samples(total: dict[str, tuple[int, int]], more: dict[str, tuple[int, int]]) -> None:
-    for name, (count, digest) in more.items():
-        known_count, known_digest = total.get(name, (0, 0))
-        total[name] = known_count + count, known_digest + digest
-
-
 def _on_host(tensor: Tensor) -> Tensor:
     return whole(tensor).cpu()
 
@@ -157,6 +183,12 @@ def weights_of(model: nn.Module, *, trainable_only: bool) -> dict[str, object]:
 def gradients_of(model: nn.Module) -> dict[str, Any]:
     named = model.named_parameters()
     return {plain_name(name): _on_host(gradient_of(p)) for name, p in named if p.requires_grad}
+
+
+def batch_norm_in(model: nn.Module) -> str | None:
+    """The name of a layer that normalises by the statistics of its own rank's batch."""
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+    return next((n for n, m in model.named_modules() if isinstance(m, kinds) and m.training), None)
 
 
 @torch.no_grad()
