@@ -545,6 +545,24 @@ def test_a_crash_in_a_library_keeps_its_whole_message_and_gets_no_advice(check):
 
 
 @slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "import dataclasses as d; d.make_dataclass('Config', ['lr'], frozen=True)(1).lr = 2",
+        "import torch.distributed.checkpoint as c; c.load({'w': x}, checkpoint_id='nowhere')",
+    ],
+    ids=["in generated code", "no Exception"],
+)
+def test_an_unusual_error_is_a_crash_at_the_users_line(check, fault):
+    done, (finding,) = check(f"""{LOOP}
+        step()
+        {fault}
+        """)
+    assert (done.returncode, finding["line"]) == (1, 9), done.stderr
+
+
+@slow
 def test_ranks_jump_together_and_a_break_on_one_is_named(check):
     done, findings = check(
         f"""{LOOP}

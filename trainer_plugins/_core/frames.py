@@ -22,10 +22,12 @@ STOCK = frozenset(
         *("kernels", "huggingface_hub", "typing_extensions", "trainer_plugins"),
     }
 )
+# Code with no file, such as a dataclass's `__init__`. The line to fix is the one that calls it.
+_GENERATED = "<string>"
 # Code that only carries out a call, and so is never the line to fix.
 PLUMBING = frozenset(
     {"python", "torch", "accelerate", "numpy", "triton", "typing_extensions", "trainer_plugins"}
-    | {"torch_npu"}
+    | {"torch_npu", _GENERATED}
 )
 _MADE_UP = ("<frozen", "<eval_with_key", "<stringsource")  # by Python, torch.fx and Cython
 # NumPy's and pandas's compiled code shows in a traceback, under the path that it had in its build.
@@ -37,6 +39,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 @functools.cache
 def package_of(filename: str) -> str | None:
     """The installed library that a source file belongs to, or None for the user's own code."""
+    if filename == _GENERATED and sys.argv[:1] != ["-c"]:
+        return _GENERATED
     if filename.startswith("<"):
         return "python" if filename.startswith(_MADE_UP) else None
     if filename.endswith(_CYTHON):

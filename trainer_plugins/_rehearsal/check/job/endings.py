@@ -92,7 +92,7 @@ class Endings:
             )
             return Failure(Cause.SIMULATOR, message, details)
         is_local = crashes.is_about_this_machine(error, has_learnt=departures.has_learnt)
-        if failure.is_consequence or is_local or not isinstance(error, Exception):
+        if failure.is_consequence or is_local or isinstance(error, SystemExit | KeyboardInterrupt):
             return failure
         finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
         if crashes.came_from_a_client(error):  # The Hub's also tells of a missing local folder.
