@@ -153,7 +153,7 @@ def test_each_part_of_a_config_shrinks_and_rope_tables_keep_their_head_size():
     config = transformers.Qwen2VLConfig()
     text, head = config.text_config, config.text_config.hidden_size // 64
     text.rope_parameters = {"mrope_section": [16, 24, 24]}
-    shrink.shrink_config(config, keep_width=False)
+    shrink.shrink_config(config)
     assert (text.num_attention_heads, text.hidden_size) == (2, 2 * head)
     assert config.vision_config.embed_dim == 64
 
@@ -161,7 +161,7 @@ def test_each_part_of_a_config_shrinks_and_rope_tables_keep_their_head_size():
 def test_a_size_is_known_by_transformers_alias_and_only_in_a_transformer():
     text, convolutional = transformers.XLMConfig(), transformers.EfficientNetConfig()
     for config in (text, convolutional):
-        shrink.shrink_config(config, keep_width=False)
+        shrink.shrink_config(config)
     assert (text.emb_dim, convolutional.hidden_dim) == (64, 2560)
 
 
@@ -256,7 +256,7 @@ def test_sizes_that_depend_on_the_width_still_fit_in_a_shrunk_model(name):
     elif name == "trocr":
         config.cross_attention_hidden_size = config.d_model
         inputs["encoder_hidden_states"] = torch.ones(1, 4, 64)
-    shrink.shrink_config(config, keep_width=False), shrink._drop_layers(config)
+    shrink.shrink_config(config), shrink._drop_layers(config)
     kind = transformers.AutoModel if name == "swin" else transformers.AutoModelForCausalLM
     assert kind.from_config(config)(**inputs)[0].isfinite().all()
 

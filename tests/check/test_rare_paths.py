@@ -116,7 +116,7 @@ JOBS = {
     ),
     "a trainer that finds its batch size": (
         LONG_ROW.replace("**{}", "auto_find_batch_size=True").replace("30_000", "15_000"),
-        ("--gpu t4", 0, "auto_find_batch_size must go down to 1"),
+        ("--gpu t4", 0, "a batch size must go down to 1"),
     ),
     "generation with scores": (
         """

@@ -20,7 +20,7 @@ from trainer_plugins._rehearsal.sandbox.effects import Effects, Withheld
 
 slow = pytest.mark.slow
 CLEAN, FOUND, UNCHECKED = Status
-EVALUATION, JUMP, STEPS, WIDTH, _, VALUES, *_ = Departure
+EVALUATION, JUMP, STEPS, _, WIDTH, _, VALUES, *_ = Departure
 MISMATCH = Finding("operation", "train.py", 9, "mul", 1, "fix", "problem", "f", "")
 OUT_OF_TIME = Failure(Cause.TIMEOUT, "time")
 

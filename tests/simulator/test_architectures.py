@@ -36,7 +36,7 @@ SETTINGS = {
 def build(name):
     config = transformers.AutoConfig.for_model(name, **SETTINGS.get(name, {}))
     if name not in ("swin", "convnext", "resnet"):
-        shrink_config(config, keep_width=False)
+        shrink_config(config)
     for option, value in {
         "vocab_size": 40,
         "decoder_vocab_size": 40,

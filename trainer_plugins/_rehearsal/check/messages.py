@@ -28,6 +28,7 @@ class Departure(enum.Enum):
     EVALUATION = "a higher --settle SECONDS, for whole evaluations"
     JUMP = "a higher --settle SECONDS, for a run with no jumps"
     STEPS = "a higher --settle SECONDS, for every step"
+    BATCH = "a higher --settle SECONDS, for the real batch size"
     WIDTH = "--keep-width, or no --shrink"
     WEIGHTS = "no --shrink"
     VALUES = "no --gpu"
@@ -74,6 +75,7 @@ class Settings:
     devices: int | None = None
     shrink: bool = False
     keep_width: bool = False
+    keeps_batches: bool = False  # A shrunk run leaves the trainer's batch size as it is.
     config: DevicePlacementConfig | None = None
     card: Card | None = None
     is_full_size: bool = False

@@ -46,7 +46,7 @@ class Gpu:
         self.allocator, self.peak = Allocator(capacity), Peak()
         self.events, self.sizes, self.uses = array("q"), array("q"), bytearray()
         self.requested = 0  # as the allocator's `allocated`, without its rounding
-        self.companions: dict[int, Allocation] = {}  # each is freed with that allocation
+        self.companions: dict[int, list[Allocation]] = {}  # They are freed with that allocation
         self.most_needed = 0
         self.most_allocated = self.most_reserved = 0  # since the script last reset them
 

@@ -46,10 +46,20 @@ _NO_CHECKPOINT = (
     "--resume made no second launch: after its first step, the job saved nothing through torch or "
     "safetensors"
 )
-_KEPT_THE_WIDTH = (
-    "the job failed in a narrow model, so this verdict is of one with the real width. "
-    "--keep-width starts there"
-)
+# What a shrunk run may get back, in this order: its setting, its name, and the note if it does.
+_REAL_SIZES = {
+    Departure.WIDTH: (
+        "keep_width",
+        "the real width",
+        "the job failed in a narrow model, so this verdict is of one with the real width. "
+        "--keep-width starts there",
+    ),
+    Departure.BATCH: (
+        "keeps_batches",
+        "the real batch size",
+        "the job failed with capped batches, so this verdict is of its real batch size",
+    ),
+}
 _NOTHING_TO_SHRINK = (
     "--shrink found no model to shrink. It takes those of transformers that come from "
     "from_pretrained(), or from a config with a width over 256"
@@ -113,24 +123,28 @@ class Check:
     def _look_for_faults(
         self, root: Path, settings: Settings, output: Output, known: Iterable[Finding] = ()
     ) -> Verdict:
-        """Runs the job, and again if its ranks lose step or it may count on the real width."""
+        """Runs the job, and again if its ranks lose step or it may count on a real size."""
         keys = {finding._key for finding in known}
         verdict = self._run_deep_enough(root, settings, output, keys, math.inf)
-        doubt, seconds = verdict.doubt, settings.settle_seconds
-        if doubt and Departure.WIDTH in doubt.suspects and doubt.kinds.isdisjoint(CUTS) and seconds:
-            self.screen.announce("running shrunk again, at the real width")
-            with_width = replace(settings, keep_width=True)
-            wide = self._run_deep_enough(root, with_width, output, keys, seconds)
-            if wide.failure and wide.failure.cause not in _CONCLUSIVE:
-                verdict = verdict.with_notes(f"at the real width, {wide.failure.message}")
+        seconds, notes = settings.settle_seconds, []
+        for kind, (setting, size, note) in _REAL_SIZES.items():
+            doubt = verdict.doubt
+            if not (doubt and kind in doubt.suspects and doubt.kinds.isdisjoint(CUTS) and seconds):
+                continue
+            self.screen.announce(f"running shrunk again, at {size}")
+            larger = replace(settings, **{setting: True})  # type: ignore[arg-type]
+            again = self._run_deep_enough(root, larger, output, keys, seconds)
+            if again.failure and again.failure.cause not in _CONCLUSIVE:
+                notes.append(f"at {size}, {again.failure.message}")
             else:
-                verdict, settings = joined(wide, verdict).with_notes(_KEPT_THE_WIDTH), with_width
+                verdict, settings = joined(again, verdict), larger
+                notes.append(note)
         # Ranks that each begin a new epoch by themselves are in different ones, and cannot jump.
         if verdict.coverage.is_uneven and verdict.coverage.stopped and not verdict.failure:
             self.screen.announce("running again, with the ranks' loaders equally long")
             settings = replace(settings, evens_loaders=True)
             verdict = joined(self._run_deep_enough(root, settings, output, keys, math.inf), verdict)
-        return self._settle(verdict, root, settings, output)
+        return self._settle(verdict, root, settings, output).with_notes(*notes)
 
     def _run_deep_enough(
         self,

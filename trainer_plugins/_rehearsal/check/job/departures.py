@@ -20,6 +20,7 @@ class Departures:
         self.is_relaunched = settings.earlier_files is not None
         self.made: set[Departure] = set()
         self.has_started = self.is_relaunched  # to train, or to read batches
+        self.narrow_widths: dict[int, int] = {}  # of shrunk models, by their real width
         self._spared = 0.0
         self._passed: set[int] = set()
         self._is_past_all = False  # the errors that this run is to settle

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import itertools
 import os
 import sys
 import time
@@ -28,6 +29,7 @@ from .faults.evidence import Evidence
 from .later.items import ITERATING
 from .later.reading import is_in_a_model, is_in_a_trainer
 from .later.steering import Steering
+from .shrink import BATCH_SIZE
 
 if TYPE_CHECKING:
     from .rows.passes import Stack
@@ -65,12 +67,16 @@ class Endings:
         )
         message = rename_devices(failure.message, AS_CUDA)
         failure = dataclasses.replace(failure, message=message, details=details)
+        if has_capped():
+            departures.record(Departure.BATCH, "capped the trainer's batches")
         if fatal := self._log.explain_fatal(error):
             suspects, is_consequence = self._blame_a_row(fatal, stack), fatal.operation == RANK_GONE
             is_likely = suspects is not None or is_in_a_model(frame for frame, _ in stack)
             is_likely &= not any(loop.holds(stack) for loop in self._steering.shortened.values())
             if suspects is None:
                 suspects = _suspects_at(stack).intersection(CUTS)
+                if shrunk := self._sizes_that_may_be_missed(fatal, stack):
+                    suspects, is_likely = suspects | shrunk, False
             made = departures.made
             if is_a_hang := fatal.kind == Kind.HANG:  # Any rank's cut may have upset the counts.
                 made = {departed.kind for departed in self._folder.read(Departed)}
@@ -97,8 +103,6 @@ class Endings:
         finding = crashes.as_finding(Evidence(error, rename_devices(str(error), AS_CUDA), None))
         if crashes.came_from_a_client(error):  # The Hub's also tells of a missing local folder.
             return self._post(failure, finding, stack, frozenset(CUTS), may_be_a_crash=False)
-        if has_capped():
-            departures.record(Departure.WEIGHTS, "capped the trainer's batches")
         if simulator.has_made_up_text():
             departures.record(Departure.TEXT, "made up the generated text")
         users = (f for f, _ in stack if package_of(f.f_code.co_filename) is None)
@@ -107,6 +111,24 @@ class Endings:
         if (suspects := self._blame_a_row(finding, stack)) is not None:
             return self._post(failure, finding, stack, suspects, is_likely=True)
         return self._post(failure, finding, stack, _suspects_at(stack))
+
+    def _sizes_that_may_be_missed(self, finding: Finding, stack: "Stack") -> set[Departure]:
+        """The job's own index may be meant for the real width, or for the real batch size.
+
+        A library sizes its indices by the tensors at hand, and a loss or an embedding has a table
+        that we leave as it is.
+        """
+        inner_first = (frame for frame, _ in reversed(stack))
+        called = list(itertools.takewhile(lambda f: package_of(f.f_code.co_filename), inner_first))
+        is_own = package_of(finding.file) is None and not is_in_a_model(called)
+        if not (finding.kind == Kind.INDEX and finding.operands and is_own):
+            return set()
+        departures, shape = self._steering.departures, finding.operands[0].shape
+        is_suspect = {
+            Departure.WIDTH: not {*departures.narrow_widths.values()}.isdisjoint(shape),
+            Departure.BATCH: BATCH_SIZE in shape,
+        }
+        return {kind for kind in departures.made if is_suspect.get(kind)}
 
     def settles_later(self, finding: Finding) -> Callable[[], None] | None:
         """Posts weights that have just become NaN as an error, if a cut may be the cause.

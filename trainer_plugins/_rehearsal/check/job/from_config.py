@@ -10,6 +10,8 @@ from trainer_plugins._core.foreign import Method, PretrainedConfig, PreTrainedMo
 from trainer_plugins._core.notes import detail
 from trainer_plugins._core.upstream import ATTENTION
 
+from . import stored_shapes
+
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 _WEIGHTS = (
     *("model*.safetensors", "pytorch_model*.bin", "consolidated*", "original/*.pth"),
@@ -33,9 +35,11 @@ def from_config_alone(
     hub = {option: value for option in _HUB_OPTIONS if (value := kwargs.pop(option, None))}
     config = _config_for(cls, name, hub, kwargs)
     stored = vars(config).pop("quantization_config", None) or {}
+    own = {n: kwargs[n] for n in inspect.signature(cls.__init__).parameters if n in kwargs}
+    if pretrained_model_name_or_path and not kwargs.get("ignore_mismatched_sizes"):
+        stored_shapes.require_to_fit(name, hub, config, lambda each: cls(each, *args, **own))
     if shrink:
         shrink(config)
-    own = {n: kwargs[n] for n in inspect.signature(cls.__init__).parameters if n in kwargs}
     donor = _random_model(cls, config, *args, **own)
     how = f"--shrink built {name} as a random" if shrink else f"--gpu built {name} as an empty"
     detail(f"{how} {cls.__name__} of {donor.num_parameters():,} parameters")

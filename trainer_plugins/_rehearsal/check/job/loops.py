@@ -94,6 +94,7 @@ class Loops:
         self._slow = SlowEvaluations(settings, coverage, steering)
         self._fits = lightning.Fits(steering)
         steering.is_due, steering.count_collectives = self._is_due, collectives_so_far
+        steering.watch_growth = watch_growth
         steering.series.is_affordable = self._is_a_series_affordable
         self._series_at = weakref.WeakKeyDictionary[Loop, tuple[float, int]]()  # by outermost loop
         self._by_optimizer: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -367,7 +368,8 @@ class Loops:
                 each.holds_back = feed.holds_back
         if trainer and trainer.training:
             self._fits.shorten_if_not_steered(trainer, current.count + len(current.tail or ()))
-        if start.growth:
+        # A training loop of the user's extends its growth as it jumps.
+        if start.growth and not ((reader := start.readers.outermost) and reader.growth):
             start.growth.extend(_skipped(current))
         role = "training" if current.plan.is_training else "evaluation"
         self._departures.record(kind, f"cut the {role} loop at {current.place} short")

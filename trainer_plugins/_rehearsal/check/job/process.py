@@ -210,7 +210,7 @@ class CheckedProcess:
 
     def _cutting(self, progress: Progress) -> list[StandIn]:
         settings, scratch = self._settings, self._folder.path
-        adjust = shrink.cap_arguments if settings.shrink else None
+        adjust = shrink.cap_arguments if settings.shrink and not settings.keeps_batches else None
         resumes = not settings.is_full_size
         # At full size the last step comes after the cut, so that it can have the largest batch.
         steps = settings.steps - 1 if settings.is_full_size else settings.steps

@@ -12,12 +12,14 @@ from trainer_plugins._core.notes import detail
 from trainer_plugins._core.stand_ins import FROM_PRETRAINED, SNAPSHOT, StandIn
 
 from ..messages import Departure, Settings
+from . import stored_shapes
 from .coverage import CoverageLog, cap
 from .departures import Departures
 from .from_config import from_config_alone, without_weights
 
 BATCH_SIZE, NEW_TOKENS = 2, 8
 _WIDTH, _HEADS, _DEPTH = 64, 2, 2
+_WIDER_BY = 32  # for each further real width, so that models which differ still do
 _SMALL_ENOUGH = 256  # the width up to which a model that the job builds itself is left as it is
 _WIDTHS = (
     *("hidden_size", "n_embd", "d_model", "dim", "embed_dim"),
@@ -62,9 +64,13 @@ def stand_ins(
 ) -> list[StandIn]:
     def shrink(config: PretrainedConfig) -> None:
         coverage.update(shrunk=True)
-        kind = Departure.WEIGHTS if settings.keep_width else Departure.WIDTH
+        width, widths = None, departures.narrow_widths
+        if not (settings.keep_width or _has_uneven_heads(config)):
+            width = widths.setdefault(_widest_in(config), _WIDTH + _WIDER_BY * len(widths))
+        kind = Departure.WIDTH if width else Departure.WEIGHTS
         departures.record(kind, "made the model small and random")
-        shrink_config(config, keep_width=settings.keep_width)
+        shrink_config(config, width)
+        setattr(config, stored_shapes.SHRUNK, True)
         if may_drop() and _drop_layers(config):
             coverage.update(is_shallow=True)
 
@@ -72,7 +78,8 @@ def stand_ins(
         original: Function, model: object, config: PretrainedConfig, *args: object, **kwargs: object
     ) -> None:
         """The job's own config changes, so a head that it sizes by that config still fits."""
-        if settings.shrinks_own_configs and _widest_in(config) > _SMALL_ENOUGH:
+        is_large = _widest_in(config) > _SMALL_ENOUGH
+        if settings.shrinks_own_configs and is_large and not stored_shapes.is_measuring():
             shrink(config)
         original(model, config, *args, **kwargs)
 
@@ -101,6 +108,17 @@ def _widest_in(config: PretrainedConfig) -> int:
     return max([0, *own, *map(_widest_in, _parts_of(config))])
 
 
+def _has_uneven_heads(config: PretrainedConfig) -> bool:
+    """Such a model is likely to fail, and narrow it would not: two heads divide any width."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    sizes = _sizes_of(text)
+    if not (heads := sizes.get("num_attention_heads")):
+        return False
+    sizes_its_heads = not sizes.keys().isdisjoint({"head_dim", "d_kv"})
+    width = 0 if sizes_its_heads else sizes.get("hidden_size", 0)
+    return width % heads > 0 or heads % (sizes.get("num_key_value_heads") or heads) > 0
+
+
 def _drop_layers(config: PretrainedConfig) -> bool:
     """Keep the first few, if those have every type of layer. Returns whether any went."""
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
@@ -126,19 +144,19 @@ def cap_arguments(args: TrainingArguments) -> None:
             cap(args, name, BATCH_SIZE)
 
 
-def shrink_config(config: PretrainedConfig, *, keep_width: bool) -> None:
+def shrink_config(config: PretrainedConfig, width: int | None = _WIDTH) -> None:
+    """With no `width`, the model keeps its own, and its heads."""
     for part in _parts_of(config):
-        shrink_config(part, keep_width=keep_width)
+        shrink_config(part, width)
     sizes = _sizes_of(config)
     if sizes.keys().isdisjoint(_WIDTHS):  # It is no transformer, so the names mean other things.
         return
     for name in sizes.keys() & _INNER_SIZES.keys():
         setattr(config, name, min(sizes[name], _INNER_SIZES[name]))
     # A model in stages, such as Swin, doubles its width at each, and has heads to match.
-    if keep_width or any(isinstance(vars(config).get(name), list | tuple) for name in _HEAD_COUNTS):
+    if not width or any(isinstance(vars(config).get(name), list | tuple) for name in _HEAD_COUNTS):
         return
     heads = next((sizes[name] for name in _HEAD_COUNTS if name in sizes), None)
-    width = _WIDTH
     rope = str([getattr(config, name, None) for name in ("rope_parameters", "rope_scaling")])
     if heads and "head_dim" not in sizes and ("mrope_section" in rope or "long_factor" in rope):
         width = config.hidden_size // heads * _HEADS  # those tables fit one size of head only

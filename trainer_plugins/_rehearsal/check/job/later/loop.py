@@ -17,6 +17,7 @@ from .reading import is_in_a_trainer, iterators_before, length_in, sequence_in
 
 if TYPE_CHECKING:
     from ..rows.passes import Pass, Stack
+    from ..sizing.growth import Growth
     from .exits import EvaluationExits
     from .steering import Steering
 
@@ -48,6 +49,7 @@ class Loop:
 
     pace: Pace | None = None  # set once it is known to train
     feed: Feed | None = None
+    growth: "Growth | None" = None  # of the GPU's memory, if it trains in the full-size run
     exits: "EvaluationExits | None" = None  # if it reads a loader before it is known to train
     passes = 0  # to which it has been tied
     skip: "Callable[[Loop], int] | None" = None  # tells how many items an evaluation leaves out
@@ -136,6 +138,8 @@ class Loop:
     def jump(self, iterations: int) -> None:
         self.iteration += iterations
         self.ahead += iterations
+        if self.growth:
+            self.growth.extend(iterations)
         if self.source:
             self.source.skip(iterations)
 

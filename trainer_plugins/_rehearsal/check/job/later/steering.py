@@ -29,6 +29,7 @@ from .targets import Targets
 
 if TYPE_CHECKING:
     from ..rows.passes import Stack
+    from ..sizing.growth import Growth
 
 _SHORT = 3  # iterations. Such a loop, as over the phases of a run, always runs whole.
 # Two steps run up to a jump's target. In the first, each counter catches up at whichever line
@@ -53,6 +54,7 @@ class Steering:
         self.departures, self.thread = departures, RunningLoops()
         self.is_due: Callable[[], bool] = bool
         self.count_collectives: Callable[[], int] = int
+        self.watch_growth: Callable[[], Growth] | None = None
         self.after_training: list[Callable[[], object]] = []  # when an outermost loop has ended
         self.branches = Branches({}, set())
         self.take, self.identity = self.branches.taken.add, id
@@ -153,6 +155,9 @@ class Steering:
             self._nests += 1
             self._begin_anew()
         loop.pace = self._targets.paces.setdefault(loop.site, Pace())
+        if self.watch_growth and loop.frame:  # A trainer watches its own.
+            loop.growth = self.watch_growth()
+            loop.growth.tick()
         self.thread.listens = True
         self.thread.nest.append(loop)
         self.latest = [(each, each.iteration) for each in self.thread.nest]
@@ -199,6 +204,9 @@ class Steering:
         may_leave = not loop.is_fed and loop.length > _SHORT
         is_due = (self.is_due() and may_leave and self.departures.may_leave_loops) or must_steer
         may_jump = goes_on and is_known and loop.iteration > loop.target
+        if loop.growth:
+            loop.growth.tick()
+            may_jump = may_jump and not loop.growth.needs_more(self._iterations_left(loop))
         if may_jump and (feed := loop.feed) and feed.lingers:
             if feed.is_measured and not feed.is_spent:
                 loop.end = min(loop.end, loop.likely_end())
@@ -221,6 +229,8 @@ class Steering:
         target, loop.end = self._agree(loop, self._next_target(loop), loop.end)
         target = self._read_on(loop, target)
         if target >= loop.end:
+            if loop.growth:
+                loop.growth.extend(loop.end - loop.iteration - loop.is_fed)
             return False
         loop.target, stride = int(target), loop.pace.stride
         strides = (loop.target + 1 - loop.iteration) // stride - _RUN_UP
@@ -232,6 +242,9 @@ class Steering:
             loop.counts = loop.counts and (loop.iteration, self.counting.real_values())
             self._depart(loop, f"skipped to iteration {loop.iteration + 1:,} of {{}}")
         return True
+
+    def _iterations_left(self, loop: Loop) -> float:
+        return min(loop.likely_end() - loop.iteration - 1, self.iterations_until_exit(loop))
 
     def _next_target(self, loop: Loop) -> float:
         if self.series.goes_on(loop):

@@ -73,7 +73,9 @@ class FullSizeRun:
         has_unseen_rows = coverage.has_unseen_rows or not coverage.rows
         if measurement := conclude(self._tracker, self._observer, self._longest, has_unseen_rows):
             if self._trainers.finds_its_batch_size and measurement.largest_batch_size:
-                note(f"auto_find_batch_size must go down to {measurement.largest_batch_size}")
+                note(
+                    f"the search for a batch size must go down to {measurement.largest_batch_size}"
+                )
                 measurement.finding = None
             measurement.can_be_shrunk = self._parameters[True] > self._parameters[False]
             self._folder.post(measurement, os.getpid())

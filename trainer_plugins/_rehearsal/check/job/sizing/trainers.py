@@ -37,6 +37,7 @@ class Trainers:
         container = "transformers.trainer_pt_utils:EvalLoopContainer"
         return [
             StandIn(f"{trainer}.train", self._train),
+            StandIn("accelerate.utils.memory:find_executable_batch_size", self._find_a_batch_size),
             StandIn(f"{trainer}.evaluation_loop", self._evaluate),
             StandIn(f"{container}.add", self._gather, is_optional=True),
             StandIn(f"{container}.to_cpu_and_numpy", self._unload, is_optional=True),
@@ -54,8 +55,12 @@ class Trainers:
             self._observer.begin(outer)
             self.is_running = was_running
 
+    def _find_a_batch_size(self, original: Method, /, *args: object, **kwargs: object) -> object:
+        """A trainer's `auto_find_batch_size` comes here too."""
+        self.finds_its_batch_size = True
+        return original(*args, **kwargs)
+
     def _train(self, original: Method, trainer: Trainer, *args: object, **kwargs: object) -> object:
-        self.finds_its_batch_size |= trainer.args.auto_find_batch_size
         # Later micro-batches of a step hold no more than the second.
         if trainer.args.gradient_accumulation_steps > _BATCHES:
             cap(trainer.args, "gradient_accumulation_steps", _BATCHES)
