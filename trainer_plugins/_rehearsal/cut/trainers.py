@@ -26,7 +26,7 @@ from .evaluation import WHOLE_UP_TO, FirstBatches, evaluate_briefly, evaluation_
 
 _EVENTS = (
     *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end"),
-    *("on_prediction_step", "on_save"),
+    *("on_prediction_step", "on_save", "on_epoch_end", "on_train_end"),
 )
 
 

@@ -51,6 +51,7 @@ class _Run:
     head: int = 0  # batches of the epoch after which the first steps are done
     has_epochs: bool = False  # PPO's loop fires no such event, and is left as it is.
     growth: "Growth | None" = None
+    skipped: list[int] = dataclasses.field(default_factory=list)  # as `_stretches_left` gives them
     later: list[bool] | None = None  # for each batch after the head: whether it is unusual
 
 
@@ -132,6 +133,8 @@ class TrainerRehearsal(Progress):
             run.consumed += 1
             if run.growth:
                 run.growth.tick()
+        if run.growth and run.skipped and event in ("on_epoch_end", "on_train_end"):
+            run.growth.extend(run.skipped.pop(0))
         if event == "on_epoch_begin":
             self._begin_epoch(run)
         elif event == "on_step_begin":
@@ -212,7 +215,6 @@ class TrainerRehearsal(Progress):
     def goes_on(self, state: TrainerState, control: TrainerControl) -> bool:
         if (run := self._run) is None:
             return False
-        args = run.trainer.args
         if not self._departures.allows(Departure.STEPS):
             run.head = run.consumed
             return state.global_step < state.max_steps
@@ -226,13 +228,12 @@ class TrainerRehearsal(Progress):
             self._departures.record(Departure.STEPS, "stopped the trainer early")
         if any(run.later[run.consumed - run.head :]) or (run.jumps.has_more and run.has_epochs):
             return True
-        passes = real_value(args, "gradient_accumulation_steps")
-        planned = run.planned or state.max_steps
-        skipped = max(planned * passes - run.taken * args.gradient_accumulation_steps, 0)
-        if run.growth and (run.growth.needs_more(skipped) or (run.taken == run.steps and skipped)):
-            return True
         if run.growth:
-            run.growth.extend(skipped)
+            first, *later = stretches = _stretches_left(run, state)
+            if sum(stretches) and (run.taken == run.steps or run.growth.needs_more(sum(stretches))):
+                return True
+            run.growth.extend(first)
+            run.skipped = later
         return False
 
     def is_whole(self, state: TrainerState) -> bool:
@@ -267,6 +268,21 @@ class TrainerRehearsal(Progress):
             kept = checkpoints.most_kept(args, checkpoints.saves_in(args, run.planned), limit)
             size = checkpoints.size_of(Path(args.output_dir, f"checkpoint-{state.global_step}"))
             self._coverage.update(checkpoint_bytes=size, checkpoints_kept=kept)
+
+
+def _stretches_left(run: _Run, state: TrainerState) -> list[int]:
+    """The real run's further batches: to its first log, to its first epoch's end, and the rest.
+
+    A trainer may empty its lists at either. The cut run ends with both, and so shows if it does.
+    """
+    args, loader = run.trainer.args, run.trainer.callback_handler.train_dataloader
+    passes = real_value(args, "gradient_accumulation_steps")
+    last = (run.planned or state.max_steps) * passes
+    epoch = min(length_of(loader) or last, last) if run.has_epochs else last
+    log = min(state.logging_steps * passes, epoch) if args.logging_strategy == "steps" else epoch
+    done = run.taken * args.gradient_accumulation_steps
+    ends = [max(end, done) for end in (done, log, epoch, last)]
+    return [after - before for before, after in itertools.pairwise(ends)]
 
 
 def _dealt_to(loader: object) -> int:

@@ -52,24 +52,22 @@ class Growth:
             return False
         if len(self._marks) <= _TO_NOTICE:
             return True
-        is_affordable = counts.kernels - self._kernels < _MAX_KERNELS
-        if is_affordable and len(self._marks) <= _MAX_ITERATIONS and self._may_overflow(skipped):
-            return True
-        left = sum(each.size for each in self._left_behind())
-        is_growing = left and left * skipped > _WORTH_A_LOOK * self._tracker.capacity
-        return bool(is_growing) and len(self._marks) <= _TO_BE_SURE
+        if len(self._marks) <= _TO_BE_SURE:
+            rise = sum(self._rises().values())
+            return rise > 0 and rise * skipped > _WORTH_A_LOOK * self._tracker.capacity
+        if len(self._marks) > _MAX_ITERATIONS or counts.kernels - self._kernels > _MAX_KERNELS:
+            return False
+        # A look reads every allocation so far, so it is taken only now and then.
+        return len(self._marks) % _TO_BE_SURE != 1 or self._may_overflow(skipped)
 
     def extend(self, skipped: float) -> None:
         """Hold what the skipped iterations would leave, while the others' leavings stay."""
         if not skipped > 0:
             return
         if self._leavings is None:
-            self._leavings = self._left_behind() if len(self._marks) > _TO_BE_SURE else []
-            if (
-                not self._leavings
-                and len(self._marks) > _TO_BE_SURE
-                and self._may_overflow(skipped)
-            ):
+            is_sure = len(self._marks) > _TO_BE_SURE
+            self._leavings = self._left_behind() if is_sure else []
+            if is_sure and not self._leavings and self._may_overflow(skipped):
                 add_uncertainty("memory rose in each iteration of a loop, and may go on rising")
         for index, size, allocation in self._leavings:
             gpu = self._tracker.gpu(index)
@@ -89,13 +87,19 @@ class Growth:
 
     def _may_overflow(self, skipped: float) -> bool:
         """Whether a GPU that is not yet full would be, if it went on rising in each iteration."""
-        for index in self._marks[1]:
-            levels = [marks[index].requested for marks in self._marks[1:]]
-            rise = min(after - before for before, after in itertools.pairwise(levels))
+        for index, rise in self._rises().items():
             room = self._tracker.capacity - self._tracker.gpu(index).most_needed
-            if rise > 0 and 0 <= room < rise * skipped < math.inf:
+            if rise and 0 <= room < rise * skipped < math.inf:
                 return True
         return False
+
+    def _rises(self) -> dict[int, int]:
+        """What each iteration adds, by GPU. A tensor that is joined anew rises and leaves none."""
+        rises = {each.gpu: each.size for each in self._left_behind()}
+        for index in self._marks[1].keys() - rises.keys():
+            levels = [marks[index].requested for marks in self._marks[1:]]
+            rises[index] = max(min(b - a for a, b in itertools.pairwise(levels)), 0)
+        return rises
 
     def _left_behind(self) -> list[_Leavings]:
         """The GPUs on which every iteration has left something."""
