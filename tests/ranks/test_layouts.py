@@ -67,6 +67,26 @@ def scenario_ddp_without_the_gradient_average():
         assert_models_aligned(kit.llama(), ddp, BATCH, split_dim=0)
 
 
+def scenario_a_nested_batch_is_split():
+    def step(model, batch):
+        (inputs,), positions = batch
+        return model(**inputs, position_ids=positions)
+
+    positions = torch.arange(BATCH["input_ids"].shape[1])[None]
+    batch = [transformers.BatchEncoding(BATCH)], positions
+    ddp = nn.parallel.DistributedDataParallel(kit.llama())
+    assert_models_aligned(kit.llama(), ddp, batch, split_dim=0, step=step)
+    with ddp.no_sync(), caught("in backward: lm_head"):
+        assert_models_aligned(kit.llama(), ddp, batch, split_dim=0, step=step)
+
+
+def scenario_a_batch_that_cannot_be_split_is_refused():
+    for rows, words in (1, "would all run the same"), (3, "cannot split evenly"):
+        batch = kit.collate(kit.examples(rows))
+        with pytest.raises(ValueError, match=words):
+            assert_models_aligned(kit.llama(), kit.llama(), batch, split_dim=0)
+
+
 def sharded():
     model = kit.llama()
     for part in (*model.model.layers, model):

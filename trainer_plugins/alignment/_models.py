@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer_plugins._placement.batch.placement import place
+from trainer_plugins._placement.batch.placement import place, with_items
 
 from ._ranks import Ranks
 from ._tensors import difference, whole
@@ -19,7 +19,7 @@ _MAX_GRADIENTS_SHOWN = 5
 def assert_models_aligned(
     baseline: nn.Module,
     parallel: nn.Module,
-    batch: Mapping[str, Any],
+    batch: Any,
     *,
     split_dim: int | None = None,
     step: Step | None = None,
@@ -37,7 +37,8 @@ def assert_models_aligned(
 
     Args:
         split_dim: The dimension of which each rank takes an equal part: 0 for data parallelism,
-            1 for a sequence split. The ranks' losses and gradients then count as averaged.
+            1 for a sequence split. It applies to each tensor in the batch's mappings, lists and
+            tuples, unless that has size 1 there. Losses and gradients then count as averaged.
         step: `step(model, batch)` returns a model output, a loss or `(loss, logits)`.
             The default is `model(**batch)`.
         parallel_step: Replaces `step` for the parallel model. It gets the whole batch to split.
@@ -68,34 +69,53 @@ def _placed_for(model: nn.Module, batch: object) -> object:
     return place(batch, next(model.parameters()).device)
 
 
+def _map_tensors(function: Callable[[Tensor], object], value: object) -> object:
+    """Unlike torch's `tree_map`, this opens any mapping, such as a tokenizer's output."""
+    if isinstance(value, Mapping):
+        return with_items(value, {key: _map_tensors(function, v) for key, v in value.items()})
+    if isinstance(value, list | tuple):
+        return with_items(value, [_map_tensors(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
 class _Comparison:
     """Compares this rank's trace with its part of the baseline's, and words each difference."""
 
     def __init__(
         self,
         ranks: Ranks,
-        batch: Mapping[str, Any],
+        batch: object,
         split_dim: int | None,
         rtol: float,
         atol: float,
     ) -> None:
         self._ranks, self._batch, self._split_dim = ranks, batch, split_dim
         self._rtol, self._atol = rtol, atol
-        shapes = [t.shape for t in batch.values() if isinstance(t, Tensor) and t.dim() > 1]
-        self._token_grid = shapes[0][:2] if shapes else None
+        self._shapes: list[torch.Size] = []
+        _map_tensors(lambda tensor: self._shapes.append(tensor.shape), batch)
+        self._token_grid = next((shape[:2] for shape in self._shapes if len(shape) > 1), None)
 
-    def own_batch(self) -> dict[str, Any]:
+    def own_batch(self) -> object:
         dim, count = self._split_dim, self._ranks.count
-        part = dict(self._batch)
-        for name, value in self._batch.items():
-            if dim is not None and isinstance(value, Tensor) and value.dim() > dim:
-                if value.shape[dim] % count:
-                    raise ValueError(
-                        f"batch[{name!r}] has shape {list(value.shape)}, which {count} ranks "
-                        f"cannot split evenly along dimension {dim}. Pad it, or pass parallel_step."
-                    )
-                part[name] = self._own_part(value, dim)
-        return part
+        if dim is None or count == 1:
+            return self._batch
+
+        def is_split(shape: torch.Size) -> bool:
+            return len(shape) > dim and shape[dim] > 1  # A size of 1 is broadcast.
+
+        if not (shapes := list(filter(is_split, self._shapes))):
+            raise ValueError(
+                f"No tensor of the batch can be split along dimension {dim}, so the ranks would "
+                "all run the same. Pass a larger batch, or parallel_step."
+            )
+        if uneven := [list(shape) for shape in shapes if shape[dim] % count]:
+            raise ValueError(
+                f"A tensor of the batch has shape {uneven[0]}, which {count} ranks cannot split "
+                f"evenly along dimension {dim}. Pad it, or pass parallel_step."
+            )
+        return _map_tensors(
+            lambda t: self._own_part(t, dim) if is_split(t.shape) else t, self._batch
+        )
 
     def _own_part(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.chunk(self._ranks.count, dim)[self._ranks.own].contiguous()
