@@ -111,6 +111,29 @@ def test_ranks_are_judged_by_what_ran_and_not_by_the_source(check, tmp_path, mon
     assert (done.returncode, findings) == (0, []), done.stderr
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("averages", "faults"), [(True, []), (False, ["replicas"])])
+def test_an_average_is_seen_after_a_shrunk_run_has_dropped_its_values(averages, faults, check):
+    done, findings = check(
+        f"""
+        import accelerate, kit, torch
+        from accelerate.local_sgd import LocalSGD
+        accelerator, model = accelerate.Accelerator(), kit.llama(hidden_size=320)
+        rows = [torch.randint(29, [8 if i < 24 else 600]) for i in range(80)]
+        loader = torch.utils.data.DataLoader([{{"input_ids": r, "labels": r}} for r in rows], 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        with LocalSGD(accelerator, model, 8) if {averages} else model.no_sync():
+            for batch in loader:
+                accelerator.backward(model(**batch).loss), optimizer.step(), optimizer.zero_grad()
+        """,
+        *("--shrink", "--ranks=2"),
+    )
+    assert "have no values" in done.stderr
+    assert [finding["operation"] for finding in findings] == faults, done.stderr
+    assert done.returncode == bool(faults)
+
+
 def test_a_trained_weight_is_saved_if_any_file_holds_it(check):
     done, (finding,) = check(
         """

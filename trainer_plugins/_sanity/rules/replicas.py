@@ -22,16 +22,19 @@ from .values import fingerprints
 
 _SHARDING_SAMPLERS = ("DistributedSampler", "BatchSamplerShard")
 _START, _END = -1, 2**62  # as moments, beside the counts of steps
+_SMALL = 2**12  # elements of a weight that keeps its values when a shrunk run drops the others'
 
 
 class _History(NamedTuple):
     """One rank's weights: a fingerprint of all at each moment, and of each at the end.
 
-    The keys of both begin with whether DDP holds the weights.
+    `small` has the small weights alone, and goes on after the others have lost their values.
+    The keys of all three begin with whether DDP holds the weights.
     """
 
     group: tuple[int, ...]  # the ranks that should hold the same
     moments: dict[bool, dict[int, int]]
+    small: dict[bool, dict[int, int]]
     last: dict[tuple[bool, str], int]
 
 
@@ -48,6 +51,7 @@ class Replicas(Rule):
         self._weights: dict[tuple[bool, str], Tensor] = {}  # by whether DDP holds them, and name
         self._group: tuple[int, ...] = ()
         self._moments: dict[bool, dict[int, int]] = {True: {}, False: {}}
+        self._small: dict[bool, dict[int, int]] = {True: {}, False: {}}
         self._last: dict[tuple[bool, str], int] = {}
         self._met: set[int] = set()  # the ids of the weights that have been seen to train
         self._reads_a_shard = self._is_sharded = self._has_synced = self._has_own_hook = False
@@ -119,23 +123,29 @@ class Replicas(Rule):
         """An optimizer may send its weights after the step, so they are looked at only now."""
         if (wrapper := self._wrapper()) is not None:
             self._has_synced |= wrapper.require_backward_grad_sync
-        if self.run.steps and self._weights and self.run.steps not in self._moments[True]:
+        if self.run.steps and self._weights and self.run.steps not in self._small[True]:
             self._look(self.run.steps)
 
     def _look(self, moment: int) -> None:
-        if not self.run.context.has_values():
-            return
-        numbers = fingerprints(self._weights.values())
-        self._last = {key: numbers.get(id(weight), 0) for key, weight in self._weights.items()}
-        for is_inside, moments in self._moments.items():
-            moments[moment] = hash(tuple(n for key, n in self._last.items() if key[0] is is_inside))
+        has_values = self.run.context.has_values()
+        small = {key: weight for key, weight in self._weights.items() if weight.numel() <= _SMALL}
+        weights = self._weights if has_values else small
+        by_id = fingerprints(weights.values())
+        numbers = {key: by_id.get(id(weight), 0) for key, weight in weights.items()}
+        for is_inside in (True, False):
+            keys = [key for key in numbers if key[0] is is_inside]
+            self._small[is_inside][moment] = hash(tuple(numbers[k] for k in keys if k in small))
+            if has_values:
+                self._moments[is_inside][moment] = hash(tuple(numbers[key] for key in keys))
+        if has_values:
+            self._last = numbers
 
     def finish(self) -> None:
         # The best checkpoint would make the replicas equal, and so hide their drift.
         is_reloaded = self.run.trainer is not None and self.run.trainer.args.load_best_model_at_end
         if not is_reloaded:
             self._look(_END)
-        own = _History(self._group, self._moments, self._last)
+        own = _History(self._group, self._moments, self._small, self._last)
         groups = defaultdict(list)
         for history in self.run.post("replicas", own) or ():
             groups[history.group].append(history)
@@ -147,6 +157,8 @@ class Replicas(Rule):
     def _drifting(self, histories: list[_History], is_inside: bool) -> list[str]:
         moments = [history.moments[is_inside] for history in histories]
         common = sorted(set.intersection(*map(set, moments)))
+        if _meet_again([history.small[is_inside] for history in histories], seen=common):
+            return []
         start, was_apart = moments[0].get(_START), False
         is_averaged = is_inside and self._has_synced
         for moment in common:
@@ -189,6 +201,17 @@ class Replicas(Rule):
         # A job that turns DDP's averaging off may average by itself, after our window.
         if is_inside and not is_asked_for:
             self.run.confirm("replicas", "the replicas' weights differ")
+
+
+def _meet_again(moments: list[dict[int, int]], seen: list[int]) -> bool:
+    """Whether weights that were apart are equal at a moment when the others could not be seen."""
+    was_apart = False
+    for moment in sorted(set.intersection(*map(set, moments))):
+        is_apart = len({theirs[moment] for theirs in moments}) > 1
+        if was_apart and not is_apart and moment not in seen:
+            return True
+        was_apart = is_apart
+    return False
 
 
 def is_sharded(module: nn.Module) -> bool:
