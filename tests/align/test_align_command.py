@@ -117,3 +117,16 @@ def test_a_difference_counts_only_if_the_ranks_cause_it(source, status, message,
     done = kit.command("align", tmp_path / "train.py")
     output = done.stdout + done.stderr
     assert (done.returncode, message in output) == (status, True), output
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_loop_with_no_trainer_is_refused_at_its_first_step(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
+        "while True:\n"
+        "    optimizer.step()\n"
+    )
+    done = kit.command("align", "--timeout=60", tmp_path / "train.py")
+    assert (done.returncode, "a loop of its own" in done.stderr) == (2, True), done.stderr

@@ -44,6 +44,10 @@ _DEEPSPEED = (
     "DeepSpeed steps inside backward() and keeps the gradients to itself. Compare the script "
     "without its DeepSpeed config"
 )
+_OWN_LOOP = (
+    "the script trains in a loop of its own, and only a Trainer's steps are compared. Call "
+    "assert_models_aligned() in that loop. If a Trainer comes later, import it before the loop"
+)
 
 
 class Tensors(dict[str, Any]):
@@ -76,6 +80,12 @@ def _refusal(message: str) -> JobError:
     return JobError(Failure(Cause.DEPARTURE, message))
 
 
+def _require_a_trainer(optimizer: object, args: object, kwargs: object) -> None:
+    """Nothing cuts a loop of the script's own, so its end may be hours away."""
+    if "transformers.trainer" not in sys.modules:
+        raise _refusal(_OWN_LOOP)
+
+
 @dataclasses.dataclass
 class ParallelRun:
     """Stores each step's weights, gradients and loss in `shared`."""
@@ -105,6 +115,7 @@ class ParallelRun:
     def _prepare(self, patches: Patches, directory: Path, rank: int) -> None:
         import numpy
         import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook
 
         from . import recording
         from .ranks import RanksWatch
@@ -116,6 +127,7 @@ class ParallelRun:
         short_run = ShortRun(self.steps, directory, self._adjust_arguments, RanksWatch(self.shared))
         stand_ins.install(patches, short_run.stand_ins())
         recording.without_functional_dropout(patches)
+        patches.enter(register_optimizer_step_post_hook(_require_a_trainer))
         # Only on request: the script is to be compared as it is.
         if self.script.config_path and self.script.config:
             attach_to_every_trainer(patches, self.script.config)
