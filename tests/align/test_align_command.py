@@ -24,34 +24,32 @@ def test_the_stock_loss_is_aligned_in_spite_of_dropout(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("source", "status", "message"),
-    kit.first(
-        1,
-        [
-            (
-                "trl_kit.sft(None, [], gradient_accumulation_steps=2, bf16=True).train()",
-                0,
-                "aligned over",
-            ),
-            (
-                # BERT's key biases have gradients of pure rounding noise.
-                "from transformers import BertConfig, BertForMaskedLM\n"
-                "model = BertForMaskedLM(BertConfig(hidden_size=96, num_hidden_layers=2))\n"
-                "kit.trainer(None, model=model, average_tokens_across_devices=False).train()",
-                0,
-                "aligned over",
-            ),
-            (
-                "draw = lambda row: {'input_ids': row['input_ids'] // torch.randint(1, 3, (6,))}\n"
-                "noisy = lambda rows: kit.collate([*map(draw, rows)])\n"
-                "kit.trainer(None, collator=noisy).train()",
-                2,
-                "different samples",
-            ),
-            ("kit.trainer(None)", 2, "no Trainer took a step"),
-        ],
-    ),
+    [
+        (
+            "trl_kit.sft(None, [], gradient_accumulation_steps=2, bf16=True).train()",
+            0,
+            "aligned over",
+        ),
+        (
+            # BERT's key biases have gradients of pure rounding noise.
+            "from transformers import BertConfig, BertForMaskedLM\n"
+            "model = BertForMaskedLM(BertConfig(hidden_size=96, num_hidden_layers=2))\n"
+            "kit.trainer(None, model=model, average_tokens_across_devices=False).train()",
+            0,
+            "aligned over",
+        ),
+        (
+            "draw = lambda row: {'input_ids': row['input_ids'] // torch.randint(1, 3, (6,))}\n"
+            "noisy = lambda rows: kit.collate([*map(draw, rows)])\n"
+            "kit.trainer(None, collator=noisy).train()",
+            2,
+            "different samples",
+        ),
+        ("kit.trainer(None)", 2, "no Trainer took a step"),
+    ],
 )
 def test_other_scripts(source, status, message, tmp_path):
     (tmp_path / "train.py").write_text(IMPORTS + source)

@@ -300,6 +300,7 @@ def test_shrink_builds_a_working_model_from_the_config_alone(name, keep_width, t
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_shrink_checks_a_large_model_and_caps_the_batch(check, tmp_path):
     transformers.LlamaConfig(**LARGE).save_pretrained(tmp_path / "large")
     done, findings = check(

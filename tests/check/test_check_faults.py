@@ -133,7 +133,7 @@ def test_ddp_behaves_as_ddp(check):
 @pytest.mark.parametrize(
     ("last_line", "words"),
     kit.first(
-        2,
+        1,
         [
             ("dist.all_reduce(x) if rank else dist.broadcast(x, 0)", "rank 1 is in all_reduce"),
             ("dist.all_reduce(x[: rank + 1])", "float32[2]"),

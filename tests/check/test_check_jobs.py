@@ -23,7 +23,7 @@ def notebook(*sources):
 @pytest.mark.parametrize(
     ("line", "ranks"),
     kit.first(
-        3,
+        2,
         [
             ("-m job.train --flag", []),
             ("torchrun --nnodes 4 --master_addr 127.0.0.1 --nproc-per-node 8 job/train.py", [0, 1]),
@@ -121,6 +121,7 @@ def test_an_accelerate_config_is_refused_and_the_report_says_so(tmp_path, capsys
 
 
 @slow
+@pytest.mark.exhaustive
 def test_own_loops_end_early_and_an_endless_one_is_stopped(check, tmp_path):
     done, findings = check(
         """

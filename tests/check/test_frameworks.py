@@ -68,6 +68,7 @@ def test_shrink_leaves_out_layers_only_if_nothing_needs_them(line, words, check,
     assert (words in done.stdout, len(findings)) == (True, words == "found"), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_batch_size_that_is_set_after_the_cap_is_the_real_one(check):
     source = """
         import kit, transformers

@@ -55,7 +55,7 @@ SOUND = [
 ]
 
 
-@pytest.mark.parametrize(("command", "body", "first"), kit.first(2, SOUND))
+@pytest.mark.parametrize(("command", "body", "first"), kit.first(1, SOUND))
 def test_ranks_on_different_gpus_are_clean(command, body, first, run):
     done, findings = run(command, body, first)
     assert (done.returncode, findings) == (0, []), done.stderr
@@ -69,7 +69,7 @@ FAULTY = [
 ]
 
 
-@pytest.mark.parametrize(("command", "body", "words"), kit.first(2, FAULTY))
+@pytest.mark.parametrize(("command", "body", "words"), kit.first(1, FAULTY))
 def test_two_ranks_on_one_gpu_are_a_finding(command, body, words, run):
     done, (finding,) = run(command, body)
     assert (done.returncode, finding["kind"]) == (1, "collective"), done.stderr

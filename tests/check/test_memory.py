@@ -318,15 +318,13 @@ def test_a_reference_model_counts(name, measured):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "launch",
-    kit.first(
-        1,
-        [
-            "--ranks 8 train.py fsdp",
-            "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 8 train.py",
-        ],
-    ),
+    [
+        "--ranks 8 train.py fsdp",
+        "accelerate launch --use_deepspeed --zero_stage 3 --num_processes 8 train.py",
+    ],
 )
 def test_one_process_plays_eight_ranks(launch, write, tmp_path):
     write("""

@@ -22,6 +22,7 @@ def test_jobs_end_as_with_the_real_package(table):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_sharded_save_on_one_rank_is_a_hang():
     names = "zero_2_saves_its_state_on_one_rank", "fsdp_1_saves_its_weights_on_one_rank"
     assert recorded.compare("two_rank_jobs", names) == {}

@@ -64,6 +64,7 @@ def test_a_checkpoint_that_torch_refuses_is_a_finding_of_the_second_launch(check
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_checkpoint_that_cannot_be_loaded_is_a_crash_once_a_whole_run_confirms_it(check):
     done, (finding,) = check(loop("state['mean']", period=50), "--resume")
     assert (done.returncode, finding["kind"], finding["line"]) == (1, "crash", 7), done.stderr
@@ -109,16 +110,14 @@ def test_an_error_that_only_our_shorter_epoch_causes_is_cleared(check):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("source", "words"),
-    kit.first(
-        1,
-        [
-            (loop(period=5000), "finds itself finished"),
-            (loop().replace('exists("out/state', 'exists("out/other'), "starts from nothing"),
-            (loop(period=9000).replace("out/DONE", "DONE"), "made no second launch"),
-        ],
-    ),
+    [
+        (loop(period=5000), "finds itself finished"),
+        (loop().replace('exists("out/state', 'exists("out/other'), "starts from nothing"),
+        (loop(period=9000).replace("out/DONE", "DONE"), "made no second launch"),
+    ],
     ids=lambda value: value[-16:],
 )
 def test_a_second_launch_that_does_not_go_on_gets_a_note(source, words, check):

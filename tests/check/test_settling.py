@@ -262,6 +262,7 @@ HARD_ROWS = """
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("line", "kinds"),
     [

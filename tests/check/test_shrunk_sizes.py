@@ -96,17 +96,15 @@ INDEXING = """
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("where", "index", "status", "words"),
-    kit.first(
-        1,
-        [
-            ("at", 7, 0, "real batch size"),
-            ("..., at", 300, 0, "real width"),
-            ("at", 8, 1, "real batch size"),
-            ("..., at", 320, 1, "real width"),
-        ],
-    ),
+    [
+        ("at", 7, 0, "real batch size"),
+        ("..., at", 300, 0, "real width"),
+        ("at", 8, 1, "real batch size"),
+        ("..., at", 320, 1, "real width"),
+    ],
 )
 def test_an_index_is_held_against_the_real_size(where, index, status, words, check, tmp_path):
     saved(tmp_path / "model", "ForCausalLM", hidden_size=320)

@@ -160,17 +160,15 @@ def test_a_generator_that_ends_with_its_loader_keeps_feeding_a_bare_next(check):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("outside", "inside", "outer", "inner", "status"),
-    kit.first(
-        1,
-        [
-            ("batches = forever(loader)", "pass", 1_800, 2, 0),
-            ("batches = forever(loader)", "pass", 2, 1_900, 1),
-            ("batches = iter(loader)", "pass", 2, 1_900, 1),
-            ("pass", "batches = forever(loader)", 2, 1_900, 0),
-        ],
-    ),
+    [
+        ("batches = forever(loader)", "pass", 1_800, 2, 0),
+        ("batches = forever(loader)", "pass", 2, 1_900, 1),
+        ("batches = iter(loader)", "pass", 2, 1_900, 1),
+        ("pass", "batches = forever(loader)", 2, 1_900, 0),
+    ],
 )
 def test_a_pass_is_read_as_far_as_the_loops_that_it_outlasts_go(
     outside, inside, outer, inner, status, check
@@ -562,6 +560,7 @@ def test_a_row_that_trl_has_shuffled_keeps_its_number(check):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_ranks_whose_streams_end_apart_hang(check):
     done, (finding,) = check(
         """

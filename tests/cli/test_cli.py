@@ -63,6 +63,7 @@ def test_a_config_trains(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_plugin_is_on_in_each_rank_of_a_trl_script(tmp_path):
     pytest.importorskip("trl")
     config = (

@@ -118,6 +118,7 @@ def test_eval_mode_is_a_fault_with_checkpointing_and_else_a_note(line, status, i
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_align_names_a_loss_that_grows_with_the_ranks(tmp_path):
     (tmp_path / "train.py").write_text(
         "import kit, transformers as t\n"
