@@ -156,13 +156,13 @@ class Replicas(Rule):
 
     def _drifting(self, histories: list[_History], is_inside: bool) -> list[str]:
         moments = [history.moments[is_inside] for history in histories]
-        common = sorted(set.intersection(*map(set, moments)))
+        apart = _apart_by_moment(moments)
+        common = list(apart)
         if _meet_again([history.small[is_inside] for history in histories], seen=common):
             return []
         start, was_apart = moments[0].get(_START), False
         is_averaged = is_inside and self._has_synced
-        for moment in common:
-            is_apart = len({theirs[moment] for theirs in moments}) > 1
+        for moment, is_apart in apart.items():
             if is_apart and moment == _START and not is_inside:
                 return []  # Outside DDP, only weights that began equal are meant as replicas.
             has_moved = moments[0][moment] != start
@@ -203,11 +203,16 @@ class Replicas(Rule):
             self.run.confirm("replicas", "the replicas' weights differ")
 
 
+def _apart_by_moment(moments: list[dict[int, int]]) -> dict[int, bool]:
+    """Whether the ranks' fingerprints differ, in order, at each moment that all have recorded."""
+    common = sorted(set.intersection(*map(set, moments)))
+    return {moment: len({theirs[moment] for theirs in moments}) > 1 for moment in common}
+
+
 def _meet_again(moments: list[dict[int, int]], seen: list[int]) -> bool:
     """Whether weights that were apart are equal at a moment when the others could not be seen."""
     was_apart = False
-    for moment in sorted(set.intersection(*map(set, moments))):
-        is_apart = len({theirs[moment] for theirs in moments}) > 1
+    for moment, is_apart in _apart_by_moment(moments).items():
         if was_apart and not is_apart and moment not in seen:
             return True
         was_apart = is_apart

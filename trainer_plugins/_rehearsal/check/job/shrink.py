@@ -96,6 +96,10 @@ def _parts_of(config: PretrainedConfig) -> list[PretrainedConfig]:
     return [value for value in vars(config).values() if hasattr(value, "model_type")]
 
 
+def _text_part_of(config: PretrainedConfig) -> PretrainedConfig:
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
 def _sizes_of(config: PretrainedConfig) -> dict[str, int]:
     """Its integers, also by the common names that transformers maps to a model's own."""
     aliases = getattr(config, "attribute_map", {})
@@ -110,8 +114,7 @@ def _widest_in(config: PretrainedConfig) -> int:
 
 def _has_uneven_heads(config: PretrainedConfig) -> bool:
     """Such a model is likely to fail, and narrow it would not: two heads divide any width."""
-    text = config.get_text_config() if hasattr(config, "get_text_config") else config
-    sizes = _sizes_of(text)
+    sizes = _sizes_of(_text_part_of(config))
     if not (heads := sizes.get("num_attention_heads")):
         return False
     sizes_its_heads = not sizes.keys().isdisjoint({"head_dim", "d_kv"})
@@ -121,7 +124,7 @@ def _has_uneven_heads(config: PretrainedConfig) -> bool:
 
 def _drop_layers(config: PretrainedConfig) -> bool:
     """Keep the first few, if those have every type of layer. Returns whether any went."""
-    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    text = _text_part_of(config)
     depth = vars(text).get("num_hidden_layers", 0)
     by_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
     firsts = [values.index(value) for values in by_layer.values() for value in values]
